@@ -14,10 +14,12 @@ from typing import TextIO
 from oomwatch.daemon import heap
 from oomwatch.daemon.clock import SteadyClock
 from oomwatch.daemon.monitor import Monitor
+from oomwatch.daemon.recorder import Announce
 from oomwatch.daemon.settings import Settings
 from oomwatch.model.batch import Batch
 from oomwatch.model.observation import SourceState
 from oomwatch.model.units import MIB
+from oomwatch.model.vocabulary import Provenance
 from oomwatch.server.app import create_app
 from oomwatch.server.listener import HttpServer, is_loopback
 from oomwatch.server.notifier import Notifier
@@ -104,9 +106,15 @@ def reading(monitor: Monitor, settings: Settings, log_state: SourceState = NO_LO
             runner.stop()
 
 
+def live_monitor(settings: Settings, store: Store, announce: Announce) -> Monitor:
+    """On the simulated GPU, which sets this variable, every record is marked."""
+    provenance: Provenance = "simulated" if "GPUSIM_LEDGER" in os.environ else "real"
+    return Monitor(store, announce, SteadyClock(), public_url=settings.public_url, provenance=provenance)
+
+
 def watch(settings: Settings, listener: socket.socket) -> None:
     with open_store(settings) as store, notifying(settings, store) as notifier:
-        monitor = Monitor(store, notifier.publish, SteadyClock(), public_url=settings.public_url)
+        monitor = live_monitor(settings, store, notifier.publish)
         stop_on_signals(monitor)
         with reading(monitor, settings), serving(monitor, listener, settings.token):
             monitor.run()

@@ -14,7 +14,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from oomwatch.daemon import service
-from oomwatch.daemon.clock import SteadyClock
 from oomwatch.daemon.monitor import Monitor
 from oomwatch.daemon.settings import Settings
 from oomwatch.model.codec import from_json
@@ -78,7 +77,7 @@ def _watch(settings: Settings, messages: Iterator[tuple[Kind, bytes]], summary: 
             if report.incident.fatal and settings.termination_log:
                 _write_termination_log(Path(settings.termination_log), report)
 
-        monitor = Monitor(store, announce, SteadyClock(), public_url=settings.public_url)
+        monitor = service.live_monitor(settings, store, announce)
         stack.enter_context(service.reading(monitor, settings, SourceState("log", "up", age_seconds=0)))
         if listener := _bind(settings.listen):
             stack.enter_context(service.serving(monitor, listener, settings.token))

@@ -8,6 +8,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+from oomwatch.gpusim.build import SOURCES
 from oomwatch.model.units import GIB, MIB
 
 NOT_SUPPORTED, NO_PERMISSION, DRIVER_NOT_LOADED, GPU_IS_LOST, DRIVER_MISMATCH = 3, 4, 9, 15, 18
@@ -15,10 +16,10 @@ NOT_SUPPORTED, NO_PERMISSION, DRIVER_NOT_LOADED, GPU_IS_LOST, DRIVER_MISMATCH = 
 
 @functools.cache
 def build_library(driver=None):
-    """The folder of the built library. `driver` is one of the variants that fake_nvml.c lists."""
+    """The folder of the built library. `driver` is one of the variants that nvml.c lists."""
     folder = tempfile.mkdtemp(prefix="fake-nvml-")
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    source = Path(__file__).with_name("fake_nvml.c")
+    source = SOURCES / "nvml.c"
     options = [f"-D{driver}"] if driver else []
     subprocess.run(["gcc", "-shared", "-fPIC", *options, "-o", f"{folder}/libnvidia-ml.so.1", source], check=True)
     return Path(folder)
@@ -37,7 +38,7 @@ class FakeGpus:
         self.state_file = Path(folder) / "nvml-state"
         self.library = build_library(driver) / "libnvidia-ml.so.1"
         search_path = os.pathsep.join(filter(None, [str(self.library.parent), os.environ.get("LD_LIBRARY_PATH")]))
-        self.env = {**os.environ, "LD_LIBRARY_PATH": search_path, "FAKE_NVML_STATE": str(self.state_file)}
+        self.env = {**os.environ, "LD_LIBRARY_PATH": search_path, "GPUSIM_NVML_STATE": str(self.state_file)}
         self._devices = {gpu: f"gpu {gpu} {total} {reserved} {name}" for gpu in range(count)}
         self._memory, self._lost, self._rules, self._xids = {}, set(), [], []
         self._write()

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from oomwatch.engine.cards import CARD_GIB
+from oomwatch.engine.cards import CARDS
 from oomwatch.model.units import GIB
 from tests.support import model_configs as models
 from tests.support.plans import flags_of, plan_of
@@ -49,4 +49,4 @@ def test_the_goals_and_their_answers():
 
 
 def test_the_cards():
-    assert all(f"{name} ({size})" in " ".join(PAGE.split()) for name, size in CARD_GIB.items())
+    assert all(f"{name} ({card.gib})" in " ".join(PAGE.split()) for name, card in CARDS.items())
