@@ -4,6 +4,8 @@ from dataclasses import replace
 
 import pytest
 
+from oomwatch.analysis.live.gpus import Gpu
+from oomwatch.model.machine import GpuState
 from oomwatch.model.units import GIB, MIB
 from tests.support import vllm_log
 from tests.support.analysis import Scripted
@@ -21,6 +23,16 @@ def decoding(server, requests=4, prompt=1000):
 
 def served_peaks(server):
     return [peak for peak in server.peaks() if peak.phase != "load"]
+
+
+@pytest.mark.parametrize(("next_reading", "shown"), [(12.01, BASE), (14, None)])
+def test_a_second_between_two_readings_has_a_sample_unless_the_first_went_stale(next_reading, shown):
+    gpu = Gpu(GpuState(0), "GPU-0")
+    gpu.read(10.99, BASE)
+    gpu.read(next_reading, BASE + GIB)
+    gpu.sample(10)
+    sample = gpu.sample(11)
+    assert (sample and sample.max_bytes) == shown
 
 
 def test_a_spike_between_two_surveys_is_kept_everywhere():

@@ -67,6 +67,9 @@ class Gpu:
             self._lose()
         # The previous value held until now, so it belongs to this second too.
         held = used if self.used is None else self.used
+        if self.used is not None:
+            # Two readings a little over a second apart can leave a whole second between them.
+            self._ranges.update(dict.fromkeys(range(int(self.seen_at) + 1, int(time)), (held, held)))
         least, most = self._ranges.get(int(time), (held, held))
         self._ranges[int(time)] = (min(least, used), max(most, used))
         self._window.add(time, max(held, used))
