@@ -5,7 +5,7 @@ PYTEST := $(BIN)/python -m pytest
 # The tests start hundreds of processes, and each would compile the source anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint test-install install-vllm test-vllm test-browser test-deploy
+.PHONY: demo test lint test-install install-vllm test-vllm drills test-browser test-deploy
 
 demo: .venv/installed
 	$(BIN)/oomwatch demo $(if $(STORY),--story $(STORY))
@@ -22,11 +22,17 @@ lint: .venv/installed-dev
 test-install: .venv/installed-dev
 	$(PYTEST) -m install
 
-install-vllm:
-	$(PYTHON) tests/support/install_vllm.py .tools/vllm
+# The newest vLLM, or the versions in VLLM. Each takes about 11 GB.
+install-vllm: .venv/installed-dev
+	$(BIN)/python tests/support/install_vllm.py $(VLLM)
 
-test-vllm: .venv/installed-dev install-vllm
-	$(PYTEST) -m vllm -rP
+test-vllm: install-vllm
+	$(PYTEST) -m vllm -rx --durations 10
+
+# ONLY picks drills by name, as pytest's -k does. RECORD=1 saves each drill's recording.
+drills: VLLM ?= 0.35.0 0.19.0 0.6.3.post1
+drills: install-vllm
+	$(PYTEST) -m drill -rxP -k '($(or $(ONLY),drills)) and ($(subst $() , or ,$(strip $(VLLM))))'
 
 # Needs chromium on PATH.
 test-browser: .venv/installed-dev

@@ -8,14 +8,13 @@ from pathlib import Path
 
 import psutil
 
-import oomwatch.demo
 from oomwatch.model.units import GIB
 from tests.support import vllm_log
 from tests.support.daemon import Rig
 
 
 def real_scrapes():
-    with lzma.open(Path(oomwatch.demo.__file__).with_name("pressure-then-oom.jsonl.xz"), "rt") as lines:
+    with lzma.open(Path(__file__).parents[1] / "tests/recordings/pressure-then-oom.jsonl.xz", "rt") as lines:
         return [event["metrics"] for event in map(loads, lines) if "metrics" in event]
 
 

@@ -24,8 +24,8 @@ IMPURE = {
 }
 
 
-def imports(layer):
-    for path in (ROOT / "oomwatch" / layer).rglob("*.py"):
+def imports(layer, without=None):
+    for path in set((ROOT / "oomwatch" / layer).rglob("*.py")) - {without}:
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Import):
                 yield from (alias.name for alias in node.names)
@@ -33,7 +33,7 @@ def imports(layer):
                 yield node.module
 
 
-@pytest.mark.parametrize("layer", ["model", "engine", "sources", "analysis", "store", "report", "server"])
+@pytest.mark.parametrize("layer", ["model", "engine", "sources", "analysis", "store", "report", "server", "gpusim"])
 def test_a_layer_imports_only_those_below_it(layer):
     assert {name.split(".")[1] for name in imports(layer) if name.startswith("oomwatch.")} <= ALLOWED[layer]
 
@@ -43,5 +43,6 @@ def test_a_pure_layer_reads_no_clock_file_or_socket(layer):
     assert IMPURE.isdisjoint(name.split(".")[0] for name in imports(layer))
 
 
-def test_nothing_imports_vllm_or_torch():
-    assert {"vllm", "torch"}.isdisjoint(name.split(".")[0] for name in imports(""))
+def test_only_the_plugin_that_runs_inside_vllm_imports_vllm_or_torch():
+    names = imports("", without=ROOT / "oomwatch/gpusim/plugin.py")
+    assert {"vllm", "torch"}.isdisjoint(name.split(".")[0] for name in names)

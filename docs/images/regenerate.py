@@ -1,4 +1,4 @@
-"""Photograph the report of `oomwatch demo --story prefill`. From the repository's root, with Chromium on PATH:
+"""Photograph the report of `oomwatch demo`. From the repository's root, with Chromium on PATH:
 
 python -m docs.images.regenerate
 """
@@ -15,9 +15,9 @@ MAX_BYTES = 250_000
 
 
 def demo_report() -> str:
-    arguments = ["demo", "--story", "prefill", "--listen", "127.0.0.1:0"]
+    arguments = ["demo", "--listen", "127.0.0.1:0"]
     with tempfile.TemporaryDirectory() as folder, Daemon(Path(folder), arguments) as demo:
-        incident = demo.wait_ready().wait_incidents()[-1]
+        incident = demo.wait_ready().wait_incidents(2)[-1]
         eventually(lambda: demo.status()["time"] > incident["time"] + 10, "the report to be complete")
         return demo.text(f"/api/v1/incidents/{incident['id']}/report?format=html")
 

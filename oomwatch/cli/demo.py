@@ -12,7 +12,7 @@ from oomwatch.cli.options import option
     type=click.Choice(["recording", "prefill", "leftover", "context"]),
     default="recording",
     show_default=True,
-    help="`recording` is a real vLLM on a CPU. The others are simulated, on a 24 GiB GPU.",
+    help="Each is a recording of a real vLLM on a simulated 24 GiB GPU.",
 )
 @listen_option
 def command(story: str, listen: str) -> None:

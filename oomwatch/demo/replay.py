@@ -2,25 +2,20 @@
 
 import contextlib
 import logging
-import lzma
 import socket
 import tempfile
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from importlib import resources
+from dataclasses import replace
 
 from oomwatch.daemon import service
 from oomwatch.daemon.clock import SteadyClock
 from oomwatch.daemon.monitor import STEP_SECONDS, Monitor
 from oomwatch.daemon.settings import Settings
-from oomwatch.demo import stories
+from oomwatch.demo.stories import STORIES
 from oomwatch.model.observation import GpuSurvey, Observation, SourceState
-from oomwatch.model.shape import ModelShape
-from oomwatch.model.vocabulary import Provenance, SourceName
-from oomwatch.sources.recording import read_recording
+from oomwatch.model.vocabulary import SourceName
 
 logger = logging.getLogger(__name__)
 
@@ -28,52 +23,14 @@ logger = logging.getLogger(__name__)
 LIVE_SECONDS = 3
 
 
-@dataclass(frozen=True, slots=True)
-class Story:
-    # Given the Unix time at which it begins.
-    observations: Callable[[float], list[Observation]]
-    provenance: Provenance
-    notice: str
-    # As its config.json would give it.
-    shape: ModelShape | None = None
-
-
-def _recording(_began: float) -> list[Observation]:
-    packed = resources.files("oomwatch.demo").joinpath("pressure-then-oom.jsonl.xz")
-    with packed.open("rb") as file, lzma.LZMAFile(file) as lines:
-        return read_recording(line.decode() for line in lines)
-
-
-STORIES = {
-    "recording": Story(
-        _recording,
-        "replay",
-        "A replay of a real vLLM 0.32 on a CPU: its KV pool fills, then an allocation fails.",
-        ModelShape(30, 576, 1536, 9, 3, 64, 49152, 4, 8192),
-    ),
-    "prefill": Story(
-        stories.prefill,
-        "simulated",
-        "Simulated: a 7B model on a 24 GiB card dies in prefill under four requests.",
-        ModelShape(28, 3584, 18944, 28, 4, 128, 152064, 2, 32768),
-    ),
-    "leftover": Story(stories.leftover, "simulated", "Simulated: a leftover process holds the GPU at start-up."),
-    "context": Story(
-        stories.context,
-        "simulated",
-        "Simulated: a 4-bit 32B model fits a 24 GiB card, and its context doesn't.",
-        ModelShape(64, 5120, 27648, 40, 8, 128, 152064, 2, 32768),
-    ),
-}
-
-
 def play(name: str, listener: socket.socket) -> None:
     """Until a signal stops it."""
     story, clock = STORIES[name], SteadyClock()
     logger.info("%s", story.notice)
     logger.info("other stories: %s", ", ".join(f"--story {other}" for other in STORIES if other != name))
-    began = clock.now() + LIVE_SECONDS - story.observations(clock.now())[-1].time
-    script = deque(replace(observation, time=began + observation.time) for observation in story.observations(began))
+    shape, observations = story.read()
+    began = clock.now() + LIVE_SECONDS - observations[-1].time
+    script = deque(replace(observation, time=began + observation.time) for observation in observations)
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="oomwatch-demo-"))
         settings = Settings("", folder, public_url=service.address_of(listener))
@@ -88,9 +45,9 @@ def play(name: str, listener: socket.socket) -> None:
             provenance=story.provenance,
             notice=story.notice,
             began=began,
-            shape_of=lambda _model: story.shape,
+            shape_of=lambda _model: shape,
         )
-        monitor.source_states = lambda: _source_states(story, playing=bool(script))
+        monitor.source_states = lambda: _source_states(playing=bool(script))
         service.stop_on_signals(monitor)
         _catch_up(monitor, script, began)
         threading.Thread(target=_play_on, args=(monitor, script), name="replay", daemon=True).start()
@@ -116,10 +73,8 @@ def _play_on(monitor: Monitor, script: deque[Observation]) -> None:
         monitor.inbox.put(replace(survey, time=monitor.clock.now()))
 
 
-def _source_states(story: Story, playing: bool) -> list[SourceState]:
+def _source_states(playing: bool) -> list[SourceState]:
     names: tuple[SourceName, ...] = ("vllm_metrics", "process", "log")
     ended = "the server in this story has exited"
     states = [SourceState(name, "up") if playing else SourceState(name, "waiting", ended) for name in names]
-    if story.provenance == "simulated":
-        return [SourceState("nvml", "up"), *states]
-    return [SourceState("nvml", "off", "this was recorded on a machine without a GPU"), *states]
+    return [SourceState("nvml", "up"), *states]

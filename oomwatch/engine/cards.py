@@ -44,13 +44,13 @@ class Card:
 # Fitted to start-up logs of vLLM 0.19.0 on H100s; benchmarks/gpusim_fidelity.py names them.
 _H100 = Overheads(False, 470 * MIB, 522 * MIB, 176 * MIB, 70 * MIB, 260 * MIB, 492 * MIB)
 _LIKE_H100 = replace(_H100, guessed=True)
-_LARGE = Overheads(True, 600 * MIB, 416 * MIB, 80 * MIB, 16 * MIB, 60 * MIB, 200 * MIB)
+_LARGE = Overheads(True, 470 * MIB, 416 * MIB, 80 * MIB, 16 * MIB, 60 * MIB, 200 * MIB)
 _SMALL = Overheads(True, 450 * MIB, 256 * MIB, 40 * MIB, 16 * MIB, 60 * MIB, 80 * MIB)
 
 CARDS = {
     "T4": Card(14.56, "Tesla T4", (7, 5), 40, 4, 65, 320, _SMALL),
-    "V100-16GB": Card(15.77, "Tesla V100-SXM2-16GB", (7, 0), 80, 6, 125, 900, _SMALL),
-    "V100-32GB": Card(31.74, "Tesla V100-SXM2-32GB", (7, 0), 80, 6, 125, 900, _SMALL),
+    "V100-16GB": Card(15.77, "Tesla V100-SXM2-16GB", (7, 0), 80, 6, 125, 900, replace(_SMALL, reserved=230 * MIB)),
+    "V100-32GB": Card(31.74, "Tesla V100-SXM2-32GB", (7, 0), 80, 6, 125, 900, replace(_SMALL, reserved=230 * MIB)),
     "L4": Card(22.03, "NVIDIA L4", (8, 9), 58, 48, 121, 300, _SMALL),
     "A10": Card(22.06, "NVIDIA A10", (8, 6), 72, 6, 125, 600, _SMALL),
     "RTX-3090": Card(23.56, "NVIDIA GeForce RTX 3090", (8, 6), 82, 6, 71, 936, _SMALL),

@@ -1,6 +1,7 @@
 """`python -m oomwatch.gpusim`: run a command on simulated GPUs."""
 
 import functools
+import math
 import signal
 import subprocess
 import sys
@@ -19,7 +20,9 @@ UNSIMULATED = 3
 @click.command(context_settings={"allow_interspersed_args": False, "help_option_names": ["-h", "--help"]})
 @click.option("--card", type=click.Choice(list(CARDS), case_sensitive=False), default="RTX-3090", show_default=True)
 @click.option("--count", type=click.IntRange(1, MAX_GPUS), default=1, show_default=True, help="How many GPUs.")
-@click.option("--gib", type=click.FloatRange(1, 1024), help="Another size for the card, as CUDA reports it.")
+@click.option(
+    "--gib", type=click.FloatRange(1, 1024), metavar="SIZE", help="Another size for the card, as CUDA reports it."
+)
 @click.option("--python", help="The Python that has vLLM. Default: that of the `vllm` on PATH.")
 @click.argument("argv", nargs=-1, required=True, type=click.UNPROCESSED, metavar="-- COMMAND...")
 def command(card: str, count: int, gib: float | None, python: str | None, argv: tuple[str, ...]) -> None:
@@ -30,6 +33,8 @@ def command(card: str, count: int, gib: float | None, python: str | None, argv: 
 
     The exit status is the command's, or 3 if it needed something that isn't simulated.
     """
+    if gib and math.isnan(gib):
+        raise click.BadParameter("nan is not a size", param_hint="--gib")
     chosen = replace(CARDS[card], gib=gib or CARDS[card].gib)
     try:
         with simulate(find_installation(python), chosen, count) as simulation:

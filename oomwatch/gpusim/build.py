@@ -4,14 +4,13 @@ import contextlib
 import hashlib
 import os
 import re
-import shlex
 import shutil
 import subprocess
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
-from oomwatch.gpusim.installation import Installation
+from oomwatch.gpusim.installation import INSTALL_VLLM, Installation
 from oomwatch.model.errors import UserError
 
 SOURCES = Path(__file__).with_name("src")
@@ -56,7 +55,7 @@ def build(installation: Installation) -> Path:
 
 
 def _compile_all(installation: Installation, folder: Path) -> None:
-    compiler = shlex.split(os.environ.get("CC") or "gcc")
+    compiler = os.environ.get("CC", "").split() or ["gcc"]
     for tool in (compiler[0], "nm"):
         if not shutil.which(tool):
             raise UserError(f"the simulated GPU is built with {tool}, which is missing: install gcc and binutils")
@@ -100,9 +99,11 @@ def _run(*command: str | Path) -> str:
     done = subprocess.run(command, capture_output=True, text=True, errors="replace", env={**os.environ, "LC_ALL": "C"})
     if done.returncode == 0:
         return done.stdout
-    if header := re.search(r"(\S+\.h)(?:: No such file|' file not found)", done.stderr):
-        raise UserError(f"{command[0]} can't find {header[1]}: install libc6-dev or glibc-devel")
-    lines = done.stderr.splitlines() or [f"exit status {done.returncode}"]
+    if missing := re.search(r"([\w/.-]+\.h)(?:: No such file|' file not found)", done.stderr):
+        remedy = INSTALL_VLLM if re.match("cuda|crt/", missing[1]) else "install libc6-dev or glibc-devel"
+        raise UserError(f"{command[0]} can't find {missing[1]}: {remedy}")
+    # The linker's own line says more than the "collect2: error" after it.
+    lines = [line for line in done.stderr.splitlines() if not line.startswith("collect2")] or ["no message"]
     raise UserError(f"{command[0]} failed: {next((line for line in lines if 'error' in line), lines[-1])}")
 
 

@@ -1,7 +1,6 @@
 """The parts of a vLLM installation that the stand-in libraries are built against."""
 
 import json
-import os
 import re
 import shutil
 import subprocess
@@ -17,7 +16,7 @@ specs = {name: importlib.util.find_spec(name) for name in ("vllm", "nvidia", "tr
 found = {name: list(spec.submodule_search_locations or []) if spec else [] for name, spec in specs.items()}
 print(json.dumps({**found, "headers": sysconfig.get_path("include")}))
 """
-_INSTALL_VLLM = "install vLLM's official CUDA build there, with `pip install vllm`"
+INSTALL_VLLM = "install vLLM's official CUDA build there, with `pip install vllm`"
 _LIBRARIES = ("cudart", "cublas", "cublasLt", "nccl")
 
 
@@ -40,13 +39,13 @@ def find_installation(python: str | None = None) -> Installation:
     except (OSError, subprocess.CalledProcessError, ValueError):
         raise UserError(f"{interpreter} is not a Python that works: name the one that has vLLM") from None
     if not found["vllm"]:
-        raise UserError(f"{interpreter} has no vLLM: {_INSTALL_VLLM}")
+        raise UserError(f"{interpreter} has no vLLM: {INSTALL_VLLM}")
 
     def file(package: str, pattern: str) -> Path:
         # Where the wheels of two CUDA releases are installed, the later one sorts last.
         paths = [path for folder in found[package] for path in Path(folder).glob(pattern)]
         if not paths:
-            raise UserError(f"{interpreter} has no {Path(pattern).name} in its {package} package: {_INSTALL_VLLM}")
+            raise UserError(f"{interpreter} has no {Path(pattern).name} in its {package} package: {INSTALL_VLLM}")
         return max(paths, key=lambda path: path.name)
 
     libraries = {name: file("nvidia", f"*/lib/lib{name}.so.*") for name in _LIBRARIES}
@@ -57,15 +56,18 @@ def find_installation(python: str | None = None) -> Installation:
     ]
     if not Path(found["headers"], "Python.h").exists():
         raise UserError(f"{interpreter} has no Python.h, which Triton needs: install python3-dev or python3-devel")
-    (nccl_version,) = re.findall(rb"#define NCCL_VERSION_CODE (\d+)", file("nvidia", "*/include/nccl.h").read_bytes())
-    return Installation(interpreter, libraries, headers, int(nccl_version))
+    nccl_header = file("nvidia", "*/include/nccl.h")
+    if not (nccl_version := re.search(rb"#define NCCL_VERSION_CODE (\d+)", nccl_header.read_bytes())):
+        raise UserError(f"{nccl_header} gives no version: {INSTALL_VLLM}")
+    return Installation(interpreter, libraries, headers, int(nccl_version[1]))
 
 
 def _interpreter(python: str | None) -> Path:
     if python:
         found = shutil.which(python)
     elif vllm := shutil.which("vllm"):
-        found = shutil.which("python3", path=os.path.dirname(vllm) + os.pathsep + os.environ.get("PATH", ""))
+        # pipx and uv link to the program from outside its environment.
+        found = shutil.which("python3", path=Path(vllm).resolve().parent) or shutil.which("python3")
     else:
         raise UserError("there is no `vllm` on PATH: install it with `pip install vllm`, or name its Python")
     if not found:

@@ -9,7 +9,7 @@ import functools
 import math
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -32,11 +32,22 @@ _launch.restype, _launch.argtypes = ctypes.c_bool, [ctypes.c_void_p, ctypes.c_do
 @functools.cache
 def install() -> object:
     """Return PyTorch's registration, which the cache keeps alive. A second call does nothing."""
-    _redirect_runtime()
-    _replace_triton_launches()
-    if int(os.environ["GPUSIM_COUNT"]) > 1 and int(os.environ["GPUSIM_MAJOR"]) >= 9:
-        _replace_fused_all_reduce()
-    return _replace_operations()
+    with _needed_for("this vLLM or PyTorch"):
+        _redirect_runtime()
+        _replace_triton_launches()
+        if int(os.environ["GPUSIM_COUNT"]) > 1 and int(os.environ["GPUSIM_MAJOR"]) >= 9:
+            _replace_fused_all_reduce()
+        return _replace_operations()
+
+
+@contextlib.contextmanager
+def _needed_for(what: str) -> Iterator[None]:
+    """An error in this block is the simulation's, and must not pass for the server's."""
+    try:
+        yield
+    except Exception as error:
+        _process.gpusim_unsimulated(f"{what} ({error!r})".encode())
+        raise
 
 
 def _redirect_runtime() -> None:
@@ -157,11 +168,8 @@ def _replace_triton_launches() -> None:
     def run(kernel: Any, *arguments: Any, grid: Any, warmup: bool, **options: Any) -> Any:
         name = kernel.fn.__name__
         if name in _KERNELS and not warmup:
-            try:
+            with _needed_for(f"this form of {name}"):
                 _KERNELS[name](grid[0], dict(zip(kernel.arg_names, arguments, strict=False), **options))
-            except Exception as error:
-                _process.gpusim_unsimulated(f"this form of {name} ({error!r})".encode())
-                raise
         stream = torch._C._cuda_getCurrentRawStream(torch.cuda.current_device())
         if not warmup and not _launch(stream, 0, 0):
             raise RuntimeError("Triton Error [CUDA]: out of memory")

@@ -56,7 +56,9 @@ def simulate(
             **_cache_variables(cache_folder(installation), card),
             **_search_paths(installation, libraries, base),
         }
-        yield Simulation({**_DEFAULTS, **base, **{variable: str(value) for variable, value in own.items()}})
+        # It names the machine's own GPUs.
+        inherited = {variable: value for variable, value in base.items() if variable != "CUDA_VISIBLE_DEVICES"}
+        yield Simulation({**_DEFAULTS, **inherited, **{variable: str(value) for variable, value in own.items()}})
 
 
 def _capacity(card: Card) -> int:
@@ -88,7 +90,9 @@ def _card_variables(card: Card, count: int) -> dict[str, object]:
         "flops": int(card.teraflops * 1e12 * _COMPUTE_SHARE),
         "bandwidth": int(card.gb_per_second * 1e9 * _BANDWIDTH_SHARE),
     }
-    return {f"GPUSIM_{name.upper()}": value for name, value in figures.items()}
+    # Without this, the plugin's import of FlashInfer would start CUDA, in processes that vLLM keeps free of it.
+    flashinfer = {"FLASHINFER_CUDA_ARCH_LIST": "{}.{}a".format(*card.capability)} if card.capability >= (9, 0) else {}
+    return {f"GPUSIM_{name.upper()}": value for name, value in figures.items()} | flashinfer
 
 
 def _cache_variables(cache: Path, card: Card) -> dict[str, Path]:

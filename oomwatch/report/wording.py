@@ -28,8 +28,8 @@ STAGE_NAMES: dict[Stage, str] = {
 }
 # The mark, and what it means. Real data carries none.
 PROVENANCE_MARKS: dict[Provenance, tuple[str, str]] = {
-    "simulated": ("Simulated", "A constructed example, not a measurement of a real server."),
-    "replay": ("Replay", "A recording of a real server, played back."),
+    "simulated": ("Simulated", "Real vLLM, simulated GPU. These are not a real GPU's figures."),
+    "replay": ("Replay", "A recording, played back: real vLLM, simulated GPU."),
 }
 SOURCE_NAMES = {
     "nvml": "GPU (NVML)",

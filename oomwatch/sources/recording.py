@@ -1,33 +1,58 @@
 """A recorded server as the live sources would have observed it.
 
-A recording has one JSON object a line: `t` in seconds, with a `log` line, a `metrics` scrape or an `exit` status.
+A recording has one JSON object a line: `t` in seconds, with the server's `pid`, a `log` line, a `metrics` scrape, an
+`exit` status, or one of the OBSERVED records without its time. Other keys are not observations.
 """
 
 import json
 from collections.abc import Iterable
+from typing import Any
 
 from oomwatch.engine.metrics import parse_metrics
-from oomwatch.model.observation import LogChunk, Member, Observation, ProcessExit, ProcessSurvey, ScrapeFailed
+from oomwatch.model.codec import from_json
+from oomwatch.model.observation import (
+    GpuSurvey,
+    GpuUse,
+    LogChunk,
+    Member,
+    Observation,
+    ProcessExit,
+    ProcessSurvey,
+    ScrapeFailed,
+    StopRequest,
+)
 
+OBSERVED: dict[str, Any] = {
+    "gpu_use": GpuUse,
+    "gpus": GpuSurvey,
+    "processes": ProcessSurvey,
+    "process_exit": ProcessExit,
+    "stop": StopRequest,
+}
+# The server of a recording that has no processes.
 SERVER = Member(1, "vllm", "server")
 
 
 def read_recording(lines: Iterable[str], first_poll: float = 0) -> list[Observation]:
-    """Times count from the server's start. Metrics and processes are polled once a second, from `first_poll`."""
+    """Return the observations, with times from the server's start. Polls come once a second, from `first_poll`."""
     observations: list[Observation] = []
-    poll, metrics = first_poll, None
+    poll, metrics, server = first_poll, None, SERVER
     for event in map(json.loads, lines):
         while poll < event["t"]:
             scrape = parse_metrics(metrics, poll).scrape if metrics else None
-            observations += [
-                ProcessSurvey(poll, SERVER.pid, poll, members=[SERVER]),
-                scrape or ScrapeFailed(poll, True),
-            ]
+            if server is SERVER:
+                observations.append(ProcessSurvey(poll, SERVER.pid, poll, members=[SERVER]))
+            observations.append(scrape or ScrapeFailed(poll, True))
             poll += 1
-        if "log" in event:
+        for kind in OBSERVED.keys() & event.keys():
+            observations.append(from_json(OBSERVED[kind], {**event[kind], "time": event["t"]}))
+        if "pid" in event:
+            server = Member(event["pid"], SERVER.name, SERVER.role)
+        elif "log" in event:
             observations.append(LogChunk(event["t"], event["log"].encode() + b"\n"))
         elif "metrics" in event:
             metrics = event["metrics"]
         elif "exit" in event:
-            observations += [ProcessExit(event["t"], SERVER, event["exit"]), ScrapeFailed(poll, True)]
+            metrics = None
+            observations += [ProcessExit(event["t"], server, event["exit"]), ScrapeFailed(poll, True)]
     return observations

@@ -19,7 +19,7 @@ def demo(folder, story):
     ("story", "mark", "panel"),
     [
         ("recording", "Replay", "KV pool in use"),
-        ("prefill", "Simulated", "Close-up"),
+        ("prefill", "Simulated", "Working memory"),
         ("leftover", "Simulated", "Other processes"),
         ("context", "Simulated", "GPU 0 memory"),
     ],
@@ -56,5 +56,7 @@ def test_behind_a_path_prefix_it_updates_and_its_report_can_be_saved(tmp_path, v
 
     saved = visit((tmp_path / "saved.html").as_uri(), offline=True)
     expect(saved.locator(".fix .command")).to_contain_text("vllm serve")
-    saved.locator(".panel.tall").hover()
+    # Its left part is the time before the weights were loaded.
+    panel = saved.locator(".panel.tall")
+    panel.hover(position={"x": 0.8 * panel.bounding_box()["width"], "y": 20})
     expect(saved.locator(".hover")).to_contain_text("Weights")

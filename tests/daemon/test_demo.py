@@ -3,7 +3,7 @@ import time
 import pytest
 
 from oomwatch.cli.demo import command
-from oomwatch.demo.replay import STORIES
+from oomwatch.demo.stories import STORIES
 from tests.support.daemon import Daemon
 
 EXPECTED = {
@@ -30,6 +30,7 @@ def test_a_story_reaches_its_incident_is_marked_everywhere_and_keeps_serving(tmp
         assert demo.status()["provenance"] == demo.timeline(time.time() - 300)["provenance"] == provenance
         report = f"/api/v1/incidents/{incidents[-1]['id']}/report?format="
         for path in ("/", "/metrics", f"{report}html", f"{report}markdown", f"{report}text"):
-            assert provenance in demo.text(path).lower(), path
+            assert provenance in (text := demo.text(path).lower()), path
+            assert path == "/metrics" or "real vllm, simulated gpu" in text, path
         assert demo.stop() == 0
         assert provenance in demo.err.lower()

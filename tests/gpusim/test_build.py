@@ -16,6 +16,7 @@ FILES = {
     "vllm/__init__.py": "",
     **{f"nvidia/cu13/lib/lib{name}.so.13": "" for name in ("cudart", "cublas", "cublasLt", "nccl")},
     "nvidia/cu13/include/cuda_runtime_api.h": "",
+    "nvidia/cu13/include/cuda.h": "#include <crt/absent.h>\n",
     "nvidia/nccl/include/nccl.h": "#define NCCL_VERSION_CODE 22705\n",
     "triton/backends/nvidia/include/crt/host_defines.h": "",
 }
@@ -65,6 +66,13 @@ def test_without_a_compiler(tmp_path):
 
 def test_without_the_c_librarys_headers(tmp_path):
     assert "libc6-dev" in refusal(tmp_path, "--python", installation(tmp_path / "venv"), CC="gcc -nostdinc")
+
+
+def test_without_cudas_headers_behind_a_link_such_as_pipx_makes(tmp_path):
+    program = installation(tmp_path / "venv").with_name("vllm")
+    program.touch(0o755)
+    (tmp_path / "vllm").symlink_to(program)
+    assert re.search(r"crt/absent\.h: install vLLM", refusal(tmp_path, PATH=f"{tmp_path}:{os.environ['PATH']}"))
 
 
 @pytest.mark.parametrize("cache", ["a file", "with space", "with:colon"])

@@ -1,4 +1,4 @@
-"""Recordings of a real vLLM, against its own account of its steps."""
+"""Recordings of a real vLLM 0.32 on a CPU, against its own account of its steps."""
 
 import functools
 import json
@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 
-import oomwatch.demo
 from oomwatch.sources.recording import read_recording
 from tests.support.analysis import Records
 from tests.support.truth import agreement
@@ -18,8 +17,7 @@ NAMES = sorted(path.name.removesuffix(".truth.json") for path in FOLDER.glob("*.
 
 @functools.cache
 def events(name):
-    paths = [folder / f"{name}.jsonl.xz" for folder in (FOLDER, Path(oomwatch.demo.__file__).parent)]
-    with lzma.open(next(path for path in paths if path.exists()), "rt") as file:
+    with lzma.open(FOLDER / f"{name}.jsonl.xz", "rt") as file:
         return file.readlines()
 
 

@@ -36,9 +36,9 @@ UNTOUCHED = EngineMetrics(
 
 
 class Records:
-    def __init__(self, now=0.0, memos=None):
+    def __init__(self, now=0.0, memos=None, shape=None):
         self.now, self.memos = now, dict(memos or {})
-        self.analysis = LiveAnalysis(now, Memos(**self.memos), lambda model: None)
+        self.analysis = LiveAnalysis(now, Memos(**self.memos), lambda model: shape)
         self.reports, self.traces = [], []
         self._samples, self._phases, self._peaks = {}, {}, {}
 
@@ -95,7 +95,7 @@ class Records:
 class Scripted(Records):
     """A simulated server, scripted second by second. Set an attribute to None to blind that source."""
 
-    def __init__(self, now=0.0, memos=None):
+    def __init__(self, now=0.0, memos=None, shape=None):
         super().__init__(now, memos)
         self.time = now
         self.server, self.members, self.born, self.started = SERVER, [SERVER, ENGINE], now, now

@@ -1,49 +1,69 @@
-"""A real vLLM on the CPU, as `make test-vllm` installs it, and loads that bring out each phase."""
+"""vLLM's official CUDA build on simulated GPUs, as `make install-vllm` installs it, and the requests that tests send."""
 
+import atexit
+import base64
 import contextlib
-import fcntl
+import functools
 import json
 import os
 import random
-import resource
+import shutil
 import signal
 import socket
+import struct
 import subprocess
 import tempfile
 import urllib.request
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import psutil
-
+from oomwatch.gpusim.installation import find_installation
+from oomwatch.gpusim.simulation import simulate
 from tests.support.daemon import LOOPBACK, clean_env, eventually
-from tests.support.install_vllm import MODEL
+from tests.support.dummy_models import write_models
+from tests.support.install_vllm import home
 
-HOME = Path(__file__).resolve().parents[2] / ".tools/vllm"
 START_SECONDS = 900
-# A pool of 2,592 tokens. Later flags win over these.
-FLAGS = (
-    "--host 127.0.0.1 --dtype float32 --enforce-eager --max-model-len 2048 --kv-cache-memory-bytes 120000000 "
-    "--max-num-batched-tokens 256 --max-num-seqs 16 --block-size 32"
-)
+SETTINGS = {
+    # Or each process compiles PyTorch's and vLLM's source at every start.
+    "PYTHONDONTWRITEBYTECODE": "",
+    # It saves a second import in each worker.
+    "VLLM_WORKER_MULTIPROC_METHOD": "fork",
+    # Threads that wait for each other crawl on a machine that has other work.
+    "OMP_NUM_THREADS": "1",
+    # Nothing is downloaded. Without the second variable, gpt-oss fetches a vocabulary.
+    "HF_HUB_OFFLINE": "1",
+    "TIKTOKEN_ENCODINGS_BASE": os.devnull,
+}
+# It takes the bytes that it is given on the GPUs that it sees, for as long as they fit, and answers each line.
+NEIGHBOUR = """
+import ctypes, sys
+runtime = ctypes.CDLL(None)
+for line in sys.stdin:
+    gpu, size = map(int, line.split())
+    print(runtime.cudaSetDevice(gpu) or runtime.cudaMalloc(ctypes.byref(ctypes.c_void_p()), ctypes.c_size_t(size)), flush=True)
+"""
 
 
-def environment():
-    assert (HOME / "bin/vllm").exists(), "vLLM isn't installed: run make test-vllm"
-    return {
-        **clean_env(),
-        "PATH": f"{HOME / 'bin'}{os.pathsep}{os.environ['PATH']}",
-        # Or each of its three processes compiles PyTorch's source at every start.
-        "PYTHONDONTWRITEBYTECODE": "",
-        # The next four keep it on loopback.
-        "VLLM_NO_USAGE_STATS": "1",
-        "DO_NOT_TRACK": "1",
-        "VLLM_HOST_IP": "127.0.0.1",
-        "GLOO_SOCKET_IFNAME": "lo",
-        "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-        # Threads that wait for each other crawl on a machine that has other work.
-        "OMP_NUM_THREADS": "1",
-    }
+@functools.cache
+def models_folder():
+    folder = tempfile.mkdtemp(prefix="dummy-models-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return write_models(Path(folder))
+
+
+@contextlib.contextmanager
+def machine(version, card, count=1, pid_offset=0, **variables):
+    """Yield the environment of a simulated machine. Whatever went unsimulated there fails the block."""
+    assert (home(version) / "installed").exists(), f"run make install-vllm VLLM={version}"
+    base = {**clean_env(), **SETTINGS, **variables}
+    with simulate(find_installation(str(home(version) / "bin/python")), card, count, pid_offset, base) as simulation:
+        try:
+            yield simulation.environment
+        finally:
+            if faults := simulation.faults():
+                raise RuntimeError(f"the simulation failed: {faults}")
 
 
 def free_port():
@@ -52,19 +72,19 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def command(port, *flags):
-    given = {flag for flag in flags if str(flag).startswith("--")}
-    standard = [f"--{option}".split() for option in FLAGS.split("--")[1:]]
-    kept = [word for option in standard if option[0] not in given for word in option]
-    return ["vllm", "serve", MODEL, "--port", str(port), *kept, *map(str, flags)]
-
-
-@contextlib.contextmanager
-def exclusive():
-    """One server at a time: two would starve each other."""
-    with open(HOME / "in-use", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        yield
+def command(port, model, *flags):
+    return [
+        "vllm",
+        "serve",
+        model,
+        *map(str, flags),
+        "--load-format",
+        "dummy",
+        "--host",
+        "127.0.0.1",
+        "--port",
+        str(port),
+    ]
 
 
 @contextlib.contextmanager
@@ -78,70 +98,70 @@ def ended_afterwards(process):
         process.wait()
 
 
+@contextlib.contextmanager
+def neighbour(environment):
+    """Yield `take(bytes, gpu)`, by which another process takes GPU memory. It returns whether that fitted."""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(["python", "-c", NEIGHBOUR], env=environment, **pipes) as process:
+
+        def take(size, gpu=0):
+            print(gpu, int(size), file=process.stdin, flush=True)
+            return process.stdout.readline() == "0\n"
+
+        yield take
+
+
+def black_png(side):
+    def chunk(kind, data):
+        return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+
+    header, pixels = struct.pack(">II5B", side, side, 8, 0, 0, 0, 0), zlib.compress(bytes((side + 1) * side))
+    return b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", pixels) + chunk(b"IEND", b"")
+
+
 class Server:
-    """`process` is vLLM or an ancestor of it."""
+    """`process` is vLLM or an ancestor of it. Each request returns its answer, or None where it failed."""
 
-    def __init__(self, process, port, log_file=None):
-        self.process, self.url, self.log_file = process, f"http://127.0.0.1:{port}", log_file
+    def __init__(self, process, port, model):
+        self.process, self.url, self.model = process, f"http://127.0.0.1:{port}", model
         self._random = random.Random(1)
-
-    @property
-    def log(self):
-        return self.log_file.read_text(errors="replace")
 
     def wait_started(self):
         """Return whether it serves; if not, it has ended."""
-        eventually(lambda: self.process.poll() is not None or self._is_healthy(), "vLLM to start", START_SECONDS)
+        eventually(lambda: self.process.poll() is not None or self.is_healthy(), "vLLM to start", START_SECONDS)
         return self.process.poll() is None
 
-    def prompt(self, tokens):
-        return [self._random.randrange(100, 40000) for _ in range(tokens)]
+    def is_healthy(self):
+        return self.request("/health", timeout=30) is not None
 
-    def complete(self, prompt, max_tokens, timeout=600, **more):
-        """Return the answer, or None where there was none. Giving up at `timeout` aborts the request."""
-        body = {"model": MODEL, "prompt": prompt, "max_tokens": max_tokens, "ignore_eos": True, **more}
-        headers = {"Content-Type": "application/json"}
-        request = urllib.request.Request(f"{self.url}/v1/completions", json.dumps(body).encode(), headers)
+    def request(self, path, body=None, timeout=600):
+        data = None if body is None else json.dumps(body).encode()
+        request = urllib.request.Request(self.url + path, data, {"Content-Type": "application/json"})
         try:
             with LOOPBACK.open(request, timeout=timeout) as response:
-                return json.load(response)
+                return json.loads(response.read() or "true")
         except OSError:
             return None
 
-    def complete_at_once(self, requests, prompt_tokens, max_tokens):
-        prompts = [self.prompt(prompt_tokens) for _ in range(requests)]
-        with ThreadPoolExecutor(requests) as pool:
-            return list(pool.map(lambda prompt: self.complete(prompt, max_tokens), prompts))
+    def complete(self, prompt_tokens, max_tokens, count=1, **sampling):
+        """Send `count` different prompts at once."""
+        prompts = [self._random.choices(range(100, 30000), k=prompt_tokens) for _ in range(count)]
+        body = {"model": self.model, "max_tokens": max_tokens, "ignore_eos": True, **sampling}
+        with ThreadPoolExecutor(count) as pool:
+            return list(pool.map(lambda prompt: self.request("/v1/completions", {**body, "prompt": prompt}), prompts))
 
-    def exhaust_pool(self):
-        return self.complete_at_once(9, 100, 240)
-
-    def worker(self):
-        family = psutil.Process(self.process.pid).children(recursive=True)
-        return next(process for process in family if process.name().startswith("VLLM::Worker"))
-
-    def fail_an_allocation(self):
-        """The logits of one chunk's prompt tokens need 48 MiB, and the worker is left 30."""
-        worker = self.worker()
-        limit = worker.memory_info().vms + 30 * 2**20
-        worker.rlimit(resource.RLIMIT_AS, (limit, limit))
-        return self.complete(self.prompt(900), 1, prompt_logprobs=5)
-
-    def _is_healthy(self):
-        try:
-            with LOOPBACK.open(f"{self.url}/health", timeout=5):
-                return True
-        except OSError:
-            return False
+    def describe_image(self, side):
+        image = {"url": f"data:image/png;base64,{base64.b64encode(black_png(side)).decode()}"}
+        messages = [{"role": "user", "content": [{"type": "image_url", "image_url": image}]}]
+        return [self.request("/v1/chat/completions", {"model": self.model, "messages": messages, "max_tokens": 5})]
 
 
 @contextlib.contextmanager
-def serve(*flags):
-    """Yield the Server once it serves or has ended: see its `process.poll()` and `log`."""
-    port, env = free_port(), environment()
-    with exclusive(), tempfile.NamedTemporaryFile(suffix=".log") as log:
-        process = subprocess.Popen(command(port, *flags), env=env, stdout=log, stderr=log, start_new_session=True)
-        with ended_afterwards(process):
-            server = Server(process, port, Path(log.name))
-            server.wait_started()
-            yield server
+def serve(environment, log, model, *flags, wrapper=(), cwd=None):
+    """Yield the Server as soon as it is launched. Its output goes to the file `log`."""
+    port = free_port()
+    with open(log, "wb") as output:
+        options = {"stdout": output, "stderr": output, "env": environment, "cwd": cwd or models_folder()}
+        process = subprocess.Popen([*wrapper, *command(port, model, *flags)], start_new_session=True, **options)
+    with ended_afterwards(process):
+        yield Server(process, port, model)

@@ -46,6 +46,24 @@ def with_kv_growth(spans, gauges):
     return sorted(spans + bound)
 
 
+def true_phases(events):
+    """`events` are a recording's, with its steps, bursts and scrapes."""
+
+    def figure(text, name):
+        return sum(map(float, re.findall(rf"^vllm:{name}\{{.*\}} (\S+)", text, re.MULTILINE)))
+
+    def of_kind(kind):
+        return [(event["t"], event[kind]) for event in events if kind in event]
+
+    gauges, generated = [], 0
+    for at, text in of_kind("metrics"):
+        before, generated = generated, figure(text, "generation_tokens_total")
+        gauges.append(
+            (at, figure(text, "kv_cache_usage_perc"), figure(text, "num_requests_waiting"), generated > before)
+        )
+    return with_kv_growth(step_phases(of_kind("step"), [at for at, _ in of_kind("burst")]), gauges)
+
+
 def agreement(truth, found):
     """By phase, the share of its time, away from its edges, in which `found` has it too. Both are (start, end, phase)."""
     hits = defaultdict(list)

@@ -1,94 +1,69 @@
-"""`oomwatch run` on a real vLLM: each failure is reported once, and its first fix ends it."""
+"""The drills that CI runs, on the newest vLLM: each failure is reported once, and its first fix ends it."""
 
-import contextlib
-import shlex
-import sys
-import time
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+import threading
+from dataclasses import replace
 
+import psutil
 import pytest
 
-from tests.support import hide_steps, real_vllm
-from tests.support.daemon import Daemon
-from tests.support.traffic import Traffic
-from tests.support.truth import agreement
+from tests.drills.attempt import Attempt
+from tests.drills.catalog import DRILLS, SEVEN_B, SHORT
+from tests.drills.runner import run_drill
+from tests.support import package, real_vllm
+from tests.support.install_vllm import NEWEST
+from tests.support.truth import agreement, true_phases
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(1500)]
 
 
-@contextlib.contextmanager
-def supervised(folder, argv, port):
-    """Nothing tells oomwatch where vLLM listens: it must find out."""
-    arguments = ["run", "--listen", "127.0.0.1:0", "--data-dir", folder / "data", "--", *argv]
-    with real_vllm.exclusive():
-        daemon = Daemon(folder, arguments, real_vllm.environment(), start_new_session=True)
-        with real_vllm.ended_afterwards(daemon.process):
-            yield daemon.wait_ready(), real_vllm.Server(daemon.process, port)
+def passed(name, folder, **options):
+    result = run_drill(DRILLS[f"{name}-{NEWEST}"], folder, **options)
+    assert not result.shortfalls, f"{result}\n{result.failure.output[-3000:]}"
+    assert result.restart.status == 0
+    assert {incident["provenance"] for incident in result.failure.incidents} == {"simulated"}
+    return result.failure
 
 
-def verdicts(incidents):
-    return [(incident["cause"], incident["phase"]) for incident in incidents]
+def test_from_load_through_every_phase_to_a_real_out_of_memory_error(tmp_path):
+    failure = passed("every-phase", tmp_path, recorded=True)
+    (exhaustion, fatal), timeline = failure.incidents, failure.timeline
+    assert any("torch.OutOfMemoryError" in evidence["text"] for evidence in fatal["evidence"])
+    assert (failure.status, fatal["title"] in failure.output) == (1, True)
+    assert exhaustion["impact"]["preemptions"] > 0
 
-
-def test_from_prefill_to_an_allocation_failure_and_the_cure_for_kv_exhaustion(tmp_path):
-    port, steps, began = real_vllm.free_port(), tmp_path / "steps", time.time()
-    vllm = real_vllm.command(port, "--enable-logging-iteration-details")
-    with supervised(tmp_path, [sys.executable, Path(hide_steps.__file__), steps, *vllm], port) as (daemon, server):
-        daemon.wait_phase("load")
-        assert server.wait_started()
-        with Traffic(server) as traffic:
-            for load in (lambda: [server.complete(server.prompt(1700), 150)], server.exhaust_pool):
-                with traffic.burst():
-                    assert all(load())
-            daemon.wait_phase("idle")
-        timeline, ledger = daemon.timeline(began), daemon.status()["ledger"]
-        assert server.fail_an_allocation() is None
-        assert daemon.process.wait(120) == 1
-
-    assert "Iteration(" not in daemon.out
-    step_lines = [(float(line.split()[0]), line) for line in steps.read_text().splitlines()]
     found = [(span["start"], span["end"], span["phase"]) for span in timeline["phases"]]
-    scores = agreement(traffic.true_phases(step_lines), found)
+    truth = [span for span in true_phases(failure.events) if span[1] <= found[-1][1]]
+    scores = agreement(truth, found)
     print("agreement with vLLM's own steps:", scores)
-    assert scores.keys() == {"prefill", "decode", "kv_growth", "idle"}
+    assert scores.keys() >= {"prefill", "decode", "kv_growth"}
     assert min(scores.values()) >= 0.9, scores
     assert {"init", "weights"} <= {span["stage"] for span in timeline["phases"] if span["phase"] == "load"}
-    assert {("kv", "kv_growth"), ("host", "load")} <= {(peak["memory"], peak["phase"]) for peak in timeline["peaks"]}
-    assert ledger["kv_tokens"] == 2592
-    exhaustion, failure = incidents = daemon.printed_incidents()
-    assert verdicts(incidents) == [("kv_exhaustion", "kv_growth"), ("logprobs", "prefill")]
-    assert exhaustion["impact"]["preemptions"] > 0
-    assert failure["title"] in daemon.err
-
-    cured = tmp_path / "cured"
-    cured.mkdir()
-    with supervised(cured, shlex.split(exhaustion["fixes"][0]["command"]), port) as (daemon, server):
-        assert server.wait_started()
-        assert all(server.exhaust_pool())
-        daemon.wait_phase("idle")
-        assert daemon.incidents() == []
-
-        with ThreadPoolExecutor(1) as client:
-            client.submit(server.complete, server.prompt(20), 1500)
-            daemon.wait_phase("decode")
-            server.worker().kill()
-            assert daemon.process.wait(120) == 1
-    assert verdicts(daemon.printed_incidents()) == [("killed", "decode")]
+    peaks = {(peak["memory"], peak["phase"]) for peak in timeline["peaks"]}
+    assert {("gpu", "load"), ("kv", "kv_growth"), ("host", "load")} <= peaks
 
 
-def test_a_start_up_refusal_its_cure_and_a_clean_stop(tmp_path):
+def test_kv_exhaustion_and_its_cure(tmp_path):
+    assert passed("full-pool", tmp_path).status == 0
+
+
+def test_an_installed_wheel_builds_the_simulation_and_cures_a_refused_start(tmp_path):
+    wheel = package.wheel(tmp_path)
+    assert wheel.name.endswith("py3-none-any.whl")
+    assert passed("no-pool", tmp_path, installed=package.install(wheel, tmp_path)).status == 1
+    assert list(tmp_path.glob("cache/oomwatch/gpusim/*/*/libgpusim.so"))
+
+
+def kill_the_engine_while_it_decodes(attempt):
+    client = threading.Thread(target=attempt.ask, args=(20, 8000))
+    client.start()
+    attempt.daemon.wait_phase("decode")
+    family = psutil.Process(attempt.server.process.pid).children(recursive=True)
+    next(process for process in family if process.name().startswith("VLLM::Engine")).kill()
+    client.join()
+
+
+def test_a_killed_engine(tmp_path):
     port = real_vllm.free_port()
-    with supervised(tmp_path, real_vllm.command(port, "--max-model-len", 8192), port) as (daemon, server):
-        assert not server.wait_started()
-    assert daemon.process.returncode == 1
-    (refusal,) = daemon.printed_incidents()
-    assert verdicts([refusal]) == [("context_exceeds_kv", "load")]
-
-    with supervised(tmp_path, shlex.split(refusal["fixes"][0]["command"]), port) as (daemon, server):
-        assert server.wait_started()
-        assert server.complete(server.prompt(300), 10)
-        daemon.wait_phase("idle")
-        assert verdicts(daemon.incidents()) == [("context_exceeds_kv", "load")]
-        assert daemon.stop() == 0
-    assert daemon.printed_incidents() == []
+    drill = replace(DRILLS[f"every-phase-{NEWEST}"], load=kill_the_engine_while_it_decodes)
+    outcome = Attempt(drill, tmp_path / "run").run(real_vllm.command(port, SEVEN_B, *SHORT.split()), port)
+    assert (outcome.verdicts, outcome.status) == ([("killed", "decode")], 1)

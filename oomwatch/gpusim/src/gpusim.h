@@ -48,7 +48,7 @@ bool gpusim_driver_memory(int gpu, int64_t bytes);
 
 /* memory.c */
 enum place { UNKNOWN, DEVICE, PINNED };
-struct range { char *start; size_t size; int64_t charged; int ordinal; enum place place; bool mapped; };
+struct range { char *start; size_t size; int64_t charged; int ordinal, gpu; enum place place; bool mapped; };
 void *gpusim_allocate(size_t size, enum place place, bool charge);
 void gpusim_register(void *start, size_t size);
 bool gpusim_release(void *start);

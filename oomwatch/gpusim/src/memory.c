@@ -17,6 +17,11 @@
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static void *ranges; /* A search tree. Ranges that overlap are equal. */
 
+/* A forked child frees tensors too, and another thread may have held the mutex at the fork. */
+static void lock(void) { pthread_mutex_lock(&mutex); }
+static void unlock(void) { pthread_mutex_unlock(&mutex); }
+__attribute__((constructor)) static void prepare_for_forks(void) { pthread_atfork(lock, unlock, unlock); }
+
 static int compare(const void *left, const void *right) {
     const struct range *a = left, *b = right;
     return a->start + a->size <= b->start ? -1 : b->start + b->size <= a->start;
@@ -25,11 +30,11 @@ static int compare(const void *left, const void *right) {
 static void remember(struct range range) {
     struct range *kept = gpusim_new(sizeof *kept);
     *kept = range;
-    pthread_mutex_lock(&mutex);
+    lock();
     struct range **node = tsearch(kept, &ranges, compare);
     if (!node) gpusim_die("the host is out of memory");
     if (*node != kept) free(kept); /* Memory that is registered twice is known already. */
-    pthread_mutex_unlock(&mutex);
+    unlock();
 }
 
 static struct range *look_up(const void *pointer) {
@@ -38,9 +43,9 @@ static struct range *look_up(const void *pointer) {
 }
 
 struct range gpusim_find(const void *pointer) {
-    pthread_mutex_lock(&mutex);
+    lock();
     struct range *kept = look_up(pointer), found = kept ? *kept : (struct range){0};
-    pthread_mutex_unlock(&mutex);
+    unlock();
     return found;
 }
 
@@ -59,23 +64,24 @@ static char *map_aligned(size_t size) {
 void *gpusim_allocate(size_t size, enum place place, bool charge) {
     if (size > LARGEST_RANGE || !gpusim_once(CONTEXT)) return NULL;
     size = round_up(size ?: 1, PAGE);
-    if (charge && !gpusim_charge(gpusim_gpu_of(gpusim_ordinal()), size)) return NULL;
+    int gpu = gpusim_gpu_of(gpusim_ordinal());
+    if (charge && !gpusim_charge(gpu, size)) return NULL;
     char *start = map_aligned(size);
-    remember((struct range){start, size, charge ? size : 0, gpusim_ordinal(), place, true});
+    remember((struct range){start, size, charge ? size : 0, gpusim_ordinal(), gpu, place, true});
     return start;
 }
 
-void gpusim_register(void *start, size_t size) { remember((struct range){start, size ?: 1, 0, gpusim_ordinal(), PINNED, false}); }
+void gpusim_register(void *start, size_t size) { remember((struct range){start, size ?: 1, 0, gpusim_ordinal(), -1, PINNED, false}); }
 
 bool gpusim_release(void *start) {
-    pthread_mutex_lock(&mutex);
+    lock();
     struct range *kept = look_up(start);
     bool known = kept && kept->start == start;
     if (known) tdelete(kept, &ranges, compare);
-    pthread_mutex_unlock(&mutex);
+    unlock();
     if (!known) return false;
     if (kept->mapped) munmap(kept->start, kept->size);
-    if (kept->charged) gpusim_charge(gpusim_gpu_of(kept->ordinal), -kept->charged);
+    if (kept->charged) gpusim_charge(kept->gpu, -kept->charged);
     free(kept);
     return true;
 }
