@@ -80,9 +80,9 @@ def neighbours_of(run, real_log):
     return {int(gpu): float(run["init_free_memory_gib"]) - float(free) for gpu, free in refusals}
 
 
-def outcome(log):
+def outcome(run, log):
     """Return "started", or the first error without its figures."""
-    if "init engine (profile" in log:
+    if log.count("init engine (profile") >= int(run["dp"]):
         return "started"
     error = re.search(r"[a-z]Error: (.{1,60})", log)
     return re.sub(r"[\d.]+", "N", error[1])[:26].strip() if error else "no error"
@@ -103,7 +103,7 @@ def simulated_log(run, neighbours, folder):
         server = stack.enter_context(real_vllm.serve(environment, log, run["model"], *flags_of(run), cwd=folder))
 
         def ended():
-            return server.process.poll() is not None or outcome(log.read_text(errors="replace")) == "started"
+            return server.process.poll() is not None or outcome(run, log.read_text(errors="replace")) == "started"
 
         eventually(ended, "the engine to start", 2 * real_vllm.START_SECONDS)
     return log.read_text(errors="replace")
@@ -111,11 +111,12 @@ def simulated_log(run, neighbours, folder):
 
 def compare(run, real, simulated):
     """Print the run's row, and return whether it holds."""
-    pools = pool_gib(simulated), pool_gib(real)
+    outcomes, pools = (outcome(run, simulated), outcome(run, real)), (pool_gib(simulated), pool_gib(real))
     limit = PARALLEL_GIB if int(run["tp"]) > 1 else ONE_GPU_GIB
-    close = pools[0] == pools[1] if None in pools else round(abs(pools[0] - pools[1]), 2) <= limit
-    holds = close and outcome(simulated) == outcome(real)
-    cells = [run["log_file"] + " (fitted)" * (run["log_file"] in FITTED), outcome(simulated), outcome(real), *pools]
+    # A real run that failed early has no pool to compare.
+    close = pools[1] is None or round(abs((pools[0] or 0) - pools[1]), 2) <= limit
+    holds = close and outcomes[0] == outcomes[1]
+    cells = [run["log_file"] + " (fitted)" * (run["log_file"] in FITTED), *outcomes, *pools]
     print(*cells, "holds" if holds else "FALLS SHORT", sep=" | ", flush=True)
     return holds
 
@@ -137,6 +138,8 @@ def main():
                 continue
             real = lzma.decompress((args.data / f"h100/logs/{run['log_file']}.xz").read_bytes()).decode()
             neighbours = neighbours_of(run, real)
+            # The table has 1 for the only data-parallel run.
+            run["dp"] = max(re.findall(r"'data_parallel_size': (\d+)", real), default=run["dp"])
             # Several runs repeat one command.
             if (key := (run["model"], flags_of(run), *neighbours.items())) not in logs:
                 prepare_model(folder / run["model"], config)

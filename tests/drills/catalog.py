@@ -87,7 +87,7 @@ _ALL = [
     *drills(
         "4-bit-logprobs", "logprobs prefill", model=SEVEN_B_4_BIT, load=loads.long_prompts(4, 7000, prompt_logprobs=1),
         pid_offset=3_000_000,
-        flags={NEWEST: f"{SHORT} {pool(17)}", MIDDLE: f"{SHORT} --gpu-memory-utilization 0.95", OLD: SHORT},
+        flags={NEWEST: f"{SHORT} --max-num-seqs 16 {pool(17.3)}", MIDDLE: f"{SHORT} --gpu-memory-utilization 0.95", OLD: SHORT},
     ),
     *drills(
         "full-pool", "kv_exhaustion kv_growth", card=CARD_40, load=loads.long_prompts(8, 6800, 300),
@@ -100,7 +100,7 @@ _ALL = [
     ),
     *drills(
         "penalties", "decode_batch decode", load=loads.many_penalties,
-        flags={NEWEST: f"{SHORT} {pool(8.3)}", MIDDLE: f"{SHORT} --gpu-memory-utilization 0.975"},
+        flags={MIDDLE: f"{SHORT} --max-num-batched-tokens 256 --gpu-memory-utilization 0.975"},
     ),
     *drills(
         "32b-long-prompts", "logprobs prefill", model=THIRTY_TWO_B_4_BIT, card=CARD_80,
@@ -111,7 +111,7 @@ _ALL = [
         "32b-long-context", "context_exceeds_kv load", model=THIRTY_TWO_B_4_BIT, card=CARD_80, load=loads.long_prompts(4, 9000),
         variables={"VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1"}, flags={NEWEST: f"{EAGER} --max-model-len 262144"},
     ),
-    *drills("context", "context_exceeds_kv load", model=THIRTY_TWO_B_4_BIT, flags={**since_v1(EAGER), OLD: f"{EAGER} --max-model-len 12000"}),
+    *drills("context", "context_exceeds_kv load", model=THIRTY_TWO_B_4_BIT, flags={**since_v1(EAGER), OLD: f"{EAGER} --max-model-len 12000 --gpu-memory-utilization 0.95"}),
     *drills("leftover", "other_process load", count=2, before=loads.leave_a_worker, flags=since_v1(f"{SHORT} --tensor-parallel-size 2")),
     *drills("weights", "weights_too_large load", model="Qwen/Qwen2.5-14B-Instruct", flags=everywhere(SHORT)),
     *drills("lora", "weights_too_large load", flags={NEWEST: f"{SHORT} --enable-lora --max-loras 16 --max-lora-rank 256"}),
@@ -134,8 +134,8 @@ _ALL = [
         flags={NEWEST: "--max-model-len 2048 --max-num-batched-tokens 4096 --max-cudagraph-capture-size 4096"},
     ),
     *drills(
-        "sampler", "sampler_warmup load",
-        flags={NEWEST: f"{SHORT} --max-num-seqs 2048 {pool(7.5)}", MIDDLE: "--max-model-len 8192 --gpu-memory-utilization 0.96 --max-num-seqs 512"},
+        "sampler", "sampler_warmup load", load=loads.many_penalties,
+        flags={NEWEST: f"{SHORT} {pool(8.3)}", MIDDLE: "--max-model-len 8192 --gpu-memory-utilization 0.96 --max-num-seqs 512"},
     ),
     *drills("state-cache", "state_cache_too_small load", model="made-up/hybrid", flags={NEWEST: "--max-model-len 8192 --gpu-memory-utilization 0.2 --max-num-seqs 1024"}),
     *drills(
