@@ -146,7 +146,8 @@ def default(launch: Launch, flag: str, total_bytes: int | None = None) -> str | 
         limit = limits[flag == "--max-num-batched-tokens"]
         return None if limit is None else str(limit)
     if flag == "--block-size" and launch.platform != "cpu":
-        return "16"
+        # CacheConfig.DEFAULT_BLOCK_SIZE in vllm/config/cache.py.
+        return "64" if version and version >= (0, 34, 0) else "16"
     return _STEADY_DEFAULTS.get(flag)
 
 

@@ -86,6 +86,11 @@ def test_default_utilization(version, flags, share):
     assert effective(launch(version, flags=flags), "--gpu-memory-utilization") == share
 
 
+@pytest.mark.parametrize(("version", "tokens"), [("0.6.3", 16), ("0.33.0", 16), ("0.34.0", 64), (None, 16)])
+def test_default_block_size(version, tokens):
+    assert effective_int(launch(version), "--block-size") == tokens
+
+
 @pytest.mark.parametrize(
     ("given", "gib", "limits"),
     [

@@ -72,7 +72,7 @@ def test_pytorch_gets_no_stale_bytes_real_sizes_and_a_real_out_of_memory_error()
         matrix = torch.empty(8192, 8192, dtype=torch.bfloat16, device="cuda")
         matrix @ matrix
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-            product = matrix @ matrix
+            product = matrix @ matrix @ matrix
         graph.replay()
         try:
             torch.empty(79 * 2**30, dtype=torch.uint8, device="cuda")

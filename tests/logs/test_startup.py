@@ -55,6 +55,19 @@ def test_credentials_in_a_model_address_are_not_kept():
     assert "hunter2" not in repr(follow(logged("Starting to load model s3://me:hunter2@store/chat...")).run)
 
 
+@pytest.mark.parametrize("before", [0, 2000])
+@pytest.mark.parametrize(
+    "line",
+    [
+        "Auto-fit max_model_len: reduced from 32768 to 17344 to fit in available GPU memory (0.93 GiB available)",
+        "--max-model-len auto reduced max_model_len from 32768 to 17344 (0.93 GiB GPU available for the KV cache).",
+    ],
+)
+def test_the_length_that_vllm_chose_replaces_the_models(line, before):
+    run = follow(logged("Using max model len 32768") + "other output\n" * before + logged(line)).run
+    assert run.launch.resolved["--max-model-len"] == "17344"
+
+
 def test_the_profile_of_v0():
     assert memory_of(
         "Loading model weights took 5.2000 GB",

@@ -46,7 +46,7 @@ def test_tokens_and_longest_context_match_the_servers_log(tmp_path):
         assert server.wait_started(), log_file.read_text()[-3000:]
         log = log_file.read_text()
     tokens = int(re.search(r"KV cache size: ([\d,]+) tokens", log)[1].replace(",", ""))
-    assert int(re.search(r"reduced from 32768 to (\d+)", log)[1]) == longest
+    assert int(re.search(r"reduced max_model_len from 32768 to (\d+)", log)[1]) == longest
     assert accepted["ledger"]["kv_tokens"] == tokens
     assert accepted["concurrency"] == float(re.search(r"per request: ([\d.]+)x", log)[1])
 

@@ -10,7 +10,7 @@ _NEEDLES = b"|".join(
         # Starts and stops.
         b"args: |server version|  version |Initializing a|oading |to load model|max model len|Chunked prefill",
         b"Resolved architecture|KV cache size|for KV cache|U blocks|concurrency|apturing|init engine|Starting vLLM",
-        b"startup complete|Processed prompts|hutting down|hutdown trig|It took |profile run",
+        b"startup complete|Processed prompts|hutting down|hutdown trig|It took |profile run|auto reduced",
         # Pastes, and oomwatch's own output.
         b"vllm serve|vllm.entrypoints|docker run|export |LLM(|MiB |Container ID|probe,|confidence: |oomwatch_incident",
     )

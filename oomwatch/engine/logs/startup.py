@@ -42,6 +42,7 @@ _UTILIZATION = "--gpu-memory-utilization"
 _TEMPLATES = (
     _template("max model len", r"using max model len (\d{1,10})", "--max-model-len", "init"),
     _template("Auto-fit", r"reduced from \d+ to (\d{1,10})", "--max-model-len"),
+    _template("auto reduced", r"from \d+ to (\d{1,10})", "--max-model-len"),
     _template("Chunked prefill is en", r"max_num_batched_tokens = (\d{1,10})\.", "--max-num-batched-tokens", "init"),
     _template("Defaulting max_num_seqs", r"to (\d{1,10}) for", "--max-num-seqs"),
     _template("init memory snap", "free_memory = {size}, total_memory = {size}", "free_at_start_bytes total_bytes"),
