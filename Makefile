@@ -22,7 +22,7 @@ lint: .venv/installed-dev
 test-install: .venv/installed-dev
 	$(PYTEST) -m install
 
-# The newest vLLM, or the versions in VLLM. Each takes about 11 GB.
+# The newest vLLM, or the versions in VLLM. Each takes up to 11 GB.
 install-vllm: .venv/installed-dev
 	$(BIN)/python tests/support/install_vllm.py $(VLLM)
 

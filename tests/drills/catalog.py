@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from oomwatch.engine.cards import CARDS, Card
 from tests.drills import loads
@@ -32,6 +33,8 @@ class Drill:
     before: Callable = loads.nothing
     variables: dict = field(default_factory=dict)
     pid_offset: int = 0
+    # False where no flag can help, so that only the verdict is checked.
+    curable: bool = True
 
     @property
     def id(self):
@@ -87,7 +90,7 @@ _ALL = [
     *drills(
         "4-bit-logprobs", "logprobs prefill", model=SEVEN_B_4_BIT, load=loads.long_prompts(4, 7000, prompt_logprobs=1),
         pid_offset=3_000_000,
-        flags={NEWEST: f"{SHORT} --max-num-seqs 16 {pool(17.3)}", MIDDLE: f"{SHORT} --gpu-memory-utilization 0.95", OLD: SHORT},
+        flags={NEWEST: f"{SHORT} --max-num-seqs 16 {pool(17.15)}", MIDDLE: f"{SHORT} --gpu-memory-utilization 0.95", OLD: SHORT},
     ),
     *drills(
         "full-pool", "kv_exhaustion kv_growth", card=CARD_40, load=loads.long_prompts(8, 6800, 300),
@@ -113,7 +116,8 @@ _ALL = [
     ),
     *drills("context", "context_exceeds_kv load", model=THIRTY_TWO_B_4_BIT, flags={**since_v1(EAGER), OLD: f"{EAGER} --max-model-len 12000 --gpu-memory-utilization 0.95"}),
     *drills("leftover", "other_process load", count=2, before=loads.leave_a_worker, flags=since_v1(f"{SHORT} --tensor-parallel-size 2")),
-    *drills("weights", "weights_too_large load", model="Qwen/Qwen2.5-14B-Instruct", flags=everywhere(SHORT)),
+    # Not on 0.6.3: told to use more GPUs than there are, it starts a Ray cluster and waits.
+    *drills("weights", "weights_too_large load", model="Qwen/Qwen2.5-14B-Instruct", flags=since_v1(SHORT)),
     *drills("lora", "weights_too_large load", flags={NEWEST: f"{SHORT} --enable-lora --max-loras 16 --max-lora-rank 256"}),
     *drills(
         "utilization", "utilization_too_high load",
@@ -127,7 +131,7 @@ _ALL = [
     ),
     *drills(
         "graphs", "cuda_graphs load",
-        flags={MIDDLE: "--max-model-len 8192 --max-num-seqs 32 --max-cudagraph-capture-size 2048 --gpu-memory-utilization 0.975", OLD: "--max-model-len 2048 --gpu-memory-utilization 0.995"},
+        flags={MIDDLE: "--max-model-len 8192 --max-num-seqs 32 --max-cudagraph-capture-size 2048 --gpu-memory-utilization 0.975", OLD: "--max-model-len 2048 --num-gpu-blocks-override 10000"},
     ),
     *drills(
         "graphs", "cuda_graphs load", card=replace(CARD_24, gib=17.2),
@@ -137,7 +141,7 @@ _ALL = [
         "sampler", "sampler_warmup load", load=loads.many_penalties,
         flags={NEWEST: f"{SHORT} {pool(8.3)}", MIDDLE: "--max-model-len 8192 --gpu-memory-utilization 0.96 --max-num-seqs 512"},
     ),
-    *drills("state-cache", "state_cache_too_small load", model="made-up/hybrid", flags={NEWEST: "--max-model-len 8192 --gpu-memory-utilization 0.2 --max-num-seqs 1024"}),
+    *drills("state-cache", "state_cache_too_small load", model="made-up/hybrid", flags={NEWEST: "--max-model-len 8192 --gpu-memory-utilization 0.3 --max-num-seqs 1024"}),
     *drills(
         "image", "multimodal_encoder prefill", model=VISION, load=loads.large_image,
         flags={NEWEST: f"{EAGER} --skip-mm-profiling", MIDDLE: f"{EAGER} --skip-mm-profiling --gpu-memory-utilization 0.96"},
@@ -146,8 +150,26 @@ _ALL = [
         "wake-up", "wake_up idle", load=loads.sleep_while_a_neighbour_comes, variables={"VLLM_SERVER_DEV_MODE": "1"},
         flags=since_v1(f"{SHORT} --enable-sleep-mode --gpu-memory-utilization 0.95"),
     ),
+    *drills(
+        "leak", "memory_leak prefill", load=loads.steady_work_that_leaks, curable=False,
+        variables={"VLLM_SERVER_DEV_MODE": "1", "PYTHONPATH": str(Path(__file__).with_name("plugins"))},
+        flags=since_v1(f"{SHORT} {pool(6.4)} --worker-extension-cls leaky.Extension"),
+    ),
 ]  # fmt: skip
 
 DRILLS = {drill.id: drill for drill in _ALL}
 
-SHORTFALLS = {}
+_ONE_GPU = {"restart": "the fix needs two GPUs, and there is one"}
+_FIRST_CHECK = {"restart": "the fix's length passes the first of vLLM's two checks of the pool, and fails the second"}
+# What oomwatch is known to get wrong, its "verdict" or the "restart", and how.
+SHORTFALLS = {
+    f"long-prompts-{NEWEST}": {"restart": "the fix makes room for the step that failed, and a larger step follows"},
+    f"4-bit-logprobs-{OLD}": {"restart": "the fix's smaller step still needs more than it frees"},
+    f"32b-long-context-{NEWEST}": _FIRST_CHECK,
+    f"context-{NEWEST}": _FIRST_CHECK,
+    f"graphs-{NEWEST}": {"restart": "the fix's lower utilization leaves nothing for the pool"},
+    f"profile-{OLD}": {"restart": "the fix's length passes the profile, and leaves nothing for the pool"},
+    f"weights-{NEWEST}": _ONE_GPU,
+    f"weights-{MIDDLE}": _ONE_GPU,
+    f"lora-{NEWEST}": _ONE_GPU,
+}

@@ -63,6 +63,13 @@ def sleep_while_a_neighbour_comes(attempt):
         light(attempt)
 
 
+def steady_work_that_leaks(attempt):
+    """oomwatch calls it a leak after seven minutes of serving, so the headroom must last longer."""
+    while all(attempt.answers):
+        attempt.ask(2000, 5)
+        attempt.answers.append(attempt.server.request("/collective_rpc", {"method": "leak", "args": [str(10 * MIB)]}))
+
+
 def leave_a_worker(attempt):
     """The last server hung and was killed, all but its second worker."""
     drill = attempt.drill

@@ -20,7 +20,7 @@ class Result:
         """What oomwatch got wrong: its "verdict", the "restart", both or neither."""
         # The fix is for the last incident, so those before it may come again.
         cured = self.restart and self.restart.survived and set(self.restart.verdicts) <= set(self.drill.verdicts[:-1])
-        held = {"verdict": self.failure.verdicts == self.drill.verdicts, "restart": cured}
+        held = {"verdict": self.failure.verdicts == self.drill.verdicts, "restart": cured or not self.drill.curable}
         return {name for name, holds in held.items() if not holds}
 
     def __str__(self):
@@ -34,7 +34,7 @@ def run_drill(drill, folder, recorded=False, installed=None):
     argv = drill.command(port, with_steps=recorded)
     failure = Attempt(drill, folder / "failure", recorded=recorded, installed=installed).run(argv, port)
     assert failure.incidents or not failure.survived, "the drill provokes nothing"
-    fixes = failure.incidents[-1]["fixes"] if failure.incidents else []
+    fixes = failure.incidents[-1]["fixes"] if failure.incidents and drill.curable else []
     if not (fix := next((fix for fix in fixes if fix["command"] or _frees_gpu(fix)), None)):
         return Result(drill, failure, None, None)
     # A corrected command may begin with variables.

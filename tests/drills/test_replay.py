@@ -32,7 +32,9 @@ def replay(name, first_poll):
 @pytest.mark.parametrize("name", DRILLS)
 def test_the_cause_and_phase_are_right(name, first_poll):
     drill, records = DRILLS[name], replay(name, first_poll)
-    assert ("load", "gpu") in {(peak.phase, peak.memory) for peak in records.peaks()}
+    # A start that is refused before the weights may end between two readings of the GPU.
+    if drill.verdicts != [("utilization_too_high", "load")]:
+        assert ("load", "gpu") in {(peak.phase, peak.memory) for peak in records.peaks()}
     assert records.spans[-1].phase == "down"
     assert (records.verdicts != drill.verdicts) == ("verdict" in drill.shortfalls), records.verdicts
     if "verdict" in drill.shortfalls:
@@ -64,4 +66,4 @@ def test_the_docs_give_each_drills_result():
     for drill in DRILLS.values():
         cell = rows[drill.name][versions.index(drill.version)]
         assert set(re.findall("verdict|restart", cell)) == drill.shortfalls.keys(), drill.id
-        assert ("works" in cell) == (not drill.shortfalls), drill.id
+        assert ("works" in cell) == (drill.curable and not drill.shortfalls), drill.id

@@ -58,9 +58,11 @@ def machine(version, card, count=1, pid_offset=0, **variables):
     """Yield the environment of a simulated machine. Whatever went unsimulated there fails the block."""
     assert (home(version) / "installed").exists(), f"run make install-vllm VLLM={version}"
     base = {**clean_env(), **SETTINGS, **variables}
-    with simulate(find_installation(str(home(version) / "bin/python")), card, count, pid_offset, base) as simulation:
+    installation = find_installation(str(home(version) / "bin/python"))
+    with simulate(installation, card, count, pid_offset, base) as simulation, tempfile.TemporaryDirectory() as cache:
         try:
-            yield simulation.environment
+            # Compile caches start empty, as in a new container: a warm one skips the tuning of kernels, and its peak.
+            yield {**simulation.environment, "VLLM_CACHE_ROOT": cache, "TORCHINDUCTOR_CACHE_DIR": cache}
         finally:
             if faults := simulation.faults():
                 raise RuntimeError(f"the simulation failed: {faults}")
