@@ -16,9 +16,9 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from oomwatch.analysis.logbook import LogBook
+from oomwatch.logs.parser import LogBook
 from tests.support import logs
-from tests.support.dressings import DRESSINGS
+from tests.support.envelopes import DRESSINGS
 
 MIN_MEGABYTES_PER_SECOND, MAX_RESIDENT_MIB, MIN_LINES_PER_SECOND = 50, 150, 50_000
 WORDS = "the of memory error model please write a short story about killed ships and their loading docks".split()  # noqa: SIM905

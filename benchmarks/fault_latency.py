@@ -14,7 +14,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from oomwatch.model.units import GIB
+from oomwatch.records.units import GIB
 from tests.support.daemon import Rig
 from tests.support.gpus import DRIVER_MISMATCH
 from tests.support.metrics_endpoint import FAULTS

@@ -15,7 +15,7 @@ import tempfile
 from pathlib import Path
 
 from oomwatch.engine.cards import CARDS
-from oomwatch.model.units import GIB
+from oomwatch.records.units import GIB
 from tests.support import real_vllm
 from tests.support.daemon import eventually
 from tests.support.dummy_models import write_tokenizer

@@ -13,7 +13,7 @@ import time
 import psutil
 
 from benchmarks.surroundings import cpu_seconds, real_scrapes, watched_server
-from oomwatch.model.units import GIB, MIB
+from oomwatch.records.units import GIB, MIB
 from tests.support.real_vllm import free_port
 
 SPIKES = 60

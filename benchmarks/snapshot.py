@@ -18,7 +18,7 @@ from pathlib import Path
 
 from oomwatch.cli import main as oomwatch
 from oomwatch.engine.model_config import read_shape
-from oomwatch.model.codec import to_json
+from oomwatch.records.codec import to_json
 from oomwatch.sources.recording import read_recording
 from tests.support.analysis import Records
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from oomwatch.model.units import GIB
+from oomwatch.records.units import GIB
 from tests.support import vllm_log
 from tests.support.daemon import Rig
 

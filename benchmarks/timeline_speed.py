@@ -18,8 +18,8 @@ from pathlib import Path
 
 import urllib3
 
-from oomwatch.model.snapshot import Snapshot
-from oomwatch.model.units import MIB
+from oomwatch.records.snapshot import Snapshot
+from oomwatch.records.units import MIB
 from oomwatch.server.app import create_app
 from oomwatch.server.listener import HttpServer, bind
 from oomwatch.store.store import Store

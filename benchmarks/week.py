@@ -19,9 +19,9 @@ import psutil
 from oomwatch.daemon import service
 from oomwatch.daemon.monitor import Monitor
 from oomwatch.daemon.settings import Settings
-from oomwatch.model import observation as seen
-from oomwatch.model.machine import GpuState, HostState
-from oomwatch.model.units import GIB, MIB
+from oomwatch.records import observation as seen
+from oomwatch.records.machine import GpuState, HostState
+from oomwatch.records.units import GIB, MIB
 from oomwatch.server.listener import bind
 from tests.support import vllm_log
 

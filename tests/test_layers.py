@@ -8,7 +8,12 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[1]
 ROWS = re.findall(r"^\| `(\w+)/` \|.*\|(.*)\|$", (ROOT / "docs/development.md").read_text(), re.MULTILINE)
-ALLOWED = {layer: {layer, *re.findall(r"`(\w+)`", others)} for layer, others in ROWS}
+LAYERS = [layer for layer, _ in ROWS]
+ALLOWED = {
+    layer: set(LAYERS[:row] if "all above" in others else re.findall(r"`(\w+)`", others))
+    for row, (layer, others) in enumerate(ROWS)
+}
+PURE = LAYERS[: LAYERS.index("tracking") + 1]
 IMPURE = {
     "os",
     "pathlib",
@@ -30,15 +35,20 @@ def imports(layer, without=None):
             if isinstance(node, ast.Import):
                 yield from (alias.name for alias in node.names)
             elif isinstance(node, ast.ImportFrom):
-                yield node.module
+                yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
-@pytest.mark.parametrize("layer", ["model", "engine", "sources", "analysis", "store", "report", "server", "gpusim"])
-def test_a_layer_imports_only_those_below_it(layer):
-    assert {name.split(".")[1] for name in imports(layer) if name.startswith("oomwatch.")} <= ALLOWED[layer]
+def test_the_table_has_every_folder():
+    assert sorted(LAYERS) == sorted(path.parent.name for path in ROOT.glob("oomwatch/*/__init__.py"))
 
 
-@pytest.mark.parametrize("layer", ["model", "engine", "analysis"])
+@pytest.mark.parametrize("layer", LAYERS)
+def test_a_layer_imports_only_what_its_row_names_and_those_stand_above_it(layer):
+    imported = {name.split(".")[1] for name in imports(layer) if name.startswith("oomwatch.")}
+    assert imported - {layer, "__version__"} <= ALLOWED[layer] <= set(LAYERS[: LAYERS.index(layer)])
+
+
+@pytest.mark.parametrize("layer", PURE)
 def test_a_pure_layer_reads_no_clock_file_or_socket(layer):
     assert IMPURE.isdisjoint(name.split(".")[0] for name in imports(layer))
 

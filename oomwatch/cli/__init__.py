@@ -9,7 +9,7 @@ import click
 
 from oomwatch import __version__
 from oomwatch.cli.output import discard_output
-from oomwatch.model.errors import UserError
+from oomwatch.records.errors import UserError
 
 COMMANDS = ("run", "watch", "explain", "plan", "report", "status", "demo")
 

@@ -10,7 +10,7 @@ import click
 
 from oomwatch.cli.options import DEFAULT_LISTEN, F, data_dir_option, option
 from oomwatch.daemon.settings import Settings
-from oomwatch.model.errors import UserError
+from oomwatch.records.errors import UserError
 
 LONGEST_TOKEN = 1024
 

@@ -5,15 +5,15 @@ import time
 
 import click
 
-from oomwatch.analysis.explanation import explain_runs
 from oomwatch.cli.log_input import read_runs
 from oomwatch.cli.options import format_option
 from oomwatch.cli.output import wants_color, write_result
-from oomwatch.model.errors import UserError
-from oomwatch.model.units import format_bytes
+from oomwatch.records.errors import UserError
+from oomwatch.records.units import format_bytes
 from oomwatch.report.render import render_explanation
 from oomwatch.report.safe import printable
 from oomwatch.sources.model_files import local_shape
+from oomwatch.tracking.explanation import explain_runs
 
 _SHOWN_FROM_BYTES = 8 * 2**20
 _REDRAW_SECONDS = 0.2

@@ -2,11 +2,11 @@
 
 import contextlib
 
-from oomwatch.analysis.logbook import KEPT_RUNS, LogBook
 from oomwatch.engine.logs.blocks import MAX_LINE_BYTES
-from oomwatch.model.errors import UserError
-from oomwatch.model.run import Run
-from oomwatch.model.units import format_bytes
+from oomwatch.logs.parser import KEPT_RUNS, LogBook
+from oomwatch.records.errors import UserError
+from oomwatch.records.run import Run
+from oomwatch.records.units import format_bytes
 from oomwatch.sources.log_stream import LogStream, Progress
 
 MAX_FILES = 64

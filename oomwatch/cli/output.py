@@ -3,7 +3,7 @@
 import os
 import sys
 
-from oomwatch.model.errors import UserError
+from oomwatch.records.errors import UserError
 
 
 def wants_color() -> bool:

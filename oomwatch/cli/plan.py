@@ -4,14 +4,14 @@ from pathlib import Path
 
 import click
 
-from oomwatch.analysis.plan.planner import make_plan
 from oomwatch.cli.options import data_dir_option, format_option, option
 from oomwatch.cli.output import wants_color, write_result
 from oomwatch.cli.plan_input import gather
 from oomwatch.engine.cards import gpu_from_text
 from oomwatch.engine.flags import parse_int
 from oomwatch.engine.version import parse_version
-from oomwatch.model.errors import UserError
+from oomwatch.plan.planner import make_plan
+from oomwatch.records.errors import UserError
 from oomwatch.report.plan import render_plan
 
 _MAX_CONTEXT, _MAX_CONCURRENCY = 2**30, 2**20

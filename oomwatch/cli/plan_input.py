@@ -8,19 +8,19 @@ import shlex
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
-from oomwatch.analysis.plan.outlook import Forecaster, estimate_outlook
-from oomwatch.analysis.plan.refusals import check_values
-from oomwatch.analysis.plan.setup import Setup
+from oomwatch.advice.refusals import check_values
 from oomwatch.engine.command import parse_command
 from oomwatch.engine.flag_table import SWITCHES
 from oomwatch.engine.flags import canonical, effective, effective_mapping, parse_float
 from oomwatch.engine.placement import gpu_count
 from oomwatch.engine.redaction import memory_env, redact_argv
 from oomwatch.engine.version import NEWEST, format_version, parse_version
-from oomwatch.model.errors import UserError
-from oomwatch.model.launch import Launch
-from oomwatch.model.machine import GpuState
-from oomwatch.model.shape import ModelShape
+from oomwatch.memory.model import Forecaster, estimate_outlook
+from oomwatch.memory.setup import Setup
+from oomwatch.records.errors import UserError
+from oomwatch.records.launch import Launch
+from oomwatch.records.machine import GpuState
+from oomwatch.records.shape import ModelShape
 from oomwatch.sources.model_reader import read_model
 from oomwatch.sources.vllm_config import with_config_file
 

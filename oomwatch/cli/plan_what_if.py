@@ -6,21 +6,21 @@ import shlex
 from dataclasses import replace
 from pathlib import Path
 
-from oomwatch.analysis.plan.baseline import Baseline, baseline_of_incident, baseline_of_runs, stand_in_shape
-from oomwatch.analysis.plan.measured import WhatIf, inferred_gpu
-from oomwatch.analysis.plan.refusals import check_values
-from oomwatch.analysis.plan.setup import Setup
+from oomwatch.advice.refusals import check_values
 from oomwatch.cli.log_input import read_runs
 from oomwatch.cli.plan_input import Inputs, estimated_inputs, read_command, read_draft, with_version
 from oomwatch.engine.command import corrected_command, with_changes
 from oomwatch.engine.flag_table import LIFETIMES
 from oomwatch.engine.flags import effective_int, parse_int
 from oomwatch.engine.weights import weight_bytes
-from oomwatch.model.errors import UserError
-from oomwatch.model.incident import Change, Incident
-from oomwatch.model.launch import Launch
-from oomwatch.model.machine import GpuState
-from oomwatch.model.units import format_bytes
+from oomwatch.memory.calibration import Baseline, WhatIf, inferred_gpu
+from oomwatch.memory.setup import Setup
+from oomwatch.plan.baseline import baseline_of_incident, baseline_of_runs, stand_in_shape
+from oomwatch.records.errors import UserError
+from oomwatch.records.incident import Change, Incident
+from oomwatch.records.launch import Launch
+from oomwatch.records.machine import GpuState
+from oomwatch.records.units import format_bytes
 from oomwatch.sources.model_reader import read_model
 from oomwatch.store.store import Store
 

@@ -16,10 +16,10 @@ from click.core import ParameterSource
 
 from oomwatch.cli.options import data_dir_option, format_option, option
 from oomwatch.cli.output import wants_color, write_result
-from oomwatch.model.codec import to_json
-from oomwatch.model.errors import UserError
-from oomwatch.model.incident import Incident
-from oomwatch.model.postmortem import PostMortem
+from oomwatch.records.codec import to_json
+from oomwatch.records.errors import UserError
+from oomwatch.records.incident import Incident
+from oomwatch.records.postmortem import PostMortem
 from oomwatch.report.record import MAX_DOCUMENT_CHARACTERS, read_reports
 from oomwatch.report.render import FORMATS, render_report
 from oomwatch.report.terminal import listing_text

@@ -10,8 +10,8 @@ import click
 
 from oomwatch.cli.daemon_options import daemon_options, settings_from
 from oomwatch.cli.options import option
-from oomwatch.model.codec import to_json
-from oomwatch.model.errors import UserError
+from oomwatch.records.codec import to_json
+from oomwatch.records.errors import UserError
 from oomwatch.supervisor import oomwatch as entry
 from oomwatch.supervisor.supervisor import SIGNALS
 

@@ -12,10 +12,10 @@ from urllib3 import exceptions
 
 from oomwatch.cli.options import DEFAULT_LISTEN, format_option, option
 from oomwatch.cli.output import wants_color, write_result
-from oomwatch.model.codec import from_json
-from oomwatch.model.errors import UserError
-from oomwatch.model.snapshot import Snapshot
-from oomwatch.model.units import KIB, MIB
+from oomwatch.records.codec import from_json
+from oomwatch.records.errors import UserError
+from oomwatch.records.snapshot import Snapshot
+from oomwatch.records.units import KIB, MIB
 from oomwatch.report.status import status_text
 
 TIMEOUT_SECONDS = 10.0

@@ -6,7 +6,7 @@ import click
 
 from oomwatch.cli.daemon_options import daemon_options, settings_from
 from oomwatch.cli.options import option
-from oomwatch.model.errors import UserError
+from oomwatch.records.errors import UserError
 
 
 @click.command("watch", short_help="Watch a vLLM server that is started elsewhere.")

@@ -7,8 +7,8 @@ they leave it, so that they line up with logs and dashboards.
 import time
 from dataclasses import replace
 
-from oomwatch.model.batch import Batch
-from oomwatch.model.incident import Incident
+from oomwatch.records.batch import Batch
+from oomwatch.records.incident import Incident
 
 # Smaller differences are left alone: whole-second samples would only collide.
 JUMP_SECONDS = 2

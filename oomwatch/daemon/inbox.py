@@ -4,8 +4,8 @@ import contextlib
 import threading
 from collections import deque
 
-from oomwatch.model.observation import LogChunk, Observation, ProcessExit
-from oomwatch.model.units import MIB
+from oomwatch.records.observation import LogChunk, Observation, ProcessExit
+from oomwatch.records.units import MIB
 
 # Minutes of eight restless GPUs, should the disk stall the analysis.
 MOST_OBSERVATIONS = 50_000

@@ -6,17 +6,17 @@ import threading
 from collections.abc import Callable
 from dataclasses import replace
 
-from oomwatch.analysis.live.analysis import LiveAnalysis
-from oomwatch.analysis.live.scene import ShapeOf
 from oomwatch.daemon.clock import SteadyClock
 from oomwatch.daemon.heap import return_free_memory
 from oomwatch.daemon.inbox import Inbox
 from oomwatch.daemon.recorder import Announce, Recorder, load_memos
-from oomwatch.model.observation import SourceState
-from oomwatch.model.snapshot import Snapshot
-from oomwatch.model.vocabulary import Provenance
+from oomwatch.records.observation import SourceState
+from oomwatch.records.snapshot import Snapshot
+from oomwatch.records.vocabulary import Provenance
 from oomwatch.sources.model_files import local_shape
 from oomwatch.store.store import Store
+from oomwatch.tracking.analysis import LiveAnalysis
+from oomwatch.tracking.state_at_failure import ShapeOf
 
 logger = logging.getLogger(__name__)
 

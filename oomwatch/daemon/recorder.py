@@ -4,15 +4,15 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import fields, replace
 
-from oomwatch.analysis.live.reporting import Memos
 from oomwatch.daemon.clock import shift_incident, shift_timeline
-from oomwatch.model.batch import Batch
-from oomwatch.model.incident import Incident
-from oomwatch.model.postmortem import PostMortem
-from oomwatch.model.snapshot import IncidentCount
-from oomwatch.model.timeline import IncidentMark, Timeline
-from oomwatch.model.vocabulary import Cause, Provenance
+from oomwatch.records.batch import Batch
+from oomwatch.records.incident import Incident
+from oomwatch.records.postmortem import PostMortem
+from oomwatch.records.snapshot import IncidentCount
+from oomwatch.records.timeline import IncidentMark, Timeline
+from oomwatch.records.vocabulary import Cause, Provenance
 from oomwatch.store.store import Store
+from oomwatch.tracking.reporting import Memos
 
 # A report's timeline reaches back this far before the incident.
 LEAD_UP_SECONDS = 600

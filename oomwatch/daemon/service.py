@@ -16,13 +16,13 @@ from oomwatch.daemon.clock import SteadyClock
 from oomwatch.daemon.monitor import Monitor
 from oomwatch.daemon.recorder import Announce
 from oomwatch.daemon.settings import Settings
-from oomwatch.model.batch import Batch
-from oomwatch.model.observation import SourceState
-from oomwatch.model.units import MIB
-from oomwatch.model.vocabulary import Provenance
+from oomwatch.notify.notifier import Notifier
+from oomwatch.records.batch import Batch
+from oomwatch.records.observation import SourceState
+from oomwatch.records.units import MIB
+from oomwatch.records.vocabulary import Provenance
 from oomwatch.server.app import create_app
 from oomwatch.server.listener import HttpServer, is_loopback
-from oomwatch.server.notifier import Notifier
 from oomwatch.sources.local import local_runners
 from oomwatch.sources.log_file import LogFileSource
 from oomwatch.sources.log_position import Position

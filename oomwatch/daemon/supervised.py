@@ -16,10 +16,10 @@ from pathlib import Path
 from oomwatch.daemon import service
 from oomwatch.daemon.monitor import Monitor
 from oomwatch.daemon.settings import Settings
-from oomwatch.model.codec import from_json
-from oomwatch.model.errors import UserError
-from oomwatch.model.observation import LogChunk, Member, ProcessExit, SourceState, StopRequest
-from oomwatch.model.postmortem import PostMortem
+from oomwatch.records.codec import from_json
+from oomwatch.records.errors import UserError
+from oomwatch.records.observation import LogChunk, Member, ProcessExit, SourceState, StopRequest
+from oomwatch.records.postmortem import PostMortem
 from oomwatch.report.terminal import brief
 from oomwatch.server.listener import bind
 from oomwatch.store.store import Store

@@ -14,8 +14,8 @@ from oomwatch.daemon.clock import SteadyClock
 from oomwatch.daemon.monitor import STEP_SECONDS, Monitor
 from oomwatch.daemon.settings import Settings
 from oomwatch.demo.stories import STORIES
-from oomwatch.model.observation import GpuSurvey, Observation, SourceState
-from oomwatch.model.vocabulary import SourceName
+from oomwatch.records.observation import GpuSurvey, Observation, SourceState
+from oomwatch.records.vocabulary import SourceName
 
 logger = logging.getLogger(__name__)
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from oomwatch.engine.model_config import read_shape
-from oomwatch.model.observation import Observation
-from oomwatch.model.shape import ModelShape
-from oomwatch.model.vocabulary import Provenance
+from oomwatch.records.observation import Observation
+from oomwatch.records.shape import ModelShape
+from oomwatch.records.vocabulary import Provenance
 from oomwatch.sources.recording import read_recording
 
 

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 
 from oomwatch.engine.flags import effective, effective_bool
 from oomwatch.engine.version import NEWEST, Version, engine_of, parse_version
-from oomwatch.model.launch import Launch
-from oomwatch.model.ledger import Ledger
-from oomwatch.model.units import GIB
+from oomwatch.records.launch import Launch
+from oomwatch.records.ledger import Ledger
+from oomwatch.records.units import GIB
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,9 +3,9 @@
 import re
 from dataclasses import dataclass, replace
 
-from oomwatch.model.errors import UserError
-from oomwatch.model.machine import GpuState
-from oomwatch.model.units import GIB, MIB
+from oomwatch.records.errors import UserError
+from oomwatch.records.machine import GpuState
+from oomwatch.records.units import GIB, MIB
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
-from oomwatch.model.errors import UserError
-from oomwatch.model.shape import Checkpoint, Stored
+from oomwatch.records.errors import UserError
+from oomwatch.records.shape import Checkpoint, Stored
 
 _FLOATS = {"F64": 8, "F32": 4, "F16": 2, "BF16": 2}
 # Next-token heads, tables that vLLM computes itself, and GPT-2's stored masks.

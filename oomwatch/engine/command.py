@@ -11,8 +11,8 @@ from oomwatch.engine.invocation import Invocation, find_invocation
 from oomwatch.engine.redaction import memory_env
 from oomwatch.engine.shell import Edit, Word, apply_edits, is_assignment, join_words, quote_assignment
 from oomwatch.engine.version import engine_of, parse_version
-from oomwatch.model.incident import Change
-from oomwatch.model.launch import Launch
+from oomwatch.records.incident import Change
+from oomwatch.records.launch import Launch
 
 MAX_COMMAND_CHARACTERS = 200_000
 _ON_BY_DEFAULT = ("--enable-chunked-prefill", "--enable-prefix-caching", "--async-scheduling")

@@ -9,8 +9,8 @@ from typing import Any
 
 from oomwatch.engine.flag_table import ALIASES, INVENTED, LIFETIMES, RELEASES
 from oomwatch.engine.version import Version, engine_of, parse_version
-from oomwatch.model.launch import Launch
-from oomwatch.model.units import GIB
+from oomwatch.records.launch import Launch
+from oomwatch.records.units import GIB
 
 # From this size on, the V1 engine has higher limits by default.
 LARGE_GPU_BYTES = 70 * GIB

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from oomwatch.model.failure import Frame
-from oomwatch.model.vocabulary import Stage
+from oomwatch.records.failure import Frame
+from oomwatch.records.vocabulary import Stage
 
 # `forward` is the language model itself, where no frame tells prompt tokens from generated ones.
 Work = Literal["wake_up", "logprobs", "encoder", "sampler", "graphs", "prefill", "decode", "forward"]

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from oomwatch.engine.flags import effective, effective_bool, effective_int
 from oomwatch.engine.placement import dtype_bytes, pipeline_parallel, pipeline_stages, tensor_parallel
 from oomwatch.engine.version import NEWEST, Version, engine_of, parse_version
-from oomwatch.model.launch import Launch
-from oomwatch.model.shape import LayerKind, ModelShape
+from oomwatch.records.launch import Launch
+from oomwatch.records.shape import LayerKind, ModelShape
 
 _LONGEST_SEARCHED = 2**31
 

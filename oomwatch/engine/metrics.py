@@ -8,7 +8,7 @@ import re
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from oomwatch.model.observation import EngineMetrics, Scrape
+from oomwatch.records.observation import EngineMetrics, Scrape
 
 # By metric name, the figure that it gives. Where both names of one figure are exported, they agree.
 _FIGURES = {

@@ -3,8 +3,8 @@
 from itertools import accumulate, pairwise
 
 from oomwatch.engine.flags import effective, effective_int
-from oomwatch.model.launch import Launch
-from oomwatch.model.shape import ModelShape
+from oomwatch.records.launch import Launch
+from oomwatch.records.shape import ModelShape
 
 
 def tensor_parallel(launch: Launch) -> int:

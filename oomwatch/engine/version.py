@@ -3,7 +3,7 @@
 import re
 from typing import Literal
 
-from oomwatch.model.launch import Launch
+from oomwatch.records.launch import Launch
 
 Version = tuple[int, int, int]
 

@@ -9,9 +9,9 @@ from oomwatch.engine.flags import effective, effective_bool, effective_float, ef
 from oomwatch.engine.model_config.families import GATED_QUERY
 from oomwatch.engine.model_config.quantization import named_quantization
 from oomwatch.engine.placement import data_parallel, dtype_bytes, pipeline_stages, tensor_parallel
-from oomwatch.model.launch import Launch
-from oomwatch.model.shape import ModelShape, Part, Quantization, Stored
-from oomwatch.model.units import GIB, MIB
+from oomwatch.records.launch import Launch
+from oomwatch.records.shape import ModelShape, Part, Quantization, Stored
+from oomwatch.records.units import GIB, MIB
 
 # These describe a checkpoint; they can't make one.
 NEEDS_CHECKPOINT = re.compile(r"(awq|gptq).*")

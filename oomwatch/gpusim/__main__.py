@@ -12,7 +12,7 @@ import click
 from oomwatch.engine.cards import CARDS
 from oomwatch.gpusim.installation import find_installation
 from oomwatch.gpusim.simulation import MAX_GPUS, simulate
-from oomwatch.model.errors import UserError
+from oomwatch.records.errors import UserError
 
 UNSIMULATED = 3
 

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from oomwatch.gpusim.installation import INSTALL_VLLM, Installation
-from oomwatch.model.errors import UserError
+from oomwatch.records.errors import UserError
 
 SOURCES = Path(__file__).with_name("src")
 PLUGIN = "oomwatch_gpusim"

@@ -7,7 +7,7 @@ import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
-from oomwatch.model.errors import UserError
+from oomwatch.records.errors import UserError
 
 # It imports none of the packages, so it is quick.
 _LOCATE = """

@@ -10,8 +10,8 @@ from pathlib import Path
 from oomwatch.engine.cards import MULTIPROCESSORS, Card
 from oomwatch.gpusim.build import PLUGIN, build, cache_folder
 from oomwatch.gpusim.installation import Installation
-from oomwatch.model.errors import UserError
-from oomwatch.model.units import GIB, MIB
+from oomwatch.records.errors import UserError
+from oomwatch.records.units import GIB, MIB
 
 # As in gpusim.h.
 MAX_GPUS = 16

@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass
 
-from oomwatch.model.failure import Evidence
-from oomwatch.model.incident import Event, Incident
-from oomwatch.model.launch import Launch
-from oomwatch.model.machine import GpuProcess, GpuState, HostState
-from oomwatch.model.postmortem import Explanation, PostMortem
-from oomwatch.model.timeline import Peak, Timeline
-from oomwatch.model.units import format_duration
-from oomwatch.model.vocabulary import Phase
+from oomwatch.records.failure import Evidence
+from oomwatch.records.incident import Event, Incident
+from oomwatch.records.launch import Launch
+from oomwatch.records.machine import GpuProcess, GpuState, HostState
+from oomwatch.records.postmortem import Explanation, PostMortem
+from oomwatch.records.timeline import Peak, Timeline
+from oomwatch.records.units import format_duration
+from oomwatch.records.vocabulary import Phase
 from oomwatch.report import wording
 from oomwatch.report.thinning import trimmed
 from oomwatch.report.wording import counted, percent, size, size_of

@@ -7,8 +7,8 @@ from importlib import resources
 from typing import TYPE_CHECKING
 
 from oomwatch import __version__
-from oomwatch.model.postmortem import Explanation, PostMortem
-from oomwatch.model.units import format_duration
+from oomwatch.records.postmortem import Explanation, PostMortem
+from oomwatch.records.units import format_duration
 from oomwatch.report import facts, ledger_view, links, live_view, wording
 from oomwatch.report.chart.build import build_chart
 from oomwatch.report.safe import printable, printable_command

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from oomwatch.model.launch import Launch
-from oomwatch.model.ledger import LEDGER_PARTS, Ledger
-from oomwatch.model.units import MIB
+from oomwatch.records.launch import Launch
+from oomwatch.records.ledger import LEDGER_PARTS, Ledger
+from oomwatch.records.units import MIB
 from oomwatch.report.wording import size
 
 _PARTS = {

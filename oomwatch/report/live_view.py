@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from oomwatch.model.ledger import Ledger
-from oomwatch.model.snapshot import Snapshot
-from oomwatch.model.timeline import IncidentMark
-from oomwatch.model.units import format_duration
-from oomwatch.model.vocabulary import PHASES, Phase, SourceName
+from oomwatch.records.ledger import Ledger
+from oomwatch.records.snapshot import Snapshot
+from oomwatch.records.timeline import IncidentMark
+from oomwatch.records.units import format_duration
+from oomwatch.records.vocabulary import PHASES, Phase, SourceName
 from oomwatch.report import facts, wording
 from oomwatch.report.wording import UNKNOWN, counted, percent, size, size_of
 

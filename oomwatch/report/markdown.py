@@ -2,10 +2,10 @@
 
 import re
 
-from oomwatch.model.incident import Change, Incident
-from oomwatch.model.ledger import Ledger
-from oomwatch.model.postmortem import Explanation, PostMortem
-from oomwatch.model.timeline import Timeline
+from oomwatch.records.incident import Change, Incident
+from oomwatch.records.ledger import Ledger
+from oomwatch.records.postmortem import Explanation, PostMortem
+from oomwatch.records.timeline import Timeline
 from oomwatch.report import facts, wording
 from oomwatch.report.ledger_view import footprint, ledger_rows, ledger_scope, ledger_unknowns
 from oomwatch.report.safe import printable, printable_command

@@ -2,9 +2,9 @@
 
 import json
 
-from oomwatch.model.codec import to_json
-from oomwatch.model.plan import Goal, Plan
-from oomwatch.model.units import format_bytes
+from oomwatch.records.codec import to_json
+from oomwatch.records.plan import Goal, Plan
+from oomwatch.records.units import format_bytes
 from oomwatch.report.console import Console, Style
 from oomwatch.report.ledger_view import footprint, ledger_scope
 from oomwatch.report.terminal import fixes_text, ledger_text

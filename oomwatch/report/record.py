@@ -7,10 +7,10 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from oomwatch.model.codec import from_json, to_json
-from oomwatch.model.incident import Incident
-from oomwatch.model.postmortem import Explanation, PostMortem
-from oomwatch.model.timeline import Timeline
+from oomwatch.records.codec import from_json, to_json
+from oomwatch.records.incident import Incident
+from oomwatch.records.postmortem import Explanation, PostMortem
+from oomwatch.records.timeline import Timeline
 from oomwatch.report.thinning import thin_samples
 
 LINE_KEY = "oomwatch_incident"

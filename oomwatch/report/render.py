@@ -2,7 +2,7 @@
 
 import json
 
-from oomwatch.model.postmortem import Explanation, PostMortem
+from oomwatch.records.postmortem import Explanation, PostMortem
 from oomwatch.report import html, markdown, record, terminal
 
 FORMATS = ("text", "markdown", "html", "json")

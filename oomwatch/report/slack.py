@@ -3,7 +3,7 @@
 from typing import Any
 from urllib.parse import quote
 
-from oomwatch.model.incident import Incident
+from oomwatch.records.incident import Incident
 from oomwatch.report import facts, wording
 from oomwatch.report.safe import printable, printable_command
 

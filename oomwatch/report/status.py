@@ -1,6 +1,6 @@
 """A running daemon, as terminal text."""
 
-from oomwatch.model.snapshot import Snapshot
+from oomwatch.records.snapshot import Snapshot
 from oomwatch.report import facts, live_view, wording
 from oomwatch.report.console import Console, Style
 from oomwatch.report.links import report_url

@@ -1,10 +1,10 @@
 """Reports as terminal text. Nothing here ends in a newline."""
 
-from oomwatch.model.incident import Fix, Forecast, Incident
-from oomwatch.model.ledger import Ledger
-from oomwatch.model.postmortem import Explanation, PostMortem
-from oomwatch.model.timeline import Timeline
-from oomwatch.model.vocabulary import Provenance
+from oomwatch.records.incident import Fix, Forecast, Incident
+from oomwatch.records.ledger import Ledger
+from oomwatch.records.postmortem import Explanation, PostMortem
+from oomwatch.records.timeline import Timeline
+from oomwatch.records.vocabulary import Provenance
 from oomwatch.report import facts, wording
 from oomwatch.report.console import WIDTH, Console
 from oomwatch.report.ledger_view import footprint, ledger_rows, ledger_scope, ledger_unknowns

@@ -7,7 +7,7 @@ from dataclasses import replace
 from itertools import groupby
 from typing import TypeVar
 
-from oomwatch.model.timeline import GpuSample, Sample, Timeline
+from oomwatch.records.timeline import GpuSample, Sample, Timeline
 
 Number = TypeVar("Number", int, float)
 

@@ -3,9 +3,9 @@
 import re
 from datetime import datetime, timezone
 
-from oomwatch.model.incident import Change, Event, Fix, Forecast, Gap, Incident, Value
-from oomwatch.model.units import format_bytes, format_duration
-from oomwatch.model.vocabulary import Phase, Provenance, Stage
+from oomwatch.records.incident import Change, Event, Fix, Forecast, Gap, Incident, Value
+from oomwatch.records.units import format_bytes, format_duration
+from oomwatch.records.vocabulary import Phase, Provenance, Stage
 
 UNKNOWN = "unknown"
 

@@ -1,1 +1,1 @@
-"""The HTTP API, the Prometheus exporter, the live page and notifications."""
+"""The HTTP API, the Prometheus exporter and the live page."""

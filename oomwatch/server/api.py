@@ -11,11 +11,11 @@ from typing import Annotated, Literal
 from fastapi import APIRouter, HTTPException, Query
 from fastapi.responses import Response, StreamingResponse
 
-from oomwatch.model.incident import Incident
-from oomwatch.model.postmortem import PostMortem
+from oomwatch.records.incident import Incident
+from oomwatch.records.json_stream import chunks, dump
+from oomwatch.records.postmortem import PostMortem
 from oomwatch.report.render import render_report
 from oomwatch.server.backend import Backend
-from oomwatch.server.json_stream import chunks, dump
 from oomwatch.store.store import Store
 
 DEFAULT_INCIDENTS, MAX_INCIDENTS = 100, 1000

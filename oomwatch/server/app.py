@@ -9,8 +9,8 @@ from oomwatch.server.access import RequireToken
 from oomwatch.server.api import api_router
 from oomwatch.server.backend import Backend
 from oomwatch.server.exporter import CONTENT_TYPE, render_metrics
-from oomwatch.server.lanes import Lanes, Pace
 from oomwatch.server.page import page_router
+from oomwatch.server.request_limits import Lanes, Pace
 
 
 def create_app(backend: Backend, token: str | None = None) -> FastAPI:

@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from oomwatch.model.snapshot import Snapshot
+from oomwatch.records.snapshot import Snapshot
 from oomwatch.store.store import Store
 
 

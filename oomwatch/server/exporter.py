@@ -10,9 +10,9 @@ from typing import Literal
 from prometheus_client import CollectorRegistry, Metric, generate_latest
 
 from oomwatch import __version__
-from oomwatch.model.ledger import LEDGER_PARTS
-from oomwatch.model.snapshot import PEAK_WINDOW_SECONDS, GpuStatus, Snapshot
-from oomwatch.model.vocabulary import CAUSES, PHASES, STAGES, WARNING_KINDS, Phase
+from oomwatch.records.ledger import LEDGER_PARTS
+from oomwatch.records.snapshot import PEAK_WINDOW_SECONDS, GpuStatus, Snapshot
+from oomwatch.records.vocabulary import CAUSES, PHASES, STAGES, WARNING_KINDS, Phase
 from oomwatch.report.links import report_url
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"

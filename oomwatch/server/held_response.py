@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import Message, Scope, Send
 
-from oomwatch.model.units import KIB
+from oomwatch.records.units import KIB
 
 # A stalled client holds a few chunks and a window, so both are small.
 CHUNK_BYTES = 8 * KIB

@@ -13,9 +13,9 @@ import uvicorn
 from starlette.types import ASGIApp
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from oomwatch.model.errors import UserError
-from oomwatch.model.units import KIB
-from oomwatch.server.lanes import ABORT
+from oomwatch.records.errors import UserError
+from oomwatch.records.units import KIB
+from oomwatch.server.request_limits import ABORT
 
 MAX_CONNECTIONS = 128
 # For one request: to send it, to wait in its lane and to read the answer.

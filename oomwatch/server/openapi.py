@@ -8,9 +8,9 @@ import jinja2
 from fastapi import FastAPI
 from fastapi.openapi.utils import get_openapi
 
-from oomwatch.model.incident import Incident
-from oomwatch.model.snapshot import Snapshot
-from oomwatch.model.timeline import Timeline
+from oomwatch.records.incident import Incident
+from oomwatch.records.snapshot import Snapshot
+from oomwatch.records.timeline import Timeline
 from oomwatch.server.api import JSON, MEDIA_TYPES
 
 Schema = dict[str, Any]

@@ -6,10 +6,10 @@ from typing import Annotated, Literal
 from fastapi import APIRouter, Query
 from fastapi.responses import HTMLResponse
 
-from oomwatch.model.batch import REVISION_SECONDS
-from oomwatch.model.incident import Incident
-from oomwatch.model.snapshot import Snapshot
-from oomwatch.model.timeline import IncidentMark, Timeline
+from oomwatch.records.batch import REVISION_SECONDS
+from oomwatch.records.incident import Incident
+from oomwatch.records.snapshot import Snapshot
+from oomwatch.records.timeline import IncidentMark, Timeline
 from oomwatch.report.chart.build import MAX_COLUMNS, build_chart
 from oomwatch.report.html import render_document, render_fragment
 from oomwatch.report.thinning import trimmed

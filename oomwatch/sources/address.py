@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from urllib.parse import unquote, urlsplit
 
 from oomwatch.engine.processes import DEFAULT_PORT, Listener
-from oomwatch.model.errors import UserError
+from oomwatch.records.errors import UserError
 
 
 @dataclass(frozen=True, slots=True)

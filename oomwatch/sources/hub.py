@@ -9,7 +9,7 @@ import urllib3
 from urllib3.util import Url, parse_url
 
 from oomwatch import __version__
-from oomwatch.model.errors import UserError
+from oomwatch.records.errors import UserError
 from oomwatch.sources.model_files import hugging_face_home
 
 PARALLEL_REQUESTS = 8

@@ -2,7 +2,7 @@
 
 import os
 
-from oomwatch.model.units import GIB, MIB
+from oomwatch.records.units import GIB, MIB
 
 # Every version logs "Initializing a[n] .. LLM engine (v..) with config" once per start.
 START_MARK = b" LLM engine (v"

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from oomwatch.model.errors import UserError
-from oomwatch.model.observation import LogChunk
-from oomwatch.model.vocabulary import SourceName
+from oomwatch.records.errors import UserError
+from oomwatch.records.observation import LogChunk
+from oomwatch.records.vocabulary import SourceName
 from oomwatch.sources.log_backlog import gaps_to_skip
 from oomwatch.sources.log_position import Position
 from oomwatch.sources.source import Clock, Emit, Unavailable

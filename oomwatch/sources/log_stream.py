@@ -14,10 +14,10 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from typing import IO, Any
 
-from oomwatch.engine.logs import decoding, shapes
+from oomwatch.engine.logs import decoding, file_layout
 from oomwatch.engine.logs.blocks import MAX_LINE_BYTES, LineBlocks
-from oomwatch.model.errors import UserError
-from oomwatch.model.units import KIB
+from oomwatch.records.errors import UserError
+from oomwatch.records.units import KIB
 
 CHUNK_BYTES = 512 * KIB
 _UNPACKERS: dict[bytes, Callable[[Any], io.BufferedIOBase]] = {
@@ -66,10 +66,10 @@ class LogStream:
         if decoding.has_only_returns(head):
             head, self._chunks = _with_head(chunk.replace(b"\r", b"\n") for chunk in self._chunks)
         self.is_empty = not head.removeprefix(b"\xef\xbb\xbf").strip() and len(head) < CHUNK_BYTES
-        if wrapping := shapes.find_wrapping(head):
-            head, self._chunks = _with_head(shapes.unwrap(self._blocks(self._chunks), wrapping))
-        self.first_clock = shapes.first_clock(head)
-        self._newest_first = shapes.is_newest_first(head)
+        if wrapping := file_layout.find_wrapping(head):
+            head, self._chunks = _with_head(file_layout.unwrap(self._blocks(self._chunks), wrapping))
+        self.first_clock = file_layout.first_clock(head)
+        self._newest_first = file_layout.is_newest_first(head)
 
     def chunks(self) -> Iterator[bytes]:
         if not self._newest_first:

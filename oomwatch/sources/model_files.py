@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from oomwatch.engine.model_config import read_shape
-from oomwatch.model.errors import UserError
-from oomwatch.model.shape import ModelShape
+from oomwatch.records.errors import UserError
+from oomwatch.records.shape import ModelShape
 
 MAX_CONFIG_BYTES = 16 * 2**20
 HUB_NAME = re.compile(r"(?!.*(\.\.|--))(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)

@@ -9,9 +9,9 @@ from typing import Any
 from oomwatch.engine.checkpoint import summarize
 from oomwatch.engine.flags import effective, effective_mapping
 from oomwatch.engine.model_config import read_shape
-from oomwatch.model.errors import UserError
-from oomwatch.model.launch import Launch
-from oomwatch.model.shape import Checkpoint, ModelShape
+from oomwatch.records.errors import UserError
+from oomwatch.records.launch import Launch
+from oomwatch.records.shape import Checkpoint, ModelShape
 from oomwatch.sources.hub import PARALLEL_REQUESTS, HubFiles, is_offline
 from oomwatch.sources.model_files import HUB_NAME, Folder, ModelFiles, local_folder, read_json
 

@@ -9,8 +9,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from oomwatch.engine.metrics import parse_metrics
-from oomwatch.model.codec import from_json
-from oomwatch.model.observation import (
+from oomwatch.records.codec import from_json
+from oomwatch.records.observation import (
     GpuSurvey,
     GpuUse,
     LogChunk,

@@ -5,8 +5,8 @@ import logging
 import threading
 from typing import Protocol, runtime_checkable
 
-from oomwatch.model.observation import Observation, SourceState
-from oomwatch.model.vocabulary import SourceName
+from oomwatch.records.observation import Observation, SourceState
+from oomwatch.records.vocabulary import SourceName
 from oomwatch.sources.source import Clock, Emit, Source, Unavailable
 
 logger = logging.getLogger(__name__)

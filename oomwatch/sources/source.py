@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Literal, Protocol
 
-from oomwatch.model.observation import Observation
-from oomwatch.model.vocabulary import SourceName
+from oomwatch.records.observation import Observation
+from oomwatch.records.vocabulary import SourceName
 
 Clock = Callable[[], float]
 Emit = Callable[[Observation], None]

@@ -8,8 +8,8 @@ import yaml
 from oomwatch.engine.arguments import value_text
 from oomwatch.engine.flags import canonical
 from oomwatch.engine.redaction import redact_argv
-from oomwatch.model.errors import UserError
-from oomwatch.model.launch import Launch
+from oomwatch.records.errors import UserError
+from oomwatch.records.launch import Launch
 from oomwatch.sources.model_files import Folder
 
 MAX_BYTES = 2**20

@@ -9,7 +9,7 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from urllib.parse import quote
 
-from oomwatch.model.errors import UserError
+from oomwatch.records.errors import UserError
 from oomwatch.store import incidents, schema, tables
 from oomwatch.store.folder import file_size
 from oomwatch.store.packing import Corrupt

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, nullcontext, suppress
 from pathlib import Path
 
-from oomwatch.model.batch import Batch
-from oomwatch.model.units import MIB
+from oomwatch.records.batch import Batch
+from oomwatch.records.units import MIB
 from oomwatch.store import database, folder, retention, tables
 from oomwatch.store.retention import PAGE_BYTES, Budget
 from oomwatch.store.schema import transaction

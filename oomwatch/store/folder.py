@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from oomwatch.model.errors import UserError
+from oomwatch.records.errors import UserError
 
 REPORTS = "reports"
 _OWN_FILE = re.compile(r"\.?(?P<id>[\w-]+)\.(html|md|json)(\.part)?")

@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, closing
 from typing import Any, TypeVar
 
-from oomwatch.model.codec import from_json, to_json
-from oomwatch.model.incident import Incident
-from oomwatch.model.postmortem import PostMortem
-from oomwatch.model.timeline import IncidentMark
+from oomwatch.records.codec import from_json, to_json
+from oomwatch.records.incident import Incident
+from oomwatch.records.postmortem import PostMortem
+from oomwatch.records.timeline import IncidentMark
 from oomwatch.store.own_timeline import pack_timeline, unpack_timeline
 from oomwatch.store.packing import dump, load, pack, unpack
 from oomwatch.store.series import is_time

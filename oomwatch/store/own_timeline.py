@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from oomwatch.model.codec import from_json, to_json
-from oomwatch.model.timeline import Timeline
+from oomwatch.records.codec import from_json, to_json
+from oomwatch.records.timeline import Timeline
 from oomwatch.store import peaks, samples, traces
 from oomwatch.store.packing import pack, unpack
 from oomwatch.store.series import Row

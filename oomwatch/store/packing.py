@@ -4,7 +4,7 @@ import json
 import zlib
 from typing import Any
 
-from oomwatch.model.codec import to_json
+from oomwatch.records.codec import to_json
 
 _encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
 

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterable, Sequence
 from operator import attrgetter, itemgetter
 
-from oomwatch.model.timeline import Peak
+from oomwatch.records.timeline import Peak
 from oomwatch.store.series import Row, Series
 
 # Stored rows go by position, so new fields are appended.

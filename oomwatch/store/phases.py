@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from oomwatch.model.timeline import PhaseSpan, Sample
+from oomwatch.records.timeline import PhaseSpan, Sample
 from oomwatch.store.series import is_time
 
 MAX_SPANS = 2000

@@ -4,7 +4,7 @@ import math
 import sqlite3
 from dataclasses import dataclass
 
-from oomwatch.model.units import KIB, MIB
+from oomwatch.records.units import KIB, MIB
 from oomwatch.store import incidents, phases, tables
 from oomwatch.store.schema import pragma, transaction
 from oomwatch.store.series import BLOCK_SECONDS, MAX_TIME, align

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from operator import attrgetter, itemgetter
 from typing import Any
 
-from oomwatch.model.timeline import GpuSample, Sample
+from oomwatch.records.timeline import GpuSample, Sample
 from oomwatch.store.series import Row, Series, align
 
 # A row is [time, phase, GPUs, *FIGURES]. A merged row has seconds by phase in place of the phase.

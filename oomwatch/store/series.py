@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from oomwatch.model.batch import REVISION_SECONDS
+from oomwatch.records.batch import REVISION_SECONDS
 from oomwatch.store.packing import dump, load, pack, unpack
 
 Row = Sequence[Any]

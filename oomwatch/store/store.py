@@ -10,13 +10,13 @@ from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import TypeVar
 
-from oomwatch.model.batch import REVISION_SECONDS, Batch
-from oomwatch.model.errors import UserError
-from oomwatch.model.incident import Incident
-from oomwatch.model.postmortem import PostMortem
-from oomwatch.model.snapshot import StorageState
-from oomwatch.model.timeline import Timeline
-from oomwatch.model.units import MIB
+from oomwatch.records.batch import REVISION_SECONDS, Batch
+from oomwatch.records.errors import UserError
+from oomwatch.records.incident import Incident
+from oomwatch.records.postmortem import PostMortem
+from oomwatch.records.snapshot import StorageState
+from oomwatch.records.timeline import Timeline
+from oomwatch.records.units import MIB
 from oomwatch.store import database, folder, incidents, retention, tables
 from oomwatch.store.database import TROUBLE
 from oomwatch.store.disk import Disk

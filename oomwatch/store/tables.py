@@ -4,8 +4,8 @@ import math
 import sqlite3
 from collections.abc import Sequence
 
-from oomwatch.model.batch import Batch
-from oomwatch.model.timeline import Timeline
+from oomwatch.records.batch import Batch
+from oomwatch.records.timeline import Timeline
 from oomwatch.store import incidents, peaks, phases, samples, traces
 from oomwatch.store.packing import dump, load
 from oomwatch.store.schema import transaction

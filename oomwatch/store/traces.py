@@ -4,7 +4,7 @@ import itertools
 import sqlite3
 from collections.abc import Iterator, Sequence
 
-from oomwatch.model.timeline import Trace
+from oomwatch.records.timeline import Trace
 from oomwatch.store.series import Row, Series
 
 # A trace is filed under its first point, so a range is searched from this much earlier.

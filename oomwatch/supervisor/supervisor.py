@@ -9,8 +9,8 @@ import time
 from collections.abc import Sequence
 
 from oomwatch.supervisor.channel import REFUSED, SERVER_FAILED, Kind
-from oomwatch.supervisor.heirs import heirs_of, is_running
 from oomwatch.supervisor.output import Pump, open_outlets
+from oomwatch.supervisor.signal_targets import heirs_of, is_running
 from oomwatch.supervisor.spawn import spawn
 from oomwatch.supervisor.watcher import Watcher
 

@@ -7,7 +7,7 @@ import sys
 import threading
 from collections import deque
 
-from oomwatch.model.units import KIB, MIB
+from oomwatch.records.units import KIB, MIB
 from oomwatch.supervisor.channel import Kind, encode
 from oomwatch.supervisor.output import Outlet, Pump, write_all
 from oomwatch.supervisor.spawn import spawn

@@ -1,7 +1,7 @@
 import pytest
 from playwright.sync_api import expect
 
-from oomwatch.model.postmortem import PostMortem
+from oomwatch.records.postmortem import PostMortem
 from tests.support import reports
 from tests.support.browser import prefix_proxy
 from tests.support.page_server import page_server

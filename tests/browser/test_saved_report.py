@@ -3,7 +3,7 @@ import dataclasses
 import pytest
 from playwright.sync_api import expect
 
-from oomwatch.model.postmortem import PostMortem
+from oomwatch.records.postmortem import PostMortem
 from oomwatch.report.render import render_report
 from tests.support import reports
 

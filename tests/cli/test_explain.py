@@ -9,9 +9,9 @@ import sys
 import pytest
 
 from oomwatch.engine.logs.blocks import MAX_LINE_BYTES
-from oomwatch.model.codec import from_json
-from oomwatch.model.incident import Incident
-from oomwatch.model.postmortem import PostMortem
+from oomwatch.records.codec import from_json
+from oomwatch.records.incident import Incident
+from oomwatch.records.postmortem import PostMortem
 from oomwatch.report.record import incident_line
 from oomwatch.report.terminal import brief, report_text
 from tests.support import logs

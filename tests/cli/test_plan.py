@@ -4,11 +4,11 @@ import sys
 
 import pytest
 
-from oomwatch.analysis.explanation import explain_runs
 from oomwatch.cli.log_input import read_runs
-from oomwatch.model.batch import Batch
-from oomwatch.model.units import GIB, MIB
+from oomwatch.records.batch import Batch
+from oomwatch.records.units import GIB, MIB
 from oomwatch.store.store import Store
+from oomwatch.tracking.explanation import explain_runs
 from tests.support import model_configs as models
 from tests.support import vllm_log
 from tests.support.command_line import runner

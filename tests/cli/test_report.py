@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from oomwatch.model.batch import Batch
-from oomwatch.model.postmortem import PostMortem
+from oomwatch.records.batch import Batch
+from oomwatch.records.postmortem import PostMortem
 from oomwatch.report.record import incident_line
 from oomwatch.store.store import Store
 from tests.support import reports

@@ -14,7 +14,7 @@ from urllib.parse import urlsplit
 import psutil
 import pytest
 
-from oomwatch.model.units import GIB
+from oomwatch.records.units import GIB
 from oomwatch.store.database import FILE_NAME
 from oomwatch.store.store import Store
 from tests.support import vllm_log

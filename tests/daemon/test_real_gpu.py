@@ -10,7 +10,7 @@ import time
 
 import pytest
 
-from oomwatch.model.units import MIB
+from oomwatch.records.units import MIB
 from tests.support.daemon import Daemon, eventually
 from tests.support.metrics_endpoint import MetricsEndpoint
 

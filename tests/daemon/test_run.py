@@ -13,7 +13,7 @@ import termios
 import psutil
 import pytest
 
-from oomwatch.supervisor.heirs import is_running
+from oomwatch.supervisor.signal_targets import is_running
 from tests.support import scripted_server, vllm_log
 from tests.support.daemon import OOMWATCH, PATIENCE_SECONDS, Daemon, eventually
 from tests.support.metrics_endpoint import MetricsEndpoint

@@ -5,7 +5,7 @@ import time
 import psutil
 import pytest
 
-from oomwatch.model.units import GIB, MIB
+from oomwatch.records.units import GIB, MIB
 from tests.support.daemon import Rig, eventually
 from tests.support.gpus import DRIVER_MISMATCH
 from tests.support.metrics_endpoint import exposition

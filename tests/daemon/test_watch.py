@@ -8,7 +8,7 @@ import urllib.request
 
 import pytest
 
-from oomwatch.model.units import GIB
+from oomwatch.records.units import GIB
 from tests.support import vllm_log
 from tests.support.daemon import LOOPBACK, OOMWATCH, eventually
 from tests.support.metrics_endpoint import exposition

@@ -9,7 +9,7 @@ from urllib.parse import urlencode
 import pytest
 import yaml
 
-from oomwatch.model.units import GIB
+from oomwatch.records.units import GIB
 from tests.support.daemon import LOOPBACK, Rig, eventually
 from tests.support.deploy_tools import ROOT, TOOLS, attempt, free_ports, server
 from tests.support.deployed_log import LOADING, PROMPT_LOGPROBS_OOM, SERVING

@@ -5,7 +5,7 @@ import time
 
 import psutil
 
-from oomwatch.model.units import GIB, MIB
+from oomwatch.records.units import GIB, MIB
 from tests.support import real_vllm
 
 

@@ -16,7 +16,7 @@ import time
 import urllib.request
 
 from oomwatch.engine.logs.stats import STEP_MARK
-from oomwatch.model.codec import to_json
+from oomwatch.records.codec import to_json
 from oomwatch.sources.local import local_runners
 from oomwatch.sources.recording import OBSERVED
 

@@ -3,9 +3,9 @@ from dataclasses import replace
 import pytest
 
 from oomwatch.engine import budget
-from oomwatch.model.launch import Launch
-from oomwatch.model.ledger import Ledger
-from oomwatch.model.units import GIB
+from oomwatch.records.launch import Launch
+from oomwatch.records.ledger import Ledger
+from oomwatch.records.units import GIB
 
 LEDGER = Ledger(
     total_bytes=100 * GIB,

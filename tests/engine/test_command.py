@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from oomwatch.engine.command import corrected_command, parse_command
-from oomwatch.model.incident import Change
-from oomwatch.model.launch import Launch
+from oomwatch.records.incident import Change
+from oomwatch.records.launch import Launch
 
 LOWER = Change("--gpu-memory-utilization", 0.95, 0.9, "down")
 EAGER = Change("--enforce-eager", False, True, "set")

@@ -2,8 +2,8 @@ import pytest
 
 from oomwatch.engine.flags import canonical, effective, effective_bool, effective_int, flag_exists, parse_int
 from oomwatch.engine.version import engine_of, parse_version
-from oomwatch.model.launch import Launch
-from oomwatch.model.units import GIB
+from oomwatch.records.launch import Launch
+from oomwatch.records.units import GIB
 
 
 def launch(version, **more):

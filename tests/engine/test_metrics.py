@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from prometheus_client import CollectorRegistry, Gauge, generate_latest
 
 from oomwatch.engine.metrics import parse_metrics
-from oomwatch.model.observation import EngineMetrics
+from oomwatch.records.observation import EngineMetrics
 from tests.support.metrics_endpoint import exposition
 
 V0_6 = """\

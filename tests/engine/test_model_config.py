@@ -8,9 +8,9 @@ from oomwatch.engine.kv_cache import kv_bytes_per_token, kv_layout
 from oomwatch.engine.model_config import read_shape
 from oomwatch.engine.placement import pipeline_stages
 from oomwatch.engine.weights import weight_bytes
-from oomwatch.model.errors import UserError
-from oomwatch.model.launch import Launch
-from oomwatch.model.units import GIB, KIB
+from oomwatch.records.errors import UserError
+from oomwatch.records.launch import Launch
+from oomwatch.records.units import GIB, KIB
 from tests.support import model_configs as models
 
 GPT2 = {"model_type": "gpt2", "n_layer": 12, "n_embd": 768, "n_head": 12, "n_positions": 1024, "vocab_size": 50257}

@@ -9,7 +9,7 @@ import textwrap
 import pytest
 
 from oomwatch.engine.cards import CARDS
-from oomwatch.model.units import GIB, MIB
+from oomwatch.records.units import GIB, MIB
 from tests.support import real_vllm
 from tests.support.install_vllm import NEWEST, home
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from oomwatch.model.failure import Allocation, Frame
-from oomwatch.model.units import GIB, KIB, MIB
+from oomwatch.records.failure import Allocation, Frame
+from oomwatch.records.units import GIB, KIB, MIB
 from tests.support.logs import CONTEXT_ERROR, failures, logged, only_failure, printed, torch_oom, traceback
 
 WORDINGS = {

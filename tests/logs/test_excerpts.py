@@ -2,7 +2,7 @@
 
 import pytest
 
-from oomwatch.analysis.explanation import explain_runs
+from oomwatch.tracking.explanation import explain_runs
 from tests.support.logs import (
     ACCESS,
     API,

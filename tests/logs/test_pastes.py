@@ -2,7 +2,7 @@
 
 import pytest
 
-from oomwatch.model.units import GIB, MIB
+from oomwatch.records.units import GIB, MIB
 from tests.support import logs
 from tests.support.logs import SHUTDOWN, crash, failures, logged, only_failure, read, serving, torch_oom
 

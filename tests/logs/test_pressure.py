@@ -1,7 +1,7 @@
 import pytest
 
 from oomwatch.engine.logs.clock import clock_of
-from oomwatch.model.machine import Workload
+from oomwatch.records.machine import Workload
 from tests.support.logs import ACCESS, crash, failures, follow, logged, only_failure, read, serving, stamp, stats
 
 

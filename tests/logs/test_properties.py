@@ -6,12 +6,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from oomwatch.analysis import logbook
-from oomwatch.analysis.explanation import explain_runs
-from oomwatch.model.errors import UserError
+from oomwatch.logs import parser
+from oomwatch.records.errors import UserError
 from oomwatch.report.render import render_explanation
+from oomwatch.tracking.explanation import explain_runs
 from tests.support import logs
-from tests.support.dressings import DRESSINGS, TIME
+from tests.support.envelopes import DRESSINGS, TIME
 from tests.support.logs import ACCESS, crash, follow, read, serving, stats
 
 V0_FRAMES = "vllm/engine/llm_engine.py:__init__ vllm/worker/worker.py:determine_num_available_blocks"
@@ -88,7 +88,7 @@ def test_a_collector_stamp_with_year_and_zone_gives_the_time():
 @settings(max_examples=25)
 @given(st.sampled_from(list(LOGS)), st.integers(1, 3000))
 def test_chunking_changes_nothing(name, size):
-    log = ACCESS * logbook._HEAD_LINES + LOGS[name]
+    log = ACCESS * parser._HEAD_LINES + LOGS[name]
     whole, chunked = follow(log), follow(log, size + 40)
     assert [*chunked.take_finished(), chunked.run] == [*whole.take_finished(), whole.run]
 
@@ -97,7 +97,7 @@ def test_chunking_changes_nothing(name, size):
 def test_skimming_misses_nothing(name, monkeypatch):
     spread = LOGS[name].replace("\n", "\n" + "." * 9 + "\n" * 20)
     expected = verdict(spread)
-    monkeypatch.setattr(logbook, "_HEAD_LINES", 0)
+    monkeypatch.setattr(parser, "_HEAD_LINES", 0)
     assert verdict(spread) == expected
 
 

@@ -2,10 +2,10 @@
 
 import pytest
 
-from oomwatch.analysis.logbook import KEPT_RUNS
-from oomwatch.model.failure import FailedStep, Frame
-from oomwatch.model.machine import Workload
-from oomwatch.model.run import Step
+from oomwatch.logs.parser import KEPT_RUNS
+from oomwatch.records.failure import FailedStep, Frame
+from oomwatch.records.machine import Workload
+from oomwatch.records.run import Step
 from tests.support import logs
 from tests.support.logs import (  # fmt: skip
     ACCESS,

@@ -1,7 +1,7 @@
 import pytest
 
-from oomwatch.model.launch import StartupMemory
-from oomwatch.model.units import GIB
+from oomwatch.records.launch import StartupMemory
+from oomwatch.records.units import GIB
 from tests.support.logs import follow, logged, ready, serving, sized, start
 
 

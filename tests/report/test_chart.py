@@ -5,10 +5,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from oomwatch.model.postmortem import PostMortem
-from oomwatch.model.timeline import GpuSample, Peak, PhaseSpan, Sample, Timeline, Trace
-from oomwatch.model.units import GIB
-from oomwatch.model.vocabulary import PHASES
+from oomwatch.records.postmortem import PostMortem
+from oomwatch.records.timeline import GpuSample, Peak, PhaseSpan, Sample, Timeline, Trace
+from oomwatch.records.units import GIB
+from oomwatch.records.vocabulary import PHASES
 from oomwatch.report.chart.build import MAX_COLUMNS, build_chart
 from oomwatch.report.chart.geometry import time_ticks
 from oomwatch.report.chart.owners import split_by_owner

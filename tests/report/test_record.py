@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from oomwatch.model.postmortem import Explanation, PostMortem
+from oomwatch.records.postmortem import Explanation, PostMortem
 from oomwatch.report.record import incident_line, read_reports, report_from_json, report_to_json
 from oomwatch.report.render import render_explanation, render_report
 from tests.support import reports

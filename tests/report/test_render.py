@@ -5,11 +5,11 @@ import sys
 
 import pytest
 
-from oomwatch.model.incident import Change, Event, Fix, Forecast, Gap, Impact, Incident
-from oomwatch.model.launch import Launch
-from oomwatch.model.ledger import Ledger
-from oomwatch.model.postmortem import Explanation, PostMortem
-from oomwatch.model.units import GIB
+from oomwatch.records.incident import Change, Event, Fix, Forecast, Gap, Impact, Incident
+from oomwatch.records.launch import Launch
+from oomwatch.records.ledger import Ledger
+from oomwatch.records.postmortem import Explanation, PostMortem
+from oomwatch.records.units import GIB
 from oomwatch.report import facts
 from oomwatch.report.ledger_view import footprint, ledger_rows
 from oomwatch.report.links import report_url

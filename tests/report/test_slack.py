@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from oomwatch.model.incident import Fix, Incident
+from oomwatch.records.incident import Fix, Incident
 from oomwatch.report.slack import slack_message
 from tests.support import reports
 

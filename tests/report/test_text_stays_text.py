@@ -11,9 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
-from oomwatch.model.failure import Evidence
-from oomwatch.model.incident import Avoid, Forecast
-from oomwatch.model.postmortem import Explanation, PostMortem
+from oomwatch.records.failure import Evidence
+from oomwatch.records.incident import Avoid, Forecast
+from oomwatch.records.postmortem import Explanation, PostMortem
 from oomwatch.report.render import render_explanation, render_report
 from oomwatch.report.safe import printable
 from oomwatch.report.status import status_text

@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 from schemathesis.checks import not_a_server_error
 from schemathesis.specs.openapi import checks
 
-from oomwatch.model.batch import Batch
-from oomwatch.model.codec import to_json
-from oomwatch.model.postmortem import PostMortem
+from oomwatch.records.batch import Batch
+from oomwatch.records.codec import to_json
+from oomwatch.records.postmortem import PostMortem
 from oomwatch.report.record import report_to_json
 from oomwatch.store.store import Store
 from tests.support import reports

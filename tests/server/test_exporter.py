@@ -7,11 +7,11 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from prometheus_client.parser import text_string_to_metric_families
 
-from oomwatch.model.incident import Forecast
-from oomwatch.model.launch import Launch
-from oomwatch.model.machine import GpuState, Workload
-from oomwatch.model.snapshot import GpuStatus, Snapshot
-from oomwatch.model.vocabulary import CAUSES, PHASES
+from oomwatch.records.incident import Forecast
+from oomwatch.records.launch import Launch
+from oomwatch.records.machine import GpuState, Workload
+from oomwatch.records.snapshot import GpuStatus, Snapshot
+from oomwatch.records.vocabulary import CAUSES, PHASES
 from oomwatch.server.exporter import MAX_LABEL_LENGTH, render_metrics
 from tests.support.saved_metrics import SAVED, current_text, full_snapshot
 

@@ -6,8 +6,8 @@ from contextlib import ExitStack, suppress
 import httpx
 import pytest
 
-from oomwatch.model.errors import UserError
-from oomwatch.server import lanes, listener
+from oomwatch.records.errors import UserError
+from oomwatch.server import listener, request_limits
 from oomwatch.server.listener import bind, is_loopback
 from oomwatch.store.store import Store
 from tests.support.daemon import eventually
@@ -123,7 +123,7 @@ def test_when_connections_run_out_the_stalest_makes_way(store, client, monkeypat
 
 
 def test_a_client_that_does_not_read_delays_nobody_and_is_dropped_when_memory_is_needed(store, client, monkeypatch):
-    monkeypatch.setattr(lanes, "MAX_UNSENT_BYTES", 1000)
+    monkeypatch.setattr(request_limits, "MAX_UNSENT_BYTES", 1000)
     with serving(StillBackend(store)) as url, raw_client(url, request_for(TIMELINE)) as unread:
         assert unread.recv(12) == b"HTTP/1.1 200"
         assert len(client.get(url + TIMELINE).json()["samples"]) == 300
@@ -154,7 +154,7 @@ def test_a_stuck_queue_says_when_to_come_back(client, monkeypatch):
     with serving(StillBackend(store)) as url, raw_client(url, request_for(INCIDENTS)) as first:
         eventually(lambda: store.calls)
         with monkeypatch.context() as patch:
-            patch.setattr(lanes, "WAIT_SECONDS", 0.05)
+            patch.setattr(request_limits, "WAIT_SECONDS", 0.05)
             refusal = client.get(url + INCIDENTS)
         assert (refusal.status_code, refusal.headers["retry-after"]) == (429, "5")
         store.gate.set()
@@ -163,7 +163,7 @@ def test_a_stuck_queue_says_when_to_come_back(client, monkeypatch):
 
 
 def test_a_flood_of_cheap_requests_is_slowed_not_refused(store, client, monkeypatch):
-    monkeypatch.setattr(lanes, "REQUESTS_PER_SECOND", 10)
+    monkeypatch.setattr(request_limits, "REQUESTS_PER_SECOND", 10)
     with serving(StillBackend(store), token="t") as url:
         began = time.monotonic()
         assert [client.get(url + path).status_code for path in ["/healthz", "/"] * 8] == [200, 401] * 8
@@ -172,7 +172,7 @@ def test_a_flood_of_cheap_requests_is_slowed_not_refused(store, client, monkeypa
 
 def test_after_a_burst_a_lane_rests_in_proportion_to_its_work(client, monkeypatch):
     work = 0.03
-    monkeypatch.setattr(lanes, "BURST_SECONDS", work)
+    monkeypatch.setattr(request_limits, "BURST_SECONDS", work)
     store = GatedStore()
 
     def compute(timeout):
@@ -184,7 +184,7 @@ def test_after_a_burst_a_lane_rests_in_proportion_to_its_work(client, monkeypatc
     store.gate.wait = compute
     with serving(StillBackend(store)) as url:
         assert all(client.get(url + INCIDENTS).status_code == 200 for _ in range(6))
-    assert store.calls[-1] - store.calls[0] >= 3 * work / lanes.WORK_SHARE
+    assert store.calls[-1] - store.calls[0] >= 3 * work / request_limits.WORK_SHARE
 
 
 def test_a_failing_handler_frees_its_lane():

@@ -5,10 +5,10 @@ import re
 import httpx
 import pytest
 
-from oomwatch.model.machine import HostState, Workload
-from oomwatch.model.observation import SourceState
-from oomwatch.model.postmortem import PostMortem
-from oomwatch.model.snapshot import Snapshot, StorageState
+from oomwatch.records.machine import HostState, Workload
+from oomwatch.records.observation import SourceState
+from oomwatch.records.postmortem import PostMortem
+from oomwatch.records.snapshot import Snapshot, StorageState
 from oomwatch.report.live_view import pressing_incident
 from tests.support import reports
 from tests.support.html_tree import Page

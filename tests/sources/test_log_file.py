@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from oomwatch.model.errors import UserError
-from oomwatch.model.units import MIB
+from oomwatch.records.errors import UserError
+from oomwatch.records.units import MIB
 from oomwatch.sources.log_file import CHUNK_BYTES, RELEASE_AFTER_SECONDS, LogFileSource
 from oomwatch.sources.process.procfs import Procfs
 from oomwatch.sources.source import Unavailable

@@ -7,8 +7,8 @@ from itertools import pairwise
 import pytest
 import trustme
 
-from oomwatch.model.errors import UserError
-from oomwatch.model.observation import ScrapeFailed
+from oomwatch.records.errors import UserError
+from oomwatch.records.observation import ScrapeFailed
 from oomwatch.sources.address import Address, parse_url
 from oomwatch.sources.metrics import source as metrics_source
 from oomwatch.sources.metrics.client import Client

@@ -6,9 +6,9 @@ import pytest
 import trustme
 
 from oomwatch.engine.weights import weight_bytes
-from oomwatch.model.errors import UserError
-from oomwatch.model.launch import Launch
-from oomwatch.model.shape import Stored
+from oomwatch.records.errors import UserError
+from oomwatch.records.launch import Launch
+from oomwatch.records.shape import Stored
 from oomwatch.sources.model_files import local_shape
 from oomwatch.sources.model_reader import read_model
 from tests.support.hub import isolate, safetensors_header, serve_hub

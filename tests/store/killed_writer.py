@@ -4,8 +4,8 @@ import itertools
 import sys
 from pathlib import Path
 
-from oomwatch.model.incident import Incident
-from oomwatch.model.postmortem import PostMortem
+from oomwatch.records.incident import Incident
+from oomwatch.records.postmortem import PostMortem
 from oomwatch.store.store import Store
 from tests.support.history import busy
 

@@ -6,8 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from oomwatch.model.batch import Batch
-from oomwatch.model.errors import UserError
+from oomwatch.records.batch import Batch
+from oomwatch.records.errors import UserError
 from oomwatch.store import store as store_module
 from oomwatch.store.store import Store
 from tests.support import reports

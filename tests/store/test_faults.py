@@ -12,11 +12,11 @@ from pathlib import Path
 
 import pytest
 
-from oomwatch.model.batch import Batch
-from oomwatch.model.errors import UserError
-from oomwatch.model.postmortem import PostMortem
-from oomwatch.model.timeline import PhaseSpan
-from oomwatch.model.units import KIB
+from oomwatch.records.batch import Batch
+from oomwatch.records.errors import UserError
+from oomwatch.records.postmortem import PostMortem
+from oomwatch.records.timeline import PhaseSpan
+from oomwatch.records.units import KIB
 from oomwatch.store import store as store_module
 from oomwatch.store.store import Store
 from tests.store.killed_writer import INCIDENT_EVERY

@@ -1,8 +1,8 @@
 import math
 import time
 
-from oomwatch.model.batch import Batch
-from oomwatch.model.postmortem import PostMortem
+from oomwatch.records.batch import Batch
+from oomwatch.records.postmortem import PostMortem
 from oomwatch.store import incidents
 from oomwatch.store.store import Store
 from tests.support import reports

@@ -3,10 +3,10 @@ import os
 import sqlite3
 from contextlib import closing
 
-from oomwatch.model.batch import Batch
-from oomwatch.model.postmortem import PostMortem
-from oomwatch.model.timeline import PhaseSpan, Sample
-from oomwatch.model.units import MIB
+from oomwatch.records.batch import Batch
+from oomwatch.records.postmortem import PostMortem
+from oomwatch.records.timeline import PhaseSpan, Sample
+from oomwatch.records.units import MIB
 from oomwatch.store import disk
 from oomwatch.store import store as store_module
 from oomwatch.store.folder import write_report_file

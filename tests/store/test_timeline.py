@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from oomwatch.model.batch import Batch
-from oomwatch.model.timeline import GpuSample, Peak, PhaseSpan, Sample, Trace
+from oomwatch.records.batch import Batch
+from oomwatch.records.timeline import GpuSample, Peak, PhaseSpan, Sample, Trace
 from oomwatch.store import peaks, phases, samples, traces
 from oomwatch.store.store import Store
 from tests.support.history import START, busy, record, sample, uuid

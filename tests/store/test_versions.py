@@ -5,7 +5,7 @@ from contextlib import closing
 
 import pytest
 
-from oomwatch.model.errors import UserError
+from oomwatch.records.errors import UserError
 from oomwatch.store import schema
 from oomwatch.store.store import Store
 from tests.store.fixtures.write_fixture import HERE, contents

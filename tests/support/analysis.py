@@ -3,10 +3,8 @@
 import itertools
 from dataclasses import replace
 
-from oomwatch.analysis.live.analysis import LiveAnalysis
-from oomwatch.analysis.live.reporting import Memos
-from oomwatch.model.machine import GpuState, HostState
-from oomwatch.model.observation import (
+from oomwatch.records.machine import GpuState, HostState
+from oomwatch.records.observation import (
     EngineMetrics,
     GpuSurvey,
     GpuUse,
@@ -17,7 +15,9 @@ from oomwatch.model.observation import (
     Scrape,
     ScrapeFailed,
 )
-from oomwatch.model.units import GIB
+from oomwatch.records.units import GIB
+from oomwatch.tracking.analysis import LiveAnalysis
+from oomwatch.tracking.reporting import Memos
 
 SERVER, ENGINE = Member(10, "vllm", "server"), Member(11, "VLLM::EngineCore", "engine")
 POOL = {"block_size": "16", "num_gpu_blocks": "6250"}

@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 from oomwatch.gpusim.build import SOURCES
-from oomwatch.model.units import GIB, MIB
+from oomwatch.records.units import GIB, MIB
 
 NOT_SUPPORTED, NO_PERMISSION, DRIVER_NOT_LOADED, GPU_IS_LOST, DRIVER_MISMATCH = 3, 4, 9, 15, 18
 

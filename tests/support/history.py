@@ -5,9 +5,9 @@ import random
 import resource
 from contextlib import contextmanager
 
-from oomwatch.model.batch import Batch
-from oomwatch.model.timeline import GpuSample, Peak, PhaseSpan, Sample, Trace
-from oomwatch.model.units import GIB, MIB
+from oomwatch.records.batch import Batch
+from oomwatch.records.timeline import GpuSample, Peak, PhaseSpan, Sample, Trace
+from oomwatch.records.units import GIB, MIB
 
 # A multiple of every step that the store keeps.
 START = 1_780_000_200

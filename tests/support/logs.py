@@ -3,8 +3,8 @@
 import tempfile
 from pathlib import Path
 
-from oomwatch.analysis.logbook import LogBook
 from oomwatch.cli.log_input import read_runs
+from oomwatch.logs.parser import LogBook
 
 PACKAGES = "/opt/env/lib/python3.12/site-packages"
 API, ENGINE = "APIServer pid=1", "EngineCore_DP0 pid=40"

@@ -2,13 +2,13 @@
 
 import shlex
 
-from oomwatch.analysis.diagnosis import diagnose_or_raise
+from oomwatch.causes.diagnosis import diagnose_or_raise
 from oomwatch.engine.command import parse_command
-from oomwatch.model.case import Case
-from oomwatch.model.failure import Allocation, Failure, Frame
-from oomwatch.model.launch import Launch, StartupMemory
-from oomwatch.model.shape import ModelShape
-from oomwatch.model.units import GIB
+from oomwatch.records.case import Case
+from oomwatch.records.failure import Allocation, Failure, Frame
+from oomwatch.records.launch import Launch, StartupMemory
+from oomwatch.records.shape import ModelShape
+from oomwatch.records.units import GIB
 
 SHAPE_7B = ModelShape(28, 3584, 18944, 28, 4, 128, 152064)
 RUNNER = "vllm/v1/worker/gpu_model_runner.py"

@@ -3,7 +3,7 @@
 import dataclasses
 from contextlib import contextmanager
 
-from oomwatch.model.batch import Batch
+from oomwatch.records.batch import Batch
 from oomwatch.server.app import create_app
 from oomwatch.server.listener import HttpServer, bind
 from oomwatch.store.store import Store

@@ -3,11 +3,11 @@
 import shlex
 from dataclasses import replace
 
-from oomwatch.analysis.plan.planner import make_plan
-from oomwatch.analysis.plan.setup import Setup
 from oomwatch.engine.cards import gpu_from_text
 from oomwatch.engine.command import parse_command
 from oomwatch.engine.model_config import read_shape
+from oomwatch.memory.setup import Setup
+from oomwatch.plan.planner import make_plan
 
 
 def setup_of(config, gpu, flags="", version="0.19.0", other_bytes=None, draft=None):

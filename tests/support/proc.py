@@ -4,7 +4,7 @@ import os
 import shutil
 import time
 
-from oomwatch.model.units import MIB
+from oomwatch.records.units import MIB
 from oomwatch.sources.process.procfs import PAGE_BYTES, TICKS_PER_SECOND
 
 BOOT_TIME = 1_700_000_000

@@ -3,16 +3,16 @@
 import dataclasses
 import itertools
 
-from oomwatch.model.failure import Evidence
-from oomwatch.model.incident import Avoid, Change, Event, Fix, Forecast, Gap, Impact, Incident, Repeat
-from oomwatch.model.launch import Launch
-from oomwatch.model.ledger import Ledger
-from oomwatch.model.machine import GpuProcess, GpuState, HostState, Workload
-from oomwatch.model.observation import SourceState
-from oomwatch.model.postmortem import Explanation, PostMortem
-from oomwatch.model.snapshot import GpuStatus, Snapshot
-from oomwatch.model.timeline import GpuSample, IncidentMark, Peak, PhaseSpan, Sample, Timeline, Trace
-from oomwatch.model.units import GIB, MIB
+from oomwatch.records.failure import Evidence
+from oomwatch.records.incident import Avoid, Change, Event, Fix, Forecast, Gap, Impact, Incident, Repeat
+from oomwatch.records.launch import Launch
+from oomwatch.records.ledger import Ledger
+from oomwatch.records.machine import GpuProcess, GpuState, HostState, Workload
+from oomwatch.records.observation import SourceState
+from oomwatch.records.postmortem import Explanation, PostMortem
+from oomwatch.records.snapshot import GpuStatus, Snapshot
+from oomwatch.records.timeline import GpuSample, IncidentMark, Peak, PhaseSpan, Sample, Timeline, Trace
+from oomwatch.records.units import GIB, MIB
 
 START = 1_780_000_000  # 2026-05-28 20:26:40 UTC
 TOTAL, WEIGHTS, POOL = 24 * GIB, 14 * GIB, 7 * GIB

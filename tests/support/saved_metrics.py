@@ -7,13 +7,13 @@ import sys
 from pathlib import Path
 
 from oomwatch import __version__
-from oomwatch.model.incident import Forecast
-from oomwatch.model.launch import Launch
-from oomwatch.model.ledger import LEDGER_PARTS, Ledger
-from oomwatch.model.machine import GpuState, HostState, Workload
-from oomwatch.model.observation import SourceState
-from oomwatch.model.snapshot import GpuStatus, IncidentCount, Snapshot, StorageState
-from oomwatch.model.timeline import IncidentMark
+from oomwatch.records.incident import Forecast
+from oomwatch.records.launch import Launch
+from oomwatch.records.ledger import LEDGER_PARTS, Ledger
+from oomwatch.records.machine import GpuState, HostState, Workload
+from oomwatch.records.observation import SourceState
+from oomwatch.records.snapshot import GpuStatus, IncidentCount, Snapshot, StorageState
+from oomwatch.records.timeline import IncidentMark
 from oomwatch.server.exporter import render_metrics
 
 SAVED = Path(__file__).parents[1] / "server/metrics.txt"

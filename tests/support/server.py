@@ -4,7 +4,7 @@ import socket
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from oomwatch.model.snapshot import Snapshot
+from oomwatch.records.snapshot import Snapshot
 from oomwatch.server.app import create_app
 from oomwatch.server.listener import HttpServer, bind
 from oomwatch.store.store import Store

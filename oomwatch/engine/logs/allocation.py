@@ -1,7 +1,7 @@
 """The figures in a failed allocation's message, in each of PyTorch's wordings and those of its neighbours."""
 
 from oomwatch.engine.logs.phrases import count, find_count, find_size, phrase, size_bytes
-from oomwatch.model.failure import Allocation
+from oomwatch.records.failure import Allocation
 
 _REQUESTED = phrase(
     """(?:tried|trying|unable|failed) to (?:cuda [cm]alloc (?:async)?|allocate|mmap) {size} | requested: {size}

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from oomwatch.model.units import KIB
+from oomwatch.records.units import KIB
 
 # A scheduler dump has its figures at the end, so a cut line keeps both ends.
 KEPT_END_BYTES = 256 * KIB

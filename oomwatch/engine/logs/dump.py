@@ -3,8 +3,8 @@
 import re
 from dataclasses import dataclass, field
 
-from oomwatch.model.failure import FailedStep
-from oomwatch.model.machine import Workload
+from oomwatch.records.failure import FailedStep
+from oomwatch.records.machine import Workload
 
 _MAX_REQUESTS = 20_000
 _MARKS = ("RequestData(", "num_scheduled_tokens=", "SchedulerStats(", "mm_position=")

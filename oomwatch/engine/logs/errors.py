@@ -6,9 +6,9 @@ import signal
 from dataclasses import dataclass, field
 
 from oomwatch.engine.logs.allocation import read_allocation, read_free_check
+from oomwatch.engine.logs.lifecycle_lines import is_advice
 from oomwatch.engine.logs.phrases import find_count, find_size, phrase, squeeze
-from oomwatch.engine.logs.signs import is_advice
-from oomwatch.model.failure import Allocation, FailureKind, Figures
+from oomwatch.records.failure import Allocation, FailureKind, Figures
 
 MAX_MESSAGE_CHARACTERS = 8000
 # The kernel names its victim. These names are vLLM's, Ray's, and those of the compilers that vLLM starts.

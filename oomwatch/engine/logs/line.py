@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from oomwatch.engine.logs.clock import ISO_STAMP, clock_of, unix_time
 from oomwatch.engine.redaction import redact
-from oomwatch.model.failure import Evidence
-from oomwatch.model.incident import Event
+from oomwatch.records.failure import Evidence
+from oomwatch.records.incident import Event
 
 MAX_QUOTED_CHARACTERS = 1200
 

@@ -6,7 +6,7 @@ import textwrap
 from oomwatch.engine.command import parse_command
 from oomwatch.engine.redaction import redact_argv
 from oomwatch.engine.shell import split_commands
-from oomwatch.model.launch import Launch
+from oomwatch.records.launch import Launch
 
 _KEY = re.compile(r"( {0,40}(?:- )?)(command|entrypoint|args):(?: |$)")
 _MAX_LINES, _MAX_BLOCKS, _MAX_LINE_CHARACTERS = 200, 8, 2000

@@ -3,8 +3,8 @@
 import re
 
 from oomwatch.engine.logs.line import quote
-from oomwatch.model.machine import GpuProcess, GpuState, Owner
-from oomwatch.model.units import MIB
+from oomwatch.records.machine import GpuProcess, GpuState, Owner
+from oomwatch.records.units import MIB
 
 _MAX_GPUS, _MAX_PROCESSES = 64, 64
 _DEVICE = re.compile(r"\| +(\d{1,2}) +(\S.{0,60}?) +(?:On|Off|WDDM|TCC) +\| +[0-9A-Fa-f]{4,8}:")

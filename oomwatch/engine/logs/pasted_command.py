@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from oomwatch.engine.command import parse_command
 from oomwatch.engine.redaction import memory_env, redact_argv
 from oomwatch.engine.shell import is_assignment, split_commands
-from oomwatch.model.launch import Launch
+from oomwatch.records.launch import Launch
 
 _MAX_LINES = 200
 _MAX_CHARACTERS = 20_000

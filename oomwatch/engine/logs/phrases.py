@@ -2,7 +2,7 @@
 
 import re
 
-from oomwatch.model.units import GIB, KIB, MIB
+from oomwatch.records.units import GIB, KIB, MIB
 
 NUMBER = r"-?\d{1,15}(?:\.\d{1,20})?"
 _PARTS = {

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from oomwatch.engine.command import parse_command
 from oomwatch.engine.logs.line import Line
 from oomwatch.engine.redaction import memory_env, redact_argv
-from oomwatch.model.launch import Launch
+from oomwatch.records.launch import Launch
 
 _MAX_CONTAINERS, _MAX_WORDS = 32, 400
 _FIELD = re.compile(r"( {0,40})([A-Za-z][\w ./-]{0,80}):(?: +(.*))?$")

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from oomwatch.engine.flags import canonical
 from oomwatch.engine.redaction import REDACTED, is_secret_name, redact
-from oomwatch.model.launch import Launch
+from oomwatch.records.launch import Launch
 
 _MAX_CHARACTERS = 40_000
 _MAX_VALUE_CHARACTERS = 1000

@@ -7,8 +7,8 @@ from typing import Literal
 
 from oomwatch.engine.logs.phrases import count, phrase, size_bytes, squeeze
 from oomwatch.engine.redaction import redact
-from oomwatch.model.launch import Launch, StartupMemory
-from oomwatch.model.vocabulary import Stage
+from oomwatch.records.launch import Launch, StartupMemory
+from oomwatch.records.vocabulary import Stage
 
 # The lines that a start prints once, in their order.
 Milestone = Literal["banner", "arguments", "engine", "load"]

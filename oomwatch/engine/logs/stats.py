@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 
 from oomwatch.engine.logs.clock import STAMP, clock_in
-from oomwatch.model.machine import Workload
-from oomwatch.model.run import StatsLine, Step
+from oomwatch.records.machine import Workload
+from oomwatch.records.run import StatsLine, Step
 
 STATS_MARK = "Avg generation throughput: "
 STEP_MARK = "Iteration("

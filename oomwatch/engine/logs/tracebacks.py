@@ -3,7 +3,7 @@
 import functools
 import re
 
-from oomwatch.model.failure import Frame
+from oomwatch.records.failure import Frame
 
 _FUNCTION = r"(<\w{1,20}>|[\w.*]{1,200})"
 _FRAME = re.compile(

@@ -1,7 +1,7 @@
 """The vision and audio towers of a multimodal model."""
 
 from oomwatch.engine.model_config.section import Section
-from oomwatch.model.shape import Encoder
+from oomwatch.records.shape import Encoder
 
 _GATED = ("pixtral", "qwen2_5_vl", "glm4v", "glm4v_moe")
 # Qwen's processors allow this much for one picture, whatever the batch.

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from oomwatch.engine.model_config.families import FULL_LAYER_EVERY
 from oomwatch.engine.model_config.section import Section
-from oomwatch.model.shape import Experts, LatentAttention, LayerKind, Recurrence
+from oomwatch.records.shape import Experts, LatentAttention, LayerKind, Recurrence
 
 _KINDS: dict[str, LayerKind] = {
     "full_attention": "full",

@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 
 from oomwatch.engine.model_config.section import Section
-from oomwatch.model.shape import Part, Quantization
+from oomwatch.records.shape import Part, Quantization
 
 _FIXED_BITS = {
     "fp8": 8,

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from oomwatch.model.errors import UserError
+from oomwatch.records.errors import UserError
 
 _LARGEST = 2**40
 

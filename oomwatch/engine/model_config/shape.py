@@ -19,8 +19,8 @@ from oomwatch.engine.model_config.layers import (
 from oomwatch.engine.model_config.positions import read_limits, read_position_elements
 from oomwatch.engine.model_config.quantization import read_quantization
 from oomwatch.engine.model_config.section import Section
-from oomwatch.model.errors import UserError
-from oomwatch.model.shape import Encoder, ModelShape
+from oomwatch.records.errors import UserError
+from oomwatch.records.shape import Encoder, ModelShape
 
 MAX_LAYERS = 1024
 # Between the small towers of 0.3 and the larger of 0.9 billion parameters.

@@ -4,9 +4,9 @@ from bisect import bisect_right
 from dataclasses import dataclass, replace
 from typing import Any
 
-from oomwatch.model.timeline import IncidentMark, PhaseSpan, Timeline
-from oomwatch.model.units import MIB, format_duration
-from oomwatch.model.vocabulary import PHASES, Provenance
+from oomwatch.records.timeline import IncidentMark, PhaseSpan, Timeline
+from oomwatch.records.units import MIB, format_duration
+from oomwatch.records.vocabulary import PHASES, Provenance
 from oomwatch.report import facts, wording
 from oomwatch.report.chart.geometry import Interval, Scale, Tick, joined, sample_intervals, time_ticks
 from oomwatch.report.chart.panels import Panel, Panels, Series

@@ -5,8 +5,8 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from oomwatch.model.timeline import Timeline
-from oomwatch.model.units import GIB, MIB
+from oomwatch.records.timeline import Timeline
+from oomwatch.records.units import GIB, MIB
 from oomwatch.report import wording
 
 Interval = tuple[float, float]

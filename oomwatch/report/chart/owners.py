@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from oomwatch.model.timeline import GpuSample, Sample
+from oomwatch.records.timeline import GpuSample, Sample
 
 _RELEASE_SECONDS = 5
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Literal, NamedTuple
 
-from oomwatch.model.timeline import GpuSample, Timeline
-from oomwatch.model.units import GIB, MIB
+from oomwatch.records.timeline import GpuSample, Timeline
+from oomwatch.records.units import GIB, MIB
 from oomwatch.report.chart.geometry import (
     Scale,
     Tick,

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from oomwatch.model.timeline import Peak
+from oomwatch.records.timeline import Peak
 from oomwatch.report.chart.geometry import Scale
 from oomwatch.report.wording import phase_name, size
 

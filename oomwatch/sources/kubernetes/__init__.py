@@ -3,11 +3,11 @@
 import re
 import socket
 
-from oomwatch.model.errors import UserError
+from oomwatch.records.errors import UserError
 from oomwatch.sources.kubernetes.api import PodApi, own_namespace
-from oomwatch.sources.kubernetes.handover import Handover
 from oomwatch.sources.kubernetes.log import PodLogSource
 from oomwatch.sources.kubernetes.position import Position
+from oomwatch.sources.kubernetes.shared_state import Handover
 from oomwatch.sources.kubernetes.status import PodStatusSource
 from oomwatch.sources.source import Clock, Source
 

@@ -8,8 +8,8 @@ from typing import Any
 import urllib3
 
 from oomwatch import __version__
-from oomwatch.model.errors import UserError
-from oomwatch.model.units import MIB
+from oomwatch.records.errors import UserError
+from oomwatch.records.units import MIB
 from oomwatch.sources.source import Unavailable
 
 SERVICE_ACCOUNT_DIR = "/var/run/secrets/kubernetes.io/serviceaccount"

@@ -3,13 +3,13 @@
 import itertools
 from dataclasses import dataclass
 
-from oomwatch.model.observation import LogChunk
-from oomwatch.model.vocabulary import SourceName
+from oomwatch.records.observation import LogChunk
+from oomwatch.records.vocabulary import SourceName
 from oomwatch.sources.kubernetes.api import RETRY_SECONDS, TIMEOUT_SECONDS, Denied, PodApi
-from oomwatch.sources.kubernetes.handover import Handover
-from oomwatch.sources.kubernetes.notation import NANOSECONDS
+from oomwatch.sources.kubernetes.formats import NANOSECONDS
 from oomwatch.sources.kubernetes.pod import ContainerRun, PodView
 from oomwatch.sources.kubernetes.position import Overlap, Position
+from oomwatch.sources.kubernetes.shared_state import Handover
 from oomwatch.sources.kubernetes.stream import LogStream
 from oomwatch.sources.source import Clock, Emit, Unavailable
 

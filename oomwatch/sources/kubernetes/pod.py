@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from oomwatch.sources.kubernetes.api import DENIED_RETRY_SECONDS, Json
-from oomwatch.sources.kubernetes.notation import parse_quantity, parse_time
+from oomwatch.sources.kubernetes.formats import parse_quantity, parse_time
 from oomwatch.sources.source import Unavailable
 
 VARIABLE = re.compile(r"\$\$|\$\(([^)]+)\)")

@@ -7,8 +7,8 @@ out of order. So a reader asks for a little too much, and skips up to the last l
 import json
 from dataclasses import dataclass
 
-from oomwatch.model.codec import from_json, to_json
-from oomwatch.sources.kubernetes.notation import NANOSECONDS, format_time
+from oomwatch.records.codec import from_json, to_json
+from oomwatch.sources.kubernetes.formats import NANOSECONDS, format_time
 
 
 @dataclass(slots=True)

@@ -4,7 +4,7 @@ import re
 
 from oomwatch.engine.redaction import redact
 from oomwatch.sources.kubernetes.api import Json
-from oomwatch.sources.kubernetes.notation import parse_time
+from oomwatch.sources.kubernetes.formats import parse_time
 from oomwatch.sources.kubernetes.pod import ContainerRun
 
 PROBE_KILL = re.compile(r"failed (startup|liveness) probe")

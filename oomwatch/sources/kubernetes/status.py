@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
-from oomwatch.model.observation import PodSurvey, StopRequest, Termination
-from oomwatch.model.vocabulary import SourceName
+from oomwatch.records.observation import PodSurvey, StopRequest, Termination
+from oomwatch.records.vocabulary import SourceName
 from oomwatch.sources.kubernetes.api import TIMEOUT_SECONDS, Denied, Json, NotFound, PodApi
-from oomwatch.sources.kubernetes.handover import Handover
 from oomwatch.sources.kubernetes.pod import ContainerRun, PodView, read_pod
 from oomwatch.sources.kubernetes.probes import inferred_probe_kill, reported_probe_kill
+from oomwatch.sources.kubernetes.shared_state import Handover
 from oomwatch.sources.source import Clock, Emit, Unavailable
 
 POLL_SECONDS = 0.25

@@ -6,8 +6,8 @@ from typing import Literal
 
 import urllib3
 
-from oomwatch.model.units import KIB, MIB
-from oomwatch.sources.kubernetes.notation import parse_nanoseconds
+from oomwatch.records.units import KIB, MIB
+from oomwatch.sources.kubernetes.formats import parse_nanoseconds
 
 PIECE_BYTES = 64 * KIB
 MAX_QUEUED_PIECES = 16

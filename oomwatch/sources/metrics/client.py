@@ -15,7 +15,7 @@ from urllib3.connection import HTTPConnection, HTTPSConnection
 from urllib3.exceptions import ConnectTimeoutError, HTTPError, NewConnectionError, ReadTimeoutError
 
 from oomwatch import __version__
-from oomwatch.model.units import MIB, format_bytes
+from oomwatch.records.units import MIB, format_bytes
 from oomwatch.sources.address import Address
 
 # An engine adds about 60 KB to a scrape.

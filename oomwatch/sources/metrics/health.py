@@ -2,7 +2,7 @@
 
 import math
 
-from oomwatch.model.observation import EngineMetrics
+from oomwatch.records.observation import EngineMetrics
 from oomwatch.sources.target import Target
 
 # Seconds without any metric moving before it is asked: with requests running or an engine known to be dead;

@@ -7,8 +7,8 @@ import re
 from dataclasses import replace
 
 from oomwatch.engine.metrics import parse_metrics
-from oomwatch.model.observation import Scrape, ScrapeFailed
-from oomwatch.model.vocabulary import SourceName
+from oomwatch.records.observation import Scrape, ScrapeFailed
+from oomwatch.records.vocabulary import SourceName
 from oomwatch.sources.address import Address
 from oomwatch.sources.metrics.client import Answer, Client, NoAnswer
 from oomwatch.sources.metrics.health import HealthCheck

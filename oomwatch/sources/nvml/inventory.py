@@ -5,7 +5,7 @@ from typing import Any
 
 from pynvml import NVMLError
 
-from oomwatch.model.machine import GpuProcess, GpuState
+from oomwatch.records.machine import GpuProcess, GpuState
 from oomwatch.sources.nvml.driver import Device, Driver, Holder, explain
 from oomwatch.sources.nvml.owners import Owners, split_use
 

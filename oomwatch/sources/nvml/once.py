@@ -4,9 +4,9 @@ import queue
 import threading
 import time
 
-from oomwatch.model.errors import UserError
-from oomwatch.model.machine import GpuState
-from oomwatch.model.observation import GpuSurvey, Observation
+from oomwatch.records.errors import UserError
+from oomwatch.records.machine import GpuState
+from oomwatch.records.observation import GpuSurvey, Observation
 from oomwatch.sources.nvml.source import NvmlSource
 from oomwatch.sources.process.procfs import Procfs
 from oomwatch.sources.source import Unavailable

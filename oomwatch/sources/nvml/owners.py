@@ -4,11 +4,11 @@ import time
 from dataclasses import dataclass
 
 from oomwatch.engine.processes import display_name
-from oomwatch.model.machine import GpuProcess, GpuState, Owner
-from oomwatch.model.units import MIB
+from oomwatch.records.machine import GpuProcess, GpuState, Owner
+from oomwatch.records.units import MIB
 from oomwatch.sources.nvml.driver import Holder
+from oomwatch.sources.process.ancestry import is_orphan, is_ray, lineage, server_in
 from oomwatch.sources.process.discovery import in_pod
-from oomwatch.sources.process.kinship import is_orphan, is_ray, lineage, server_in
 from oomwatch.sources.process.procfs import Process, Procfs
 from oomwatch.sources.process.table import Entry
 from oomwatch.sources.target import Target

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from oomwatch.model.errors import UserError
+from oomwatch.records.errors import UserError
 from oomwatch.sources.nvml.driver import Device
 from oomwatch.sources.process.procfs import Procfs
 from oomwatch.sources.target import Server

@@ -6,9 +6,9 @@ from time import monotonic
 
 from pynvml import NVML_ERROR_GPU_IS_LOST, NVMLError
 
-from oomwatch.model.observation import GpuSurvey, GpuUse, Xid
-from oomwatch.model.units import MIB
-from oomwatch.model.vocabulary import SourceName
+from oomwatch.records.observation import GpuSurvey, GpuUse, Xid
+from oomwatch.records.units import MIB
+from oomwatch.records.vocabulary import SourceName
 from oomwatch.sources.nvml.driver import RETRY_SECONDS, explain
 from oomwatch.sources.nvml.inventory import Gpu, Inventory
 from oomwatch.sources.nvml.owners import Owners

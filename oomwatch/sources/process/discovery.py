@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from oomwatch.engine.processes import DEFAULT_PORT, listener_of
 from oomwatch.sources.address import Address, address_of
-from oomwatch.sources.process.kinship import is_ray, server_in
+from oomwatch.sources.process.ancestry import is_ray, server_in
 from oomwatch.sources.process.procfs import TICKS_PER_SECOND, Procfs, read_file
 from oomwatch.sources.process.table import Entry, ProcessTable
 from oomwatch.sources.source import Unavailable

@@ -6,7 +6,7 @@ import time
 
 import psutil
 
-from oomwatch.model.machine import HostState
+from oomwatch.records.machine import HostState
 from oomwatch.sources.process.cgroup import MOUNT, Cgroup, find_cgroup
 from oomwatch.sources.process.procfs import Process, Procfs
 

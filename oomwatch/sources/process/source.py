@@ -5,13 +5,13 @@ import time
 from dataclasses import replace
 
 from oomwatch.engine.redaction import memory_env
-from oomwatch.model.observation import Member, ProcessExit, ProcessSurvey
-from oomwatch.model.vocabulary import SourceName
+from oomwatch.records.observation import Member, ProcessExit, ProcessSurvey
+from oomwatch.records.vocabulary import SourceName
 from oomwatch.sources.address import Address
+from oomwatch.sources.process.ancestry import lineage, server_in
 from oomwatch.sources.process.discovery import Discovery
 from oomwatch.sources.process.exits import ExitWatch
 from oomwatch.sources.process.host import Host
-from oomwatch.sources.process.kinship import lineage, server_in
 from oomwatch.sources.process.procfs import TICKS_PER_SECOND, Procfs
 from oomwatch.sources.process.table import Entry, ProcessTable
 from oomwatch.sources.process.tree import Tree

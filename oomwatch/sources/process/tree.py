@@ -1,7 +1,7 @@
 """One life of one server: its processes, their roles and their exits."""
 
 from oomwatch.engine.processes import Role, display_name, is_oomwatch, is_spawned
-from oomwatch.model.observation import Member
+from oomwatch.records.observation import Member
 from oomwatch.sources.process.exits import ExitWatch
 from oomwatch.sources.process.procfs import Procfs
 from oomwatch.sources.process.table import Entry, ProcessTable

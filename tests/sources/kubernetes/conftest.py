@@ -4,7 +4,7 @@ from unittest import mock
 
 import pytest
 
-from oomwatch.model.observation import LogChunk, PodSurvey
+from oomwatch.records.observation import LogChunk, PodSurvey
 from oomwatch.sources.kubernetes import pod_sources
 from oomwatch.sources.source import Unavailable
 from tests.support.kubernetes import CONTAINER, POD, FakeCluster, without_cluster

@@ -1,7 +1,7 @@
 import pytest
 import trustme
 
-from oomwatch.model.errors import UserError
+from oomwatch.records.errors import UserError
 from oomwatch.sources.kubernetes.api import MAX_ANSWER_BYTES
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from oomwatch.model.units import GIB
+from oomwatch.records.units import GIB
 from tests.support.daemon import Rig, eventually
 from tests.support.deployed_log import LOADING, PROMPT_LOGPROBS_OOM, SERVING
 from tests.support.kubernetes import CONTAINER, POD, FakeCluster

@@ -1,8 +1,8 @@
 import pytest
 
-from oomwatch.model.observation import StopRequest
-from oomwatch.model.units import GIB
-from oomwatch.sources.kubernetes.notation import parse_nanoseconds, parse_quantity
+from oomwatch.records.observation import StopRequest
+from oomwatch.records.units import GIB
+from oomwatch.sources.kubernetes.formats import parse_nanoseconds, parse_quantity
 
 KILLING = "Container vllm failed startup probe, will be restarted"
 

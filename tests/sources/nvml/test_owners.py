@@ -1,6 +1,6 @@
 import pytest
 
-from oomwatch.model.units import GIB, MIB
+from oomwatch.records.units import GIB, MIB
 from tests.support.gpus import NOT_SUPPORTED, FakeGpus
 from tests.support.proc import SPAWNED, FakeProc, serve
 

@@ -3,9 +3,9 @@ import sys
 
 import pytest
 
-from oomwatch.model.errors import UserError
-from oomwatch.model.observation import GpuSurvey, GpuUse, Xid
-from oomwatch.model.units import GIB, MIB
+from oomwatch.records.errors import UserError
+from oomwatch.records.observation import GpuSurvey, GpuUse, Xid
+from oomwatch.records.units import GIB, MIB
 from oomwatch.sources.local import local_runners
 from tests.support.gpus import DRIVER_MISMATCH, NOT_SUPPORTED, FakeGpus
 

@@ -2,7 +2,7 @@ import time
 
 import pytest
 
-from oomwatch.model.observation import ProcessExit
+from oomwatch.records.observation import ProcessExit
 from oomwatch.sources.address import parse_url
 from oomwatch.sources.process.host import Host
 from oomwatch.sources.process.procfs import Procfs

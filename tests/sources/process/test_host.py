@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from oomwatch.model.units import GIB
+from oomwatch.records.units import GIB
 from oomwatch.sources.process.procfs import Procfs
 
 

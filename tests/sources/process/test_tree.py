@@ -3,7 +3,7 @@ import signal
 import subprocess
 import sys
 
-from oomwatch.model.units import MIB
+from oomwatch.records.units import MIB
 from oomwatch.sources.process.procfs import Procfs
 from tests.support.daemon import eventually
 from tests.support.proc import SPAWNED, serve

@@ -1,0 +1,87 @@
+"""Sentences that several rules share. Each is None where its figures are missing."""
+
+from oomwatch.memory.failure_context import Scene
+from oomwatch.memory.tensors import name_tensor
+from oomwatch.records.units import GIB, format_bytes
+
+_MAX_QUOTE_CHARACTERS = 300
+
+
+def needed_and_free(scene: Scene, subject: str) -> str:
+    """'The sampler needed 786 MiB (1,024 sequences x 201,088 vocabulary x 4 bytes); 298 MiB were free.'"""
+    requested, free = scene.allocation.requested_bytes, scene.allocation.free_bytes
+    if requested is None:
+        return f"{subject} ran out of memory; this error gives no sizes."
+    tensor = name_tensor(scene)
+    needed = f"{subject} needed {format_bytes(requested)}" + (f" ({tensor})" if tensor else "")
+    if free is None:
+        return f"{needed} and didn't get it."
+    if free >= requested and scene.allocation.allowed_bytes:
+        return f"{needed}, which would have passed PyTorch's cap of {format_bytes(scene.allocation.allowed_bytes)}."
+    if free >= requested:
+        return f"{needed}, which the driver refused although it counted {format_bytes(free)} as free."
+    return f"{needed}; {format_bytes(free)} were free."
+
+
+def pool_share(scene: Scene) -> str | None:
+    pool = scene.ledger.kv_pool_bytes
+    if not pool or not scene.total:
+        return None
+    return f"The KV pool had taken {share_of(pool, scene.total)}."
+
+
+def share_of(part: int, whole: int) -> str:
+    """'63.3 of 79.2 GiB'."""
+    return f"{format_bytes(part).removesuffix(format_bytes(whole)[-4:])} of {format_bytes(whole)}"
+
+
+def weights_share(scene: Scene) -> str | None:
+    weights = scene.case.memory.weights_bytes
+    if not weights or not scene.total:
+        return None
+    return f"The weights had taken {share_of(weights, scene.total)}; there was no KV pool yet."
+
+
+def outside_budget(scene: Scene) -> str | None:
+    """What the utilization left over, and what used it."""
+    share, ledger, rules = scene.utilization, scene.ledger, scene.rules
+    if share is None or not scene.total or rules.pinned or rules.extensible or share == 1:
+        return None
+    room = scene.total * (1 - share)
+    parts = (
+        ("the CUDA and NCCL context", "context_bytes", rules.context_inside),
+        ("CUDA graphs", "cuda_graph_bytes", rules.graphs_inside),
+        ("other processes", "other_processes_bytes", rules.other_processes_inside),
+    )
+    users = [(name, part) for name, part, inside in parts if not inside and (getattr(ledger, part) or 0) > GIB / 10]
+    sentence = f"Utilization {share:g} leaves {format_bytes(room)} outside vLLM's budget"
+    taken = sum(getattr(ledger, part) for _, part in users) / room
+    if taken < 0.5:
+        return f"{sentence}."
+    named = listing([f"{name} ({ledger_figure(scene, part)})" for name, part in users])
+    return f"{sentence}, and {named} used {'all' if taken >= 1 else 'nearly all' if taken > 0.8 else 'most'} of that."
+
+
+def ledger_figure(scene: Scene, part: str) -> str:
+    about = "about " if scene.ledger.basis.get(part) == "estimated" else ""
+    return about + format_bytes(getattr(scene.ledger, part) or 0)
+
+
+def listing(items: list[str]) -> str:
+    return items[0] if len(items) == 1 else f"{', '.join(items[:-1])} and {items[-1]}"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def tokens_of(part: int, whole: int) -> str:
+    """'2.6M of 2.8M tokens'."""
+    if min(part, whole) >= 1_000_000 and abs(part - whole) > 100_000:
+        return f"{part / 1e6:.1f}M of {whole / 1e6:.1f}M tokens"
+    return f"{part:,} of {whole:,} tokens"
+
+
+def quoted(text: str) -> str:
+    line = " ".join(text[: 4 * _MAX_QUOTE_CHARACTERS].partition("\\nCUDA kernel errors")[0].split())
+    return line if len(line) <= _MAX_QUOTE_CHARACTERS else f"{line[:_MAX_QUOTE_CHARACTERS]}..."

@@ -1,1 +1,0 @@
-"""Pure analysis: nothing here reads a clock, a file or a socket."""

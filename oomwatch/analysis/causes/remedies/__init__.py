@@ -1,1 +1,0 @@
-"""Fixes that several causes share, with their arithmetic. Each returns None where it can't help."""

@@ -1,1 +1,0 @@
-"""Following a running server: timestamped observations in, timeline records and incidents out."""

@@ -1,0 +1,150 @@
+"""From the facts of one failure to an incident with its cause and fixes."""
+
+import hashlib
+import re
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import TypeVar
+
+from oomwatch.advice.batch import still_chunked
+from oomwatch.advice.sentences import listing, quoted
+from oomwatch.causes.gaps import common_gaps
+from oomwatch.causes.rules import judge
+from oomwatch.causes.verdict import Verdict
+from oomwatch.engine.command import corrected_command
+from oomwatch.memory.failure_context import Scene, scene_of
+from oomwatch.records.case import Case
+from oomwatch.records.failure import Evidence
+from oomwatch.records.incident import Fix, Gap, Impact, Incident
+from oomwatch.records.machine import Workload
+from oomwatch.records.units import format_bytes
+from oomwatch.records.vocabulary import Cause, Phase, Stage
+
+T = TypeVar("T")
+
+# More would be the ten contradictory tips again.
+_MOST_FIXES = 4
+_STAGE_NAMES: dict[Stage, str] = {
+    "init": "start-up checks",
+    "weights": "weights",
+    "profile": "memory profile",
+    "kv_alloc": "KV pool",
+    "graph_capture": "CUDA graph capture",
+    "warmup": "warm-up",
+}
+_DURING: dict[Phase, str] = {
+    "load": " during load",
+    "prefill": " during prefill",
+    "decode": " during decode",
+    "idle": " while idle",
+}
+
+
+def diagnose(case: Case) -> Incident:
+    """Never raises: a fault in a rule must not lose the incident."""
+    try:
+        return diagnose_or_raise(case)
+    except Exception as error:
+        kind = case.failure.kind
+        cause: Cause = (
+            "killed"
+            if kind == "process_died"
+            else "not_memory"
+            if kind in ("other_error", "probe_kill")
+            else "undetermined"
+        )
+        incident = _incident(case, cause, "unknown", "vLLM failed", quoted(case.failure.message))
+        incident.not_observed = [Gap(f"The diagnosis, which failed with {error!r:.200}", "report this as a bug")]
+        return incident
+
+
+def diagnose_or_raise(case: Case) -> Incident:
+    scene = scene_of(case)
+    verdict = judge(scene)
+    phase = verdict.phase or scene.place.phase
+    stage = (scene.place.stage or _implied_stage(verdict)) if phase == "load" else None
+    title = _title(scene, verdict, phase, stage)
+    incident = _incident(case, verdict.cause, phase, title, " ".join(_present(verdict.summary)), stage)
+    incident.confidence, incident.ledger = verdict.confidence, scene.ledger
+    incident.fixes = _finished(scene, _present(verdict.fixes))
+    incident.avoid = _present(verdict.avoid)
+    incident.not_observed = _present(verdict.gaps) + common_gaps(scene, incident.fixes)
+    if verdict.cause == "other_process":
+        incident.evidence += _process_evidence(scene)
+    return incident
+
+
+def _incident(case: Case, cause: Cause, phase: Phase, title: str, summary: str, stage: Stage | None = None) -> Incident:
+    failure = case.failure
+    workload = failure.workload or Workload()
+    # Sizes, PIDs and addresses differ between repeats of one failure.
+    wording = re.sub(r"0x[0-9a-f]+|\d+", "", failure.message[:200]) if cause == "not_memory" else ""
+    explains_memory = cause not in ("not_memory", "killed")
+    return Incident(
+        id=_digest(failure.key),
+        cause=cause,
+        phase=phase,
+        confidence="low",
+        title=title,
+        summary=summary,
+        fatal=failure.fatal,
+        stage=stage,
+        time=failure.time,
+        end=failure.time if failure.fatal and failure.end is None else failure.end,
+        stamp=failure.stamp,
+        fingerprint=_digest(f"{cause}|{stage if explains_memory else ''}|{case.launch.model}|{wording}"),
+        evidence=list(dict.fromkeys([*failure.evidence, *(case.memory_evidence if explains_memory else [])])),
+        impact=Impact(workload.running, workload.waiting, workload.preemptions),
+        launch=case.launch,
+        gpus=case.gpus,
+        host=case.host,
+    )
+
+
+def _implied_stage(verdict: Verdict) -> Stage | None:
+    return "weights" if verdict.cause == "weights_too_large" else None
+
+
+def _title(scene: Scene, verdict: Verdict, phase: Phase, stage: Stage | None) -> str:
+    title = (verdict.headline or "Out of GPU memory") + _DURING.get(phase, "")
+    if stage and verdict.headline is None:
+        title += f" ({'sampler warm-up' if verdict.cause == 'sampler_warmup' else _STAGE_NAMES[stage]})"
+    elif phase == "unknown" and scene.place.serving and verdict.cause != "wake_up":
+        title += " while serving"
+    gpus = sorted({*scene.failure.gpus, *_present([scene.allocation.gpu])})
+    if scene.case.live and len(scene.case.gpus) == 1 and gpus:
+        gpus = [scene.case.gpus[0].gpu]  # the log's index is CUDA's
+    if not gpus or scene.on_cpu:
+        return title
+    names = f"{len(gpus)} GPUs" if len(gpus) > 4 else f"GPU{'s' * (len(gpus) > 1)} {listing([*map(str, gpus)])}"
+    return f"{title}, {names}"
+
+
+def _finished(scene: Scene, fixes: list[Fix]) -> list[Fix]:
+    distinct: dict[frozenset[str], Fix] = {}
+    for fix in fixes:
+        distinct.setdefault(frozenset(change.name for change in fix.changes), fix)
+    best = [still_chunked(scene, fix) for fix in distinct.values()][:_MOST_FIXES]
+    return [replace(fix, command=corrected_command(scene.launch, fix.changes)) for fix in best]
+
+
+def _process_evidence(scene: Scene) -> list[Evidence]:
+    if not scene.case.live or scene.gpu is None:
+        return []
+    return [
+        Evidence(
+            "nvml",
+            None,
+            f"GPU {scene.gpu.gpu}: PID {process.pid} ({process.name or 'name unknown'}, {process.owner})"
+            + (f" holds {format_bytes(process.used_bytes)}" if process.used_bytes else ""),
+        )
+        for process in sorted(scene.gpu.processes, key=lambda process: -(process.used_bytes or 0))[:8]
+    ]
+
+
+def _present(items: Iterable[T | None]) -> list[T]:
+    return [item for item in items if item is not None]
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:12]

@@ -1,0 +1,44 @@
+"""`memory_leak`: use crept up under steady work until it ran out. Only a timeline can show that."""
+
+from oomwatch.advice.actions import expandable_segments, more_host_memory
+from oomwatch.advice.headroom import shrink_pool
+from oomwatch.causes.host import HOST_HEADLINE, host_memory
+from oomwatch.causes.verdict import Verdict
+from oomwatch.memory.failure_context import Scene
+from oomwatch.records.incident import Avoid, Change, Fix, Gap
+from oomwatch.records.units import MIB, format_bytes, format_duration
+
+_SMALLEST_LEAK_BYTES = 256 * MIB
+
+
+def memory_leak(scene: Scene) -> Verdict | None:
+    on_gpu = scene.failure.kind == "gpu_allocation" and not scene.on_cpu
+    trends = [trend for trend in scene.case.trends if trend.what == ("gpu" if on_gpu else "host")]
+    if not trends or scene.place.serving is False or not (on_gpu or host_memory(scene)):
+        return None
+    trend = max(trends, key=lambda trend: trend.bytes_per_second * trend.over_seconds)
+    grown = trend.bytes_per_second * trend.over_seconds
+    if grown < max(_SMALLEST_LEAK_BYTES, scene.allocation.requested_bytes or 0):
+        return None  # the allocation would have failed, or nearly, without the creep
+    summary = (
+        f"{'GPU' if on_gpu else 'Host'} use rose by {format_bytes(grown)} over {format_duration(trend.over_seconds)}"
+        f" of steady work ({format_bytes(3600 * trend.bytes_per_second)} an hour) without levelling off, until none"
+        " was left."
+    )
+    restart = Fix(
+        [Change("action:restart_regularly")],
+        "restart when oomwatch warns of the creep, until a vLLM release without it is found",
+        "a restart's downtime",
+    )
+    more_room = shrink_pool(scene) if on_gpu else more_host_memory(scene)
+    if more_room:
+        more_room.cost += "; it only postpones the failure"
+    return Verdict(
+        "memory_leak",
+        "medium",
+        [summary],
+        [restart, more_room, expandable_segments(scene) if on_gpu else None],
+        [Avoid("smaller batches", "the last step was not unusual; it only came last")],
+        [Gap("What leaks", "turn off LoRA loading, structured output and multimodal caching in turn, and compare")],
+        headline=None if on_gpu else HOST_HEADLINE,
+    )

@@ -1,0 +1,110 @@
+"""`killed` and `not_memory`: the server ended, and nothing shows that memory did it."""
+
+import re
+import signal
+
+from oomwatch.advice.sentences import quoted
+from oomwatch.causes.verdict import Verdict
+from oomwatch.engine.logs.lifecycle_lines import NO_ERROR_LINE, is_consequence, read_sign
+from oomwatch.memory.failure_context import Scene
+from oomwatch.memory.failure_point import says
+from oomwatch.records.incident import Avoid, Change, Fix, Gap
+from oomwatch.records.units import format_bytes
+
+_NO_TUNING = Avoid("tuning memory flags", "nothing shows that memory ran out")
+_SHELL_SIGNAL_BASE = 128
+# Errors that stand for whatever ended a worker, which may have been memory.
+_WRAPPERS = ("See root cause above", "See stack trace", "EngineDeadError", "failed to start")
+# Libraries that allocate outside PyTorch report a full GPU in the words that they use for any fault.
+_VAGUE = re.compile(
+    r"unhandled (?:cuda|system) error|cublasCreate|Error 2: out of|(?:CUBLAS|CUDNN)_STATUS_(?:NOT_INIT|INTERNAL)"
+)
+
+
+def killed(scene: Scene) -> Verdict | None:
+    if scene.failure.kind != "process_died":
+        return None
+    status, host = scene.failure.figures.exit_status, scene.case.host
+    name = _signal_name(status)
+    ending = f"was ended by {name}" if name else f"exited with status {status}" if status else "died"
+    if name in ("SIGSEGV", "SIGABRT", "SIGILL", "SIGFPE", "SIGBUS"):
+        hint = "That is a crash in native code, not a kill for memory."
+    elif name and name != "SIGKILL":
+        hint = "The kernel's OOM killer sends SIGKILL, so look for a person, a supervisor, or another worker's error."
+    elif status and not name:
+        hint = "A process that exits by itself normally prints why, so its standard error may be missing here."
+    elif host and host.cgroup_oom_kills == 0:
+        hint = "Its cgroup counted no OOM kill, so look for a person, a supervisor or a probe."
+    else:
+        hint = "The kernel's OOM killer does that when host RAM runs out, but so do people, supervisors and probes."
+    error = "with no error and no orderly shutdown in the log" if scene.case.log_followed else "and its log wasn't seen"
+    return Verdict(
+        "killed",
+        "medium" if scene.case.log_followed else "low",
+        [f"A vLLM process {ending}, {error}.", hint if scene.case.log_followed or name else None, _full_gpu(scene)],
+        avoid=[Avoid("tuning GPU memory flags", "a full GPU raises an error") if scene.case.log_followed else None],
+        gaps=[Gap("Who ended it", "look for 'Killed process' in `dmesg -T`, or OOMKilled in `kubectl describe pod`")],
+        headline="A vLLM process died",
+    )
+
+
+def probe_kill(scene: Scene) -> Verdict | None:
+    if scene.failure.kind != "probe_kill":
+        return None
+    loading = scene.place.serving is False or says(scene.case, "tartup probe")
+    if loading:
+        summary = "Kubernetes killed the container after failed probes while it was still loading. vLLM doesn't listen"
+        summary += " until it has loaded, so this is a slow start, not a lack of memory, although it may exit with 137."
+        why = "add a startupProbe on /health whose failureThreshold x periodSeconds is twice the load time"
+    else:
+        summary = "Kubernetes killed the container after failed probes. That is not a lack of memory, although it may"
+        summary += " exit with 137."
+        why = "raise the probe's timeoutSeconds and failureThreshold; give a slow load a startupProbe"
+    fix = Fix([Change("action:relax_probe")], why, "a server that really hangs is restarted later")
+    return Verdict(
+        "not_memory",
+        "high",
+        [summary, f"The event: {quoted(scene.failure.message)}" if scene.failure.message else None],
+        [fix],
+        [Avoid("raising the memory limit", "the container wasn't killed for memory")],
+        headline="Killed by a Kubernetes probe",
+        phase="load" if loading else None,
+    )
+
+
+def not_memory(scene: Scene) -> Verdict | None:
+    if scene.failure.kind != "other_error":
+        return None
+    message = quoted(scene.failure.message)
+    if doubt := _doubt(message):
+        summary = f"vLLM failed, and nothing shows a lack of memory. {doubt[0]}"
+        return Verdict("not_memory", "low", [summary], gaps=[doubt[1]], headline="vLLM failed")
+    summary = f"vLLM failed, but not for lack of memory: {message}"
+    return Verdict("not_memory", "high", [summary], avoid=[_NO_TUNING], headline="A failure unrelated to memory")
+
+
+def _doubt(message: str) -> tuple[str, Gap] | None:
+    """Why this error doesn't rule memory out, and what would."""
+    if message in ("", NO_ERROR_LINE):
+        return f"{NO_ERROR_LINE}.", Gap("The error", "give the log through the end of its first traceback")
+    wraps = read_sign(message) in ("start_failed", "engine_failed") or any(words in message for words in _WRAPPERS)
+    if wraps or is_consequence(message):
+        gap = Gap("The first error", "give the log from its start, with the output of every worker")
+        return f"This error only reports that another process failed or stalled: {message}", gap
+    if _VAGUE.search(message):
+        gap = Gap("Whether the GPU was full", "run nvidia-smi during the failure; for NCCL, set NCCL_DEBUG=WARN")
+        return f"This error has many causes, and a full GPU is one of them: {message}", gap
+    return None
+
+
+def _full_gpu(scene: Scene) -> str | None:
+    """Without the log, a failed GPU allocation looks just like this."""
+    headroom, measured = scene.ledger.headroom_bytes, scene.ledger.basis.get("headroom_bytes") == "measured"
+    if scene.case.log_followed or not measured or headroom is None or headroom > (scene.total or 0) / 50:
+        return None
+    return f"The GPU had only {format_bytes(headroom)} left at its peak, so an allocation may have failed."
+
+
+def _signal_name(status: int | None) -> str | None:
+    number = -status if status and status < 0 else (status or 0) - _SHELL_SIGNAL_BASE
+    return next((each.name for each in signal.Signals if each.value == number), None)

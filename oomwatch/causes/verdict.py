@@ -1,0 +1,22 @@
+"""What a rule returns."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from oomwatch.records.incident import Avoid, Fix, Gap
+from oomwatch.records.vocabulary import Cause, Confidence, Phase
+
+
+@dataclass(slots=True)
+class Verdict:
+    cause: Cause
+    confidence: Confidence
+    # Sentences. Here and in the lists below, None stands for an entry that lacks its figures or doesn't apply.
+    summary: Sequence[str | None]
+    fixes: Sequence[Fix | None] = ()
+    avoid: Sequence[Avoid | None] = ()
+    gaps: Sequence[Gap | None] = ()
+    # The title's first words, where "Out of GPU memory" is wrong.
+    headline: str | None = None
+    # Where the verdict settles what the frames and the log left open.
+    phase: Phase | None = None

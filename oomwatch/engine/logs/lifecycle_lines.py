@@ -1,0 +1,168 @@
+"""Lines that tell whether a server is up, stopping or dead, and how much weight an error has."""
+
+import re
+from collections.abc import Sequence
+from typing import Literal
+
+from oomwatch.records.failure import Frame
+
+# `*_failing`: the root error follows. `*_failed`: it came before, or there is none.
+# Only a server with a `worker_failing` may live on.
+Sign = Literal["ready", "stopping", "worker_failing", "start_failing", "step_failing", "start_failed", "engine_failed"]
+
+NO_ERROR_LINE = "The error's own line is missing"
+
+_SIGNS: tuple[tuple[Sign, tuple[str, ...]], ...] = (
+    ("start_failing", ("EngineCore failed to start", "WorkerProc failed to start")),
+    (
+        "step_failing",
+        ("EngineCore encountered a fatal", "Engine background task failed", "EngineCore hit an exception"),
+    ),
+    ("worker_failing", ("WorkerProc hit an exception", "Exception in worker ", "Error executing method")),
+    (
+        "start_failed",
+        ("Engine core initialization failed", "Engine process failed to start", "WorkerProc initialization failed"),
+    ),
+    (
+        "engine_failed",
+        (
+            "EngineDeadError",
+            "EngineCore encountered an issue",
+            "AsyncLLM output_handler failed",
+            "terminating server process",
+            "Background loop has errored",
+            "Engine loop has died",
+        ),
+    ),
+    (
+        "ready",
+        ("Application startup complete", "Starting vLLM API server", "Starting vLLM server on", "Processed prompts:"),
+    ),
+    (
+        "stopping",
+        ("Shutting down FastAPI", "KeyboardInterrupt", "shutdown triggered", "signal=SIGINT"),
+    ),
+)
+_WORDS = tuple((words, sign) for sign, wordings in _SIGNS for words in wordings)
+_UVICORN_STOP = re.compile(r"(?:INFO:\s+)?Shutting down\s*")
+_ANSWERED = r" HTTP/1\.[01]\\?\" 200"
+INFERENCE_ANSWERED = re.compile(
+    rf"POST /(?:v[12]/(?:chat/c|c|emb|res|mes|aud|sco|rer)|generate|invocations|pooling)\S{{0,200}}{_ANSWERED}"
+)
+_INFERENCE_IN_BYTES = re.compile(INFERENCE_ANSWERED.pattern.encode())
+PROBE_ANSWERED = re.compile(rf"GET /(?:health|metrics|ping|v1/models){_ANSWERED}")
+
+_RECOVERED = re.compile(
+    r"fall(?:ing|s)?[ -]?back|skipp?(?:ing|ed)|retry|will try|ignor(?:ing|ed)|disabling|continuing"
+    r"|allocation failed with OOM on device|memory mapping failed",
+    re.I,
+)
+_HEDGED = re.compile(
+    r"\b(?:if|may|might|could|can|avoid|prevent|in case of|risk of)\b(?! not|'t)"
+    r"[^.:]{0,80}(?:out of memory|OutOfMemory|OOM)|out of memory(?: errors?)? (?:may|might|can|could) (?:occur|happen)",
+    re.I,
+)
+_PROSE = re.compile(
+    r"(?:\b(?:I|[Ww]e|[Mm]y|[Oo]ur|[Ww]hy|[Hh]ow|[Nn]o|without)|\[(?:Bug|Usage)\]:) [^.]{0,120}out of memory"
+)
+_CONSEQUENCE = re.compile(
+    r"Connection (?:reset|closed|refused)|Broken ?[Pp]ipe|EOFError|Cancelled|cancelled|TimeoutError|timed out|ZMQError"
+    r"|collective operation timeout|Event loop is closed|SystemExit|Executor failed|recvValue"
+    r"|Task finished unexpectedly"
+)
+_REQUEST_ERROR = re.compile(
+    r"maximum context length|longer than the maximum model length|VLLMValidationError|BadRequestError|ClientDisconnect"
+    r"|RequestValidationError|HTTPException|NotFoundError: Error code"
+)
+# An access line, or the refusal of a request, holds whatever the client chose to send.
+_REPEATS_A_CLIENT = re.compile(rf'\S HTTP/1\.[01]\\?" [1-4]\d\d|The model `|{_REQUEST_ERROR.pattern}')
+_REQUEST_CODE = re.compile(r"serving|starlette/|fastapi/|uvicorn/|api_router|chat_utils|tool_parser|error_response")
+_ENGINE_CODE = re.compile(r"vllm\w*/(?:v1/)?(?:worker|executor|model_executor|attention|core)/|vllm/v1/engine/core\.py")
+_MAIN_FUNCTIONS = frozenset(
+    [
+        "<module>",
+        "_run_module_as_main",
+        "run_engine_core",
+        "run_mp_engine",
+        "run_engine_loop",
+        "_bootstrap",
+        "run_server",
+    ]
+)
+_OF_THE_FIELD = re.compile(
+    r"vllm|cuda|nccl|nvidia|nvrm|torch|gpu|triton|rocm|engine ?core|kv.cache|huggingface|transformers|safetensors"
+    r"|tensor.parallel|max.model.len|tokeniz|/v1/(?:chat|completions)|\bray(?:let)?\b|context length|quantiz"
+    r"|flashinfer|flash.att|xformers|cublas|\[rank\d|shared memory broadcast|processed prompts|seq.len",
+    re.I,
+)
+# Any Python server may print these, and a short excerpt of vLLM's log may hold nothing else.
+_COULD_BE_OF_IT = re.compile(
+    r"memory|\boom|/dev/shm|\btokens\b|\.py\b|uvicorn|server process \[|application (?:startup|shutdown)|^INFO: {2}",
+    re.I,
+)
+# These modules log only once requests are being answered.
+_SERVING_ORIGIN = re.compile(r"(?:serving(?:_chat|_completion)?|async_llm(?:_engine)?)\.py$")
+
+
+def read_sign(text: str) -> Sign | None:
+    for words, sign in _WORDS:
+        if words in text:
+            return None if _REPEATS_A_CLIENT.search(text, 0, 4000) else sign
+    return "stopping" if _UVICORN_STOP.fullmatch(text) else None
+
+
+def answers_inference(block: bytes) -> bool:
+    return _INFERENCE_IN_BYTES.search(block) is not None
+
+
+def says_recovered(text: str) -> bool:
+    """The message says that the error was handled."""
+    return _RECOVERED.search(text, 0, 2000) is not None
+
+
+def is_advice(text: str) -> bool:
+    """It speaks of running out of memory as something that could happen."""
+    return _HEDGED.search(text, 0, 2000) is not None
+
+
+def is_prose(text: str) -> bool:
+    """A person's words above a paste."""
+    return _PROSE.search(text, 0, 2000) is not None
+
+
+def is_consequence(text: str) -> bool:
+    """What the surviving processes say when another has failed."""
+    return _CONSEQUENCE.search(text, 0, 400) is not None
+
+
+def fails_one_request(text: str, origin: str, frames: Sequence[Frame]) -> bool:
+    """The error was raised while handling a request, outside the engine."""
+    if _REQUEST_ERROR.search(text, 0, 400):
+        return True
+    if in_engine(frames) or ends_process(frames) or origin.rpartition("/")[2] in ("engine.py", "core.py"):
+        return False
+    return bool(_REQUEST_CODE.search(origin)) or any(_REQUEST_CODE.search(frame.file) for frame in frames)
+
+
+def in_engine(frames: Sequence[Frame]) -> bool:
+    return any(_ENGINE_CODE.match(frame.file) for frame in frames)
+
+
+def ends_process(frames: Sequence[Frame]) -> bool:
+    """The exception went all the way up. An import that fails inside a `try` also shows `<module>`, but not first."""
+    return any(frame.function in _MAIN_FUNCTIONS for frame in frames[:1]) or any(
+        frame.function == "run_engine_loop" for frame in frames
+    )
+
+
+def is_logged_while_serving(origin: str) -> bool:
+    return _SERVING_ORIGIN.search(origin) is not None
+
+
+def could_be_of_the_field(text: str) -> bool:
+    return _COULD_BE_OF_IT.search(text, 0, 2000) is not None
+
+
+def is_of_the_field(text: str) -> bool:
+    """It names vLLM, or something that vLLM runs on."""
+    return _OF_THE_FIELD.search(text, 0, 2000) is not None

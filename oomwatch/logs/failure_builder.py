@@ -1,0 +1,151 @@
+"""One failure, put together from the many errors that ranks and processes print for it."""
+
+import copy
+import dataclasses
+from dataclasses import dataclass, field
+from enum import IntEnum
+
+from oomwatch.engine.logs.errors import Error
+from oomwatch.engine.logs.line import Line, quote
+from oomwatch.logs.traces import MAX_FRAMES, Trace
+from oomwatch.records.failure import Allocation, Evidence, Failure, Figures, Frame
+
+_MAX_RELATED, _MAX_EVIDENCE, _MAX_GPUS = 8, 12, 64
+_FIGURES = [figure.name for figure in dataclasses.fields(Figures)]
+_NO_MEMORY_KINDS = ("other_error", "process_died", "probe_kill")
+
+
+class Weight(IntEnum):
+    """How much an error says of the cause. The root error is the first of the heaviest."""
+
+    WRAPPER = 0
+    CONSEQUENCE = 1
+    OWN = 2
+    PROBE = 3
+    # No error says so, but the figures or the frames do.
+    IMPLIED_MEMORY = 4
+    HOST_KILL = 5
+    MEMORY = 6
+
+
+@dataclass(slots=True)
+class Statement:
+    """One error as one process printed it."""
+
+    line: Line
+    text: str
+    error: Error
+    weight: Weight
+    trace: Trace = field(default_factory=Trace)
+
+    @property
+    def of_memory(self) -> bool:
+        return self.error.kind not in _NO_MEMORY_KINDS
+
+
+class Draft:
+    def __init__(self, failure: Failure, root: Statement) -> None:
+        self.failure, self.root = failure, root
+        # Of its latest error.
+        self.clock = root.line.clock
+        self._root_frames: list[Frame] = []
+        self._frames: dict[Frame, None] = {}
+        self._quoted_gpus: set[int | None] = set()
+        self._take_root(root)
+        self._take_figures(root)
+
+    def add(self, statement: Statement) -> None:
+        """Also takes a statement again, once more of its text has been read."""
+        failure, root = self.failure, self.root
+        if statement.line is root.line or _says_more(statement, root):
+            if statement.line is not root.line and root.error.kind != statement.error.kind:
+                self._relate(root)
+            self._take_root(statement)
+        elif statement.error.kind == root.error.kind and statement.of_memory and statement.error.allocation:
+            self._quote_other_gpu(statement)
+        else:
+            self._relate(statement)
+        if not self._root_frames and statement.weight == self.root.weight and statement.trace.frames:
+            self._set_root_frames(statement.trace)
+        self.add_frames(statement.trace.frames)
+        self._take_figures(statement)
+        failure.stamp = failure.stamp or statement.line.any_stamp
+
+    def add_frames(self, frames: list[Frame]) -> None:
+        for frame in frames:
+            if frame not in self._frames and len(self.failure.frames) < 2 * MAX_FRAMES:
+                self._frames[frame] = None
+                self.failure.frames.append(frame)
+
+    def quote(self, evidence: Evidence) -> None:
+        quoted = self.failure.evidence
+        if len(quoted) < _MAX_EVIDENCE and evidence not in quoted:
+            quoted.append(evidence)
+
+    def _take_root(self, statement: Statement) -> None:
+        failure, evidence = self.failure, statement.line.evidence(statement.text)
+        same_line = statement.line is self.root.line
+        self.root = statement
+        failure.kind, failure.message = statement.error.kind, quote(statement.text)
+        failure.allocation = copy.deepcopy(statement.error.allocation)
+        failure.related = [text for text in failure.related if text != failure.message]
+        failure.evidence = [evidence, *failure.evidence[same_line : _MAX_EVIDENCE - 1]]
+        self._quoted_gpus.add(failure.allocation.gpu if failure.allocation else None)
+        if statement.trace.frames:
+            self._set_root_frames(statement.trace)
+
+    def _set_root_frames(self, trace: Trace) -> None:
+        self._root_frames = list(trace.frames)
+        own = dict.fromkeys(trace.frames)
+        self.failure.frames = [*trace.frames, *(frame for frame in self._frames if frame not in own)]
+        self._frames.update(own)
+        for evidence in trace.evidence():
+            self.quote(evidence)
+
+    def _take_figures(self, statement: Statement) -> None:
+        failure, error = self.failure, statement.error
+        for name in _FIGURES:
+            if getattr(failure.figures, name) is None:
+                setattr(failure.figures, name, getattr(error.figures, name))
+        gpu = error.allocation.gpu if error.allocation else None
+        if gpu is not None and gpu not in failure.gpus and len(failure.gpus) < _MAX_GPUS:
+            failure.gpus = sorted([*failure.gpus, gpu])
+
+    def _quote_other_gpu(self, statement: Statement) -> None:
+        gpu = statement.error.allocation.gpu if statement.error.allocation else None
+        if gpu not in self._quoted_gpus and len(self._quoted_gpus) < 3:
+            self._quoted_gpus.add(gpu)
+            self.quote(statement.line.evidence(statement.text))
+        # "Failed to create weights: CUDA out of memory ..." says where, before it repeats the figures.
+        if not statement.text.lstrip().startswith("torch."):
+            self._relate(statement, quoted=False)
+
+    def _relate(self, statement: Statement, quoted: bool = True) -> None:
+        related = self.failure.related
+        if len(related) >= _MAX_RELATED + statement.of_memory * _MAX_RELATED or statement.text.strip() in related:
+            return
+        text = quote(statement.text)
+        if any(known.startswith(text) for known in (self.failure.message, *related)):
+            return
+        self.failure.related = [*(known for known in related if not text.startswith(known)), text]
+        if quoted and statement.weight >= Weight.OWN and len(self.failure.related) > len(related):
+            self.quote(statement.line.evidence(statement.text))
+
+
+def _says_more(statement: Statement, root: Statement) -> bool:
+    if statement.weight != root.weight:
+        return statement.weight > root.weight
+    new, old = statement.error.allocation, root.error.allocation
+    if statement.error.kind != root.error.kind:
+        # PyTorch's figures say more than NCCL's or a driver's bare "out of memory".
+        return root.error.kind == "host_allocation" and _detail(new) > _detail(old)
+    if root.error.kind == "free_memory_check" and new and old:
+        return (new.free_bytes or 0) < (old.free_bytes or 0)
+    return _detail(new) > _detail(old)
+
+
+def _detail(allocation: Allocation | None) -> int:
+    if allocation is None:
+        return 0
+    figures = (allocation.requested_bytes, allocation.free_bytes, allocation.torch_unallocated_bytes)
+    return 1 + sum(figure is not None for figure in figures)

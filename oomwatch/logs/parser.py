@@ -1,0 +1,269 @@
+"""A log, read bit by bit into runs and their failures. Pure, and bounded in memory however long it is fed."""
+
+from collections import deque
+from functools import partial
+
+from oomwatch.engine.logs import lifecycle_lines, stats, tracebacks
+from oomwatch.engine.logs.blocks import LineBlocks
+from oomwatch.engine.logs.clock import elapsed
+from oomwatch.engine.logs.envelopes import Undresser
+from oomwatch.engine.logs.errors import Error
+from oomwatch.engine.logs.line import Line
+from oomwatch.engine.logs.pasted_command import CommandReader
+from oomwatch.engine.logs.prefilter import notable_starts
+from oomwatch.logs.failure_builder import Statement, Weight
+from oomwatch.logs.keys import FailureKeys
+from oomwatch.logs.own_output import OwnOutput
+from oomwatch.logs.pastes import Pastes
+from oomwatch.logs.pressure import LazyLine
+from oomwatch.logs.quoted_first import absorb_quoted_error
+from oomwatch.logs.run_reader import KEPT_STATS, Outcome, RunReader
+from oomwatch.logs.traces import OpenTraces
+from oomwatch.records.run import Run, Step
+
+KEPT_RUNS, _KEPT_STEPS = 200, 1000
+# Every line is read at the head of a file, which is all of a paste, and for a while after one that was recognised.
+_HEAD_LINES, _FOLLOWING_LINES = 1000, 12
+_RESTART_SECONDS = 900
+_STATS_MARK, _STEP_MARK = stats.STATS_MARK.encode(), stats.STEP_MARK.encode()
+
+
+class LogBook:
+    """`alone`: nothing else watches the server, so pastes count, and a restart without a word counts as a death.
+
+    `run` is then up to date only after `flush` or `finish`.
+    """
+
+    def __init__(self, source: str = "log", alone: bool = False) -> None:
+        self.stats_seen = 0
+        self.dropped_runs = self.dropped_failures = 0
+        # Whether any line was of vLLM or of what it runs on, and whether any at least could have been.
+        self.saw_vllm = self.saw_related = False
+        self._alone = alone
+        self._keys, self._pastes = FailureKeys(), Pastes()
+        self._reader = RunReader(self._keys)
+        self._finished: deque[Run] = deque(maxlen=KEPT_RUNS)
+        self._steps: deque[Step] = deque(maxlen=_KEPT_STEPS)
+        # Of a quiet server's stats lines only the latest are kept, so they are read as late as possible.
+        self._unread_stats: deque[str] = deque(maxlen=KEPT_STATS)
+        self._earlier_revisions = 0
+        self._command_came_first = False
+        self._time: float | None = None
+        self.begin_file(source)
+
+    @property
+    def run(self) -> Run:
+        return self._reader.run
+
+    @property
+    def revision(self) -> int:
+        return self._earlier_revisions + self._reader.journal.revision
+
+    @property
+    def cut_lines(self) -> int:
+        """In the file being read."""
+        return self._blocks.cut_lines
+
+    def begin_file(self, source: str, reversed_lines: int | None = None) -> None:
+        """What is fed next comes from another file. `reversed_lines`: it has so many, and is fed from its last."""
+        self._source, self._reversed_lines = source, reversed_lines
+        self._blocks, self._undresser, self._own_output = LineBlocks(), Undresser(), OwnOutput()
+        self._lines_read, self._read_until = 0, _HEAD_LINES
+        self._in_request = False
+        self._reader.starts.begin_file()
+
+    def feed(self, data: bytes, time: float | None = None) -> None:
+        """`time` stamps the failures and events first seen in `data`."""
+        self._time = time
+        for block in self._blocks.split(data):
+            self._read_block(block)
+        if self._alone:
+            return
+        self._catch_up()
+        # A progress bar names the stage long before its line ends.
+        if drawn := self._blocks.take_redrawn():
+            for line in self._lines_of(drawn, self._lines_read + 1, self._undresser):
+                self._read(line)
+
+    def flush(self) -> None:
+        """Take a last line that has no newline. Feeding may go on."""
+        self._read_block(self._blocks.flush())
+        self._catch_up()
+
+    def finish(self) -> None:
+        """The input is over, so an error that nothing followed is the end of its run."""
+        self.flush()
+        self._reader.finish()
+        if ending := self._pastes.ending():
+            self._reader.failures.add_outside(ending)
+        runs = [*self._finished, self.run]
+        if len(runs) > 1 and absorb_quoted_error(runs[0], runs[1]):
+            self._finished.popleft()
+        self._pastes.give_command(self.run.launch)
+        self.dropped_failures += self._reader.journal.dropped_failures
+        self._pastes.give_rest([*self._finished, self.run])
+
+    def begin_run(self) -> None:
+        """The process is known to have ended. The next start-up lines are of the run that this opens."""
+        if self._reader.journal.revision:
+            self._open_run()
+
+    def take_finished(self) -> list[Run]:
+        runs = list(self._finished)
+        self._finished.clear()
+        return runs
+
+    def take_steps(self) -> list[Step]:
+        steps = list(self._steps)
+        self._steps.clear()
+        return steps
+
+    def _open_run(self, traces: OpenTraces | None = None) -> None:
+        ended = self._reader
+        ended.finish()
+        self.dropped_runs += len(self._finished) == KEPT_RUNS
+        self.dropped_failures += ended.journal.dropped_failures
+        self._finished.append(ended.run)
+        self._earlier_revisions = self.revision + 1
+        self._reader = RunReader(self._keys, traces)
+
+    def _read_block(self, block: bytes) -> None:
+        notable = deque(notable_starts(block))
+        position = 0
+        while position < len(block):
+            if self._lines_read >= self._read_until:
+                while notable and notable[0] < position:
+                    notable.popleft()
+                start = notable[0] if notable else len(block)
+                self._skim(block[position:start])
+                position = start
+                if not notable:
+                    return
+            self._catch_up()
+            end = block.index(b"\n", position)
+            self._lines_read += 1
+            for line in self._lines_of(block[position:end], self._lines_read, self._undresser):
+                if line.text.strip() and self._read(line):
+                    self._read_until = max(self._read_until, self._lines_read + _FOLLOWING_LINES)
+            position = end + 1
+
+    def _lines_of(self, stored: bytes, number: int, undresser: Undresser) -> list[Line]:
+        lines = undresser.lines(stored)
+        if self._reversed_lines is not None:
+            number = self._reversed_lines + 1 - number
+        for line in lines:
+            line.source, line.number, line.read_at = self._source, number, self._time
+        return lines
+
+    def _read(self, line: Line) -> bool:
+        """Whether the lines after it deserve a look."""
+        text = line.text
+        self.saw_vllm = self.saw_vllm or bool(
+            line.origin.endswith(".py") or lifecycle_lines.is_of_the_field(line.prefix + text)
+        )
+        if self._own_output.holds(line):
+            return True
+        self._keys.last_stamp = line.stamp or self._keys.last_stamp
+        if self._reader.traces.shows_code(line):
+            return False
+        if line.of_request or (self._in_request and _could_be_prompt(line)):
+            self._in_request = not text.rstrip().endswith(("None.", ").", "'", '"'))
+            self._reader.on_request()
+            return False
+        self._in_request = False
+        if " reqs, " in text and self._read_stats(f"{line.stamp or line.prefix} {text}", lambda: line):
+            return False
+        if stats.STEP_MARK in text and (step := stats.read_step(text)):
+            self._steps.append(step)
+            self._reader.on_work(None)
+            return False
+        if self._alone and self._is_another_attempt(line):
+            self._pastes.give_command(self.run.launch)
+            self._open_run()
+        if self._alone and self._pastes.read(line):
+            return True
+        was_started = self._reader.journal.started
+        outcome = self._reader.read(line)
+        if outcome is Outcome.NEXT_RUN:
+            self._end_at(line)
+            was_started, outcome = False, self._reader.read(line)
+        if self._reader.journal.started and not was_started:
+            self._pastes.give_command(self.run.launch)
+        if not self.saw_vllm and not self.saw_related:
+            self.saw_related = tracebacks.error_name(text) is not None or lifecycle_lines.could_be_of_the_field(text)
+        return outcome is Outcome.RECOGNISED
+
+    def _is_another_attempt(self, line: Line) -> bool:
+        """People paste each command that they tried above its error. A command may also follow its own error."""
+        if not self._reader.failures.failed:
+            self._command_came_first = self._pastes.has_command or self.run.launch.argv is not None
+            return False
+        return self._command_came_first and line.level is None and CommandReader().starts(line.text)
+
+    def _end_at(self, line: Line) -> None:
+        reader = self._reader
+        by_an_error = reader.failures.failed and not reader.starts.begins_another(line)
+        if self._alone:
+            reader.finish()
+            last = reader.last_line
+            silent = reader.starts.is_server and not reader.failures.failed and not reader.run.stopping
+            gap = elapsed(reader.journal.clock, line.clock)
+            if silent and last and last.source == line.source and gap is not None and 0 < gap < _RESTART_SECONDS:
+                words = "It started again with no error and no shutdown before this line"
+                reader.failures.add_outside(Statement(line, words, Error("process_died"), Weight.WRAPPER))
+            if by_an_error:
+                self._pastes.give_command(self.run.launch)
+        self._open_run(reader.traces if by_an_error else None)
+
+    def _read_stats(self, text: str, line: LazyLine) -> bool:
+        found = stats.read_stats(text)
+        if found is None:
+            return False
+        self.stats_seen += 1
+        self.saw_vllm = True
+        if self._reader.failures.dead and self._reader.outlives_failure(found[1]):
+            self._open_run()
+        self._reader.on_stats(*found, line)
+        return True
+
+    def _skim(self, span: bytes) -> None:
+        """Ordinary lines: of these, only stats, steps and answered requests tell anything."""
+        first, self._lines_read = self._lines_read + 1, self._lines_read + span.count(b"\n")
+        reader = self._reader
+        if not reader.failures.failed and lifecycle_lines.answers_inference(span):
+            reader.on_work(None, proves_life=True)
+        if _STEP_MARK in span:
+            steps = (stats.read_step(text) for _, text in stats.last_lines_with(_STEP_MARK, span, _KEPT_STEPS))
+            self._steps.extend(filter(None, steps))
+        count = span.count(_STATS_MARK)
+        if not count:
+            return
+        seen_before = self.stats_seen
+        if reader.is_quiet and not stats.could_show_pressure(span):
+            self._unread_stats.extend(text for _, text in stats.last_lines_with(_STATS_MARK, span, KEPT_STATS))
+            reader.on_work(None, proves_life=True)
+        else:
+            self._catch_up()
+            counted_to = 0
+            for offset, text in stats.last_lines_with(_STATS_MARK, span, None):
+                first, counted_to = first + span.count(b"\n", counted_to, offset), offset
+                self._read_stats(text, partial(self._line_again, text, first, self._source, self._time))
+        self.stats_seen = seen_before + count
+
+    def _catch_up(self) -> None:
+        if self._unread_stats:
+            self._reader.keep_stats([found[1] for found in map(stats.read_stats, self._unread_stats) if found])
+            self._unread_stats.clear()
+
+    def _line_again(self, text: str, number: int, source: str, time: float | None) -> Line:
+        lines = self._lines_of(text.encode(), number, Undresser())
+        line = next((line for line in lines if " reqs, " in line.text), Line(text, number=number))
+        line.source, line.read_at = source, time
+        return line
+
+
+def _could_be_prompt(line: Line) -> bool:
+    """The rest of a request's line, after a paste broke it."""
+    text = line.text
+    of_an_error = tracebacks.error_name(text) or tracebacks.is_header(text) or tracebacks.frames_in(text)
+    return line.bare and not of_an_error and text.strip() != "Killed"

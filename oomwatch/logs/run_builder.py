@@ -1,0 +1,49 @@
+"""A run as it is being written, with what its readers share. It keeps every list bounded."""
+
+from oomwatch.engine.logs.line import Line, quote
+from oomwatch.logs.keys import FailureKeys
+from oomwatch.records.failure import Failure, FailureKind
+from oomwatch.records.run import Run
+
+MAX_FAILURES, _MAX_EVENTS, _MAX_EVIDENCE = 50, 40, 30
+
+
+class Journal:
+    def __init__(self, keys: FailureKeys) -> None:
+        self.run = Run()
+        self.revision = 0
+        # The latest reading of vLLM's clock.
+        self.clock: float | None = None
+        # The log shows this run's start.
+        self.started = False
+        self.stage_clock: float | None = None
+        self.engine_ready = False
+        self.multimodal_tokens: int | None = None
+        self.profiles_encoder = False
+        self.dropped_failures = 0
+        self._keys = keys
+
+    def touch(self) -> None:
+        self.revision += 1
+
+    def event(self, line: Line, text: str, once: bool = False) -> None:
+        events = self.run.events
+        if not any(event.text == text for event in (events if once else events[-1:])):
+            events.append(line.event(text))
+            del events[_MAX_EVENTS // 2 : -_MAX_EVENTS // 2]
+            self.touch()
+
+    def quote_figures(self, line: Line) -> None:
+        if len(self.run.evidence) < _MAX_EVIDENCE:
+            self.run.evidence.append(line.evidence())
+
+    def new_failure(self, line: Line, kind: FailureKind, text: str, fatal: bool) -> Failure:
+        message = quote(text)
+        failure = Failure(kind, message, self._keys.make(line, message), fatal, line.time, stamp=line.any_stamp)
+        failures = self.run.failures
+        failures.append(failure)
+        if len(failures) > MAX_FAILURES:
+            failures.remove(next(each for each in failures if not each.fatal))
+            self.dropped_failures += 1
+        self.touch()
+        return failure

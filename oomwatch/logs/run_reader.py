@@ -1,0 +1,201 @@
+"""Reads the lines of one run, and says when a line belongs to the next."""
+
+import re
+from enum import Enum, auto
+
+from oomwatch.engine.logs import dump, lifecycle_lines, settings, tracebacks
+from oomwatch.engine.logs.clock import elapsed
+from oomwatch.engine.logs.line import Line
+from oomwatch.engine.logs.startup import could_be_of_start
+from oomwatch.engine.logs.stats import read_preemption, says_prompt_exceeds_pool
+from oomwatch.logs.failures import ONE_FAILURE_SECONDS, FailureWatch
+from oomwatch.logs.keys import FailureKeys
+from oomwatch.logs.logged_errors import Statements
+from oomwatch.logs.pressure import LazyLine, Pressure
+from oomwatch.logs.run_builder import Journal
+from oomwatch.logs.starts import StartWatch
+from oomwatch.logs.traces import OpenTraces
+from oomwatch.records.run import StatsLine
+
+# An hour of one engine's lines.
+KEPT_STATS = 360
+_XID = re.compile(r"NVRM: Xid \([^)]{1,30}\): (\d{1,4})")
+_SLEEP = {"to fall asleep": "Went to sleep", "to wake up": "Woke up"}
+
+
+class Outcome(Enum):
+    ORDINARY = auto()
+    RECOGNISED = auto()
+    NEXT_RUN = auto()
+
+
+class RunReader:
+    def __init__(self, keys: FailureKeys, traces: OpenTraces | None = None) -> None:
+        self.journal, self.traces = Journal(keys), traces or OpenTraces()
+        self.run = self.journal.run
+        self.failures = FailureWatch(self.journal, self.traces)
+        self.starts = StartWatch(self.journal, self.failures)
+        self.pressure = Pressure(self.journal)
+        self._statements = Statements(self.traces)
+        self._row_above = ""
+        self.last_line: Line | None = None
+
+    def read(self, line: Line) -> Outcome:
+        if line.writer.startswith(("EngineCore", "Worker", "VllmWorker ")):
+            self.run.launch.engine = self.run.launch.engine or "V1"
+        elif line.writer == "VllmWorkerProcess":
+            self.run.launch.engine = "V0"
+        outcome = self._read_traceback(line) or self._read_report(line) or self._read_start(line)
+        if outcome is None:
+            outcome = self._read_message(line)
+        elif outcome is Outcome.RECOGNISED and not line.bare:
+            self._statements.interrupt()
+        if outcome is not Outcome.NEXT_RUN:
+            self.last_line = line
+            self.journal.clock = line.clock if line.stamp else self.journal.clock
+        return outcome
+
+    def _read_start(self, line: Line) -> Outcome | None:
+        if not could_be_of_start(line.text):
+            return None
+        if self.starts.begins_another(line):
+            return Outcome.NEXT_RUN
+        if not self.starts.read(line):
+            return None
+        self._statements.interrupt()
+        return Outcome.RECOGNISED
+
+    @property
+    def is_quiet(self) -> bool:
+        """It serves, and stats lines that show no pressure can change nothing."""
+        return bool(self.run.serving) and not self.pressure.active and self.failures.draft is None
+
+    def outlives_failure(self, stats: StatsLine) -> bool:
+        """Work long after a failure: the server recovered, or it is another one."""
+        draft = self.failures.draft
+        working = bool(stats.generated_tokens_per_second or stats.prompt_tokens_per_second)
+        return working and draft is not None and (elapsed(draft.clock, stats.clock) or 0) > ONE_FAILURE_SECONDS / 2
+
+    def on_stats(self, engine: str, stats: StatsLine, line: LazyLine) -> None:
+        if self.failures.draft and self.outlives_failure(stats):
+            self.failures.on_life()
+        self.on_work(line, proves_life=not self.failures.failed)
+        if not self.failures.failed:
+            self.keep_stats([stats])
+            self.pressure.on_stats(engine, stats, line)
+
+    def keep_stats(self, lines: list[StatsLine]) -> None:
+        self.run.stats += lines
+        del self.run.stats[:-KEPT_STATS]
+        self.journal.clock = lines[-1].clock if lines else self.journal.clock
+        self.journal.touch()
+
+    def on_work(self, line: LazyLine | None, proves_life: bool = False) -> None:
+        """A line that only a serving engine prints."""
+        failures = self.failures
+        if failures.failed:
+            failure = failures.draft.failure if failures.draft else None
+            if failure and failure.serving is None:
+                failure.serving, failure.stage = True, None
+                self.journal.touch()
+            return
+        if proves_life and not failures.dead:
+            failures.on_life()
+        if not self.run.serving:
+            if line and self.journal.started:
+                self.journal.event(line(), "Serving")
+            self.run.serving = True
+            self.journal.touch()
+
+    def on_request(self) -> None:
+        self._statements.interrupt()
+        self.on_work(None)
+
+    def finish(self) -> None:
+        self.failures.finish()
+        self.pressure.finish()
+
+    def _read_traceback(self, line: Line) -> Outcome | None:
+        text = line.text
+        frames = tracebacks.frames_in(tracebacks.join_rows(self._row_above, text) or text)
+        self._row_above = "" if frames and frames[-1].function else text
+        header = tracebacks.is_header(text)
+        if header and text.lstrip(" +|╭─-").startswith(("Traceback", "Exception Group")):
+            above = self._statements.above()
+            handled = line.level not in ("ERROR", "CRITICAL") and line.level and lifecycle_lines.says_recovered(above)
+            self.traces.begin(line, bool(handled) or above.startswith("Exception ignored"))
+        elif not frames:
+            return None
+        self._statements.interrupt()
+        if frames:
+            self.traces.extend(line, frames)
+            self.failures.on_frames(line, frames)
+            if rest := tracebacks.after_frames(text):
+                line.text = rest
+                return self._read_message(line)
+        return Outcome.RECOGNISED
+
+    def _read_report(self, line: Line) -> Outcome | None:
+        text = line.text
+        if (so_far := read_preemption(text)) is not None:
+            self.on_work(lambda: line)
+            self.run.launch.engine = "V0"
+            if not self.failures.failed:
+                self.pressure.on_preemption(line, so_far)
+        elif says_prompt_exceeds_pool(text):
+            self.on_work(lambda: line)
+            self.run.launch.engine = "V0"
+            if not self.failures.failed:
+                self.pressure.on_oversized_prompt(line)
+        elif text.startswith("Starting profile run for multi-modal") and "enc_dec" in line.origin:
+            self.journal.profiles_encoder = True
+        elif line.level != "DEBUG" and dump.is_dump(text, line.origin):
+            settings.read_config(text, self.run.launch)
+            self.failures.on_dump(line)
+            self._statements.interrupt()
+        elif xid := _XID.search(text, 0, 400):
+            self.journal.event(line, f"The driver reported Xid {xid[1]}")
+        elif text.startswith("It took ") and (words := next((each for each in _SLEEP if each in text), None)):
+            self.journal.event(line, _SLEEP[words])
+        else:
+            return None
+        return Outcome.RECOGNISED
+
+    def _read_message(self, line: Line) -> Outcome:
+        text = line.text[:2000]
+        if lifecycle_lines.INFERENCE_ANSWERED.search(text):
+            self.on_work(None, proves_life=True)
+            return Outcome.ORDINARY
+        if text.startswith("Added request ") or (
+            self.run.serving is None and lifecycle_lines.PROBE_ANSWERED.search(text)
+        ):
+            self.on_work(None)
+            return Outcome.ORDINARY
+        method = tracebacks.named_method(text)
+        if method:
+            self.traces.extend(line, [method])
+            self.failures.on_frames(line, [method])
+        sign = None if tracebacks.is_source_code(text) else lifecycle_lines.read_sign(text)
+        statement = self._statements.read(line)
+        if statement and self.failures.is_another_failure(statement):
+            self.traces.put_back(line, statement.trace)
+            return Outcome.NEXT_RUN
+        if sign == "ready" and self.failures.failed and self.failures.dead and self.failures.is_late(line):
+            return Outcome.NEXT_RUN
+        if statement:
+            self.failures.on_statement(statement)
+        if sign:
+            self._on_sign(line, sign)
+        return Outcome.RECOGNISED if sign or statement or method else Outcome.ORDINARY
+
+    def _on_sign(self, line: Line, sign: lifecycle_lines.Sign) -> None:
+        failures = self.failures
+        if sign == "ready":
+            if failures.draft and not failures.dead and self.run.serving is False:
+                failures.on_life()
+            self.on_work(lambda: line, proves_life=not self.run.serving)
+        elif sign != "stopping":
+            failures.on_sign(line, sign)
+        elif not failures.failed and not failures.dead:
+            self.run.stopping = True
+            self.journal.event(line, "Asked to stop")

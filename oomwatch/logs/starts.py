@@ -1,0 +1,146 @@
+"""Follows a run's start-up lines, and tells a new start from the repeats of other ranks and files."""
+
+from oomwatch.engine.logs import settings, startup
+from oomwatch.engine.logs.clock import elapsed
+from oomwatch.engine.logs.line import Line
+from oomwatch.engine.logs.startup import MILESTONES, Milestone, Reading
+from oomwatch.logs.failures import FailureWatch
+from oomwatch.logs.run_builder import Journal
+from oomwatch.records.launch import Launch
+from oomwatch.records.units import format_bytes
+from oomwatch.records.vocabulary import STAGES, Stage
+
+_MAX_WRITERS = 1000
+_STAGE_EVENTS: dict[Stage, str] = {
+    "weights": "Loading the weights",
+    "profile": "Profiling memory",
+    "kv_alloc": "Sizing the KV pool",
+    "graph_capture": "Capturing CUDA graphs",
+    "warmup": "Warming up",
+}
+
+
+class StartWatch:
+    def __init__(self, journal: Journal, failures: FailureWatch) -> None:
+        self._journal, self._run, self._failures = journal, journal.run, failures
+        self._furthest = -1
+        # Who printed which milestone in the file being read.
+        self._printed: set[tuple[Milestone, str]] = set()
+        # Where the clock stood when the file before ended. Lines up to then are other ranks' or nodes' accounts.
+        self._read_until: float | None = None
+        self._saw_stage_first = False
+        self.is_server = False
+
+    def begin_file(self) -> None:
+        self._printed.clear()
+        self._read_until = self._journal.clock
+
+    def begins_another(self, line: Line) -> bool:
+        milestone = startup.read_milestone(line.text)
+        if milestone is None:
+            return False
+        run, failures = self._run, self._failures
+        ended = failures.failed or run.stopping
+        if (milestone, line.writer) in self._printed:
+            # A draft model is loaded by the process that loaded the first, and Ray's actors share a name.
+            if milestone == "load":
+                return ended and (failures.dead or failures.is_late(line))
+            return ended or bool(run.serving or failures.suspect) or run.stage not in (None, "init")
+        if milestone in ("arguments", "engine") and self._names_another_model(line):
+            return True
+        if self._was_printed_earlier(line):
+            return False
+        if milestone == "load":
+            return ended and self._furthest < 0 and failures.is_late(line)
+        goes_back = self._furthest < 0 or MILESTONES.index(milestone) < self._furthest or not self._printed
+        return bool(run.serving) or (ended and goes_back) or (not self._printed and self._furthest >= 0)
+
+    def read(self, line: Line) -> bool:
+        text, launch = line.text, self._run.launch
+        milestone = startup.read_milestone(text)
+        if milestone == "arguments" and not settings.read_arguments(text, launch):
+            milestone = None
+        if milestone == "engine":
+            settings.read_config(text, launch)
+        identity = startup.read_identity(text, launch)
+        reading = None if milestone in ("arguments", "engine") else startup.read_startup(text)
+        if milestone:
+            self._on_milestone(line, milestone)
+        if reading:
+            self._on_reading(line, reading)
+        if milestone or identity or reading:
+            self._journal.touch()
+        return bool(milestone or identity or reading)
+
+    def _names_another_model(self, line: Line) -> bool:
+        if self._read_until is None or not self._journal.started:
+            return False
+        other = Launch()
+        settings.read_arguments(line.text, other)
+        settings.read_config(line.text, other)
+        return other.model not in (None, self._run.launch.model) and self._run.launch.model is not None
+
+    def _was_printed_earlier(self, line: Line) -> bool:
+        """A paste may show the error first, and another file may tell the same start."""
+        draft = self._failures.draft
+        until = draft.clock if draft and not self._journal.started else self._read_until
+        before = elapsed(line.clock, until)
+        return before is not None and before >= 0
+
+    def _on_milestone(self, line: Line, milestone: Milestone) -> None:
+        if len(self._printed) < _MAX_WRITERS:
+            self._printed.add((milestone, line.writer))
+        self._furthest = max(self._furthest, MILESTONES.index(milestone))
+        self.is_server |= milestone == "banner"
+        if not self._journal.started and milestone != "load":
+            self._journal.started = True
+            self._journal.event(line, "Started")
+        self._enter(line, "init")
+
+    def _on_reading(self, line: Line, reading: Reading) -> None:
+        run, journal, figures = self._run, self._journal, reading.figures
+        run.launch.resolved.update(reading.settings)
+        if startup.apply_figures(figures, run.memory):
+            journal.quote_figures(line)
+        if "multimodal_tokens" in figures:
+            journal.multimodal_tokens = int(figures["multimodal_tokens"])
+        if "CPU KV cache size" in line.text or "for KV cache on node" in line.text:
+            run.launch.platform = "cpu"
+        run.launch.engine = run.launch.engine or startup.engine_of(line.text)
+        # V0 has nothing left to do once its graphs are captured.
+        journal.engine_ready |= "init engine (" in line.text or (reading.stage, run.launch.engine) == ("warmup", "V0")
+        if reading.stage:
+            # Some releases capture graphs once within the profile, before they size the pool.
+            self._enter(line, reading.stage, back="Available KV" in line.text and not line.writer.startswith("Ray"))
+        if "weights_bytes" in figures:
+            journal.event(line, f"Weights loaded: {format_bytes(run.memory.weights_bytes or 0)}", once=True)
+        if not run.serving and not self._failures.draft:
+            self._imply_refusal(line, figures)
+
+    def _imply_refusal(self, line: Line, figures: dict[str, float]) -> None:
+        # A model without attention has no blocks of either kind.
+        if "--num-gpu-blocks-override" in self._run.launch.flags or "blocks: 0, # CPU blocks: 0" in line.text:
+            return
+        if figures.get("kv_pool_bytes", 0) < 0 or figures.get("kv_blocks") == 0:
+            self._failures.imply(line, "no_kv_blocks")
+        elif 0 < figures.get("max_concurrency", 1) < 1 and self._run.launch.engine == "V0":
+            self._failures.imply(line, "context_too_long")
+
+    def _enter(self, line: Line, stage: Stage, back: bool = False) -> None:
+        run, failures = self._run, self._failures
+        if run.serving or (run.stage and STAGES.index(stage) <= STAGES.index(run.stage) and not back):
+            return
+        if failures.draft:
+            # Other ranks go on for a moment. But where the paste put the error first, these lines came before it.
+            failure = failures.draft.failure
+            quoted_first = failures.draft.clock is None and not self._saw_stage_first
+            if not failure.serving and (quoted_first or (elapsed(line.clock, failures.draft.clock) or 0) > 0):
+                failure.stage = run.stage = stage
+            return
+        implied = failures.suspect and failures.suspect.of_memory and stage == "kv_alloc"
+        if not failures.dead and not implied and not failures.announced:
+            failures.on_life()
+        run.stage, run.serving, self._saw_stage_first = stage, False, True
+        self._journal.stage_clock = line.clock
+        if stage in _STAGE_EVENTS:
+            self._journal.event(line, _STAGE_EVENTS[stage], once=True)

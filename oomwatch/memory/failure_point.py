@@ -1,0 +1,129 @@
+"""Where in a server's life a failure happened, from the frames, the scheduler dump, the log and the timeline."""
+
+from dataclasses import dataclass, replace
+
+from oomwatch.engine.frames import Site, Work
+from oomwatch.engine.version import engine_of
+from oomwatch.records.case import Case
+from oomwatch.records.failure import Allocation, FailureKind
+from oomwatch.records.units import GIB
+from oomwatch.records.vocabulary import Confidence, Phase, Stage
+
+_REFUSALS: dict[FailureKind, Stage] = {
+    "free_memory_check": "init",
+    "swap_space_too_large": "init",
+    "profiling_disturbed": "profile",
+    "no_kv_blocks": "kv_alloc",
+    "context_too_long": "kv_alloc",
+    "state_cache": "kv_alloc",
+}
+# The last two end the name of a checkpoint that couldn't be mapped.
+_LOADING_ERRORS = ("Failed to load model - not enough", "Failed to create unquantized", ".safetensors>:", ".bin>:")
+_MODEL_WORK = ("forward", "prefill", "decode")
+_SERVING_PHASES = ("prefill", "decode", "kv_growth", "idle")
+
+
+@dataclass(frozen=True, slots=True)
+class Place:
+    phase: Phase
+    serving: bool | None
+    stage: Stage | None = None
+    work: Work | None = None
+    # Whether the frames or the error itself gave the stage. A log's last line is weaker: pastes skip lines.
+    certain: bool = False
+
+    @property
+    def confidence(self) -> Confidence:
+        return "high" if self.certain else "medium" if self.stage else "low"
+
+
+def place_of(case: Case, site: Site) -> Place:
+    failure = case.failure
+    if failure.kind == "context_too_long" and failure.serving and not failure.fatal:
+        return Place("prefill", True, certain=True)
+    if failure.kind in _REFUSALS:
+        return Place("load", False, _REFUSALS[failure.kind], certain=True)
+    if is_cpu_refusal(case):
+        return Place("load", False, "init" if says(case, "on startup") else "kv_alloc", certain=True)
+    if failure.kind == "kv_pressure":
+        return Place("kv_growth", True, certain=True)
+    if says(case, "warming up sampler", "warming up pooler"):
+        return Place("load", False, "profile" if site.stage == "profile" else "warmup", "sampler", certain=True)
+    if site.stage == "weights" and has_graphs(failure.allocation):
+        site = replace(site, serving=None, stage=None)  # a trainer is updating the weights of a running engine
+    serving = _serving(case, site)
+    if serving is False:
+        if site.stage is None and says(case, *_LOADING_ERRORS):
+            return Place("load", False, "weights", certain=True)
+        return Place("load", False, _stage(case, site), site.work, certain=site.stage is not None)
+    return Place(_serving_phase(case, site), serving, work=site.work)
+
+
+def says(case: Case, *phrases: str) -> bool:
+    """Whether the error, or one that wraps it, has one of these phrases."""
+    return any(phrase in text for text in (case.failure.message, *case.failure.related) for phrase in phrases)
+
+
+def is_cpu_refusal(case: Case) -> bool:
+    """The CPU backend's own checks of free host RAM."""
+    return says(case, "CPU memory utilization", "Available memory on node")
+
+
+def has_graphs(allocation: Allocation | None) -> bool:
+    """Captured graphs live in private pools. So does everything under sleep mode, hence the upper limit."""
+    if allocation is None or not allocation.private_pool_bytes:
+        return False
+    return allocation.private_pool_bytes < (allocation.torch_allocated_bytes or 0) / 4
+
+
+def _serving(case: Case, site: Site) -> bool | None:
+    if case.failure.step is not None or (case.failure.serving and case.phase in _SERVING_PHASES):
+        return True
+    if site.stage is not None or site.serving:
+        return site.serving
+    if says(case, *_LOADING_ERRORS):
+        return False
+    if site.serving is None and case.failure.stage == "warmup" and engine_of(case.launch) == "V0":
+        return True  # capturing graphs is the last thing that V0 does
+    if case.failure.serving is not None and (site.serving is None or case.live):
+        return case.failure.serving
+    if site.serving is not None:
+        return site.serving
+    if case.failure.stage == "weights" and site.work is None and not has_graphs(case.failure.allocation):
+        return False  # standard error overtook the loader's progress bar
+    return True if case.phase in _SERVING_PHASES else False if case.phase == "load" else None
+
+
+def _stage(case: Case, site: Site) -> Stage | None:
+    logged, allocation = case.failure.stage, case.failure.allocation
+    if site.work in _MODEL_WORK and (site.stage == "kv_alloc" or (site.stage, logged) == ("warmup", "graph_capture")):
+        return "graph_capture"
+    if site.stage is not None:
+        return site.stage
+    if logged in ("graph_capture", "warmup"):
+        return logged
+    if has_graphs(allocation):
+        return "warmup" if site.work == "sampler" else "graph_capture"
+    if logged == "kv_alloc":
+        return logged if site.work is None else "warmup" if site.work == "sampler" else "graph_capture"
+    if logged == "weights" and (site.work is not None or case.memory.weights_bytes is not None):
+        return "profile" if site.work is not None else logged
+    if logged == "init" and allocation and (allocation.torch_allocated_bytes or 0) > GIB:
+        return None  # lines are missing
+    return logged
+
+
+def _serving_phase(case: Case, site: Site) -> Phase:
+    step = case.failure.step
+    if case.phase == "kv_growth" and case.failure.kind not in ("gpu_allocation", "host_allocation"):
+        return "kv_growth"
+    if step and step.prefill_tokens:
+        return "prefill"
+    if step and step.decode_tokens:
+        return "decode"
+    if site.work in ("prefill", "encoder"):
+        return "prefill"
+    if site.work == "decode":
+        return "decode"
+    # A failed allocation is never the pool's doing.
+    return case.phase if case.phase in ("prefill", "decode", "idle") else "unknown"

@@ -1,0 +1,60 @@
+"""How much of a GPU other processes held, from the figures in PyTorch's out-of-memory message."""
+
+from oomwatch.records.failure import Allocation
+from oomwatch.records.units import GIB
+from oomwatch.records.vocabulary import Basis
+
+# A CUDA and NCCL context, or a desktop, holds up to about this much. More is a neighbour.
+CONTEXT_OR_DESKTOP_BYTES = 3 * GIB
+# Beyond that, NCCL buffers and CUDA graphs have been seen to take up to this share of a GPU outside PyTorch.
+_NON_TORCH_SHARE = 0.06
+
+
+def used_bytes(allocation: Allocation) -> int | None:
+    if not allocation.total_bytes or allocation.free_bytes is None:
+        return None
+    return max(0, allocation.total_bytes - allocation.free_bytes)
+
+
+def torch_bytes(allocation: Allocation) -> int | None:
+    if allocation.torch_allocated_bytes is None:
+        return None
+    return allocation.torch_allocated_bytes + (allocation.torch_unallocated_bytes or 0)
+
+
+def beyond_own_overhead(non_torch_bytes: int, total_bytes: int) -> bool:
+    return non_torch_bytes > CONTEXT_OR_DESKTOP_BYTES + _NON_TORCH_SHARE * total_bytes
+
+
+def others_in(allocation: Allocation, context_bytes: int) -> tuple[int, Basis] | None:
+    """What wasn't the failing process's. None where its own memory outside PyTorch could explain the rest."""
+    used, in_torch, own = used_bytes(allocation), torch_bytes(allocation), _own_bytes(allocation)
+    if used is None:
+        return None
+    if own is not None:
+        return max(0, used - own), "measured"
+    if in_torch is None:
+        # The message is cut short. Whichever listed process is vLLM, the others hold at least this.
+        sizes = sorted(size for _, size in allocation.listed_processes if size <= used)
+        return (sum(sizes[:-1]), "estimated") if len(sizes) > 1 else None
+    listed = sum(size for _, size in allocation.listed_processes if size <= used)
+    if 0 < listed <= used - in_torch:
+        return listed, "measured"
+    if beyond_own_overhead(used - in_torch, allocation.total_bytes or 0):
+        return used - in_torch - context_bytes, "estimated"
+    return None
+
+
+def _own_bytes(allocation: Allocation) -> int | None:
+    """In a container the failing process lists itself under a host PID: it is the closest to what PyTorch holds."""
+    total, in_torch = allocation.total_bytes or 0, torch_bytes(allocation)
+    if allocation.process_bytes is not None and 0 < allocation.process_bytes <= total:  # WSL prints 2^64
+        return allocation.process_bytes
+    if in_torch is None:
+        return None
+    sizes = [size for _, size in allocation.listed_processes if size <= total]
+    plausible_excess = CONTEXT_OR_DESKTOP_BYTES + 2 * _NON_TORCH_SHARE * total
+    own = min((size for size in sizes if size >= 0.99 * in_torch), default=None)
+    if own is None and sizes and in_torch + sum(sizes) > total:
+        return max(sizes)  # memory released by sleep mode still counts as allocated by PyTorch
+    return own if own is not None and own - in_torch <= plausible_excess else None

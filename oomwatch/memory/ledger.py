@@ -1,0 +1,203 @@
+"""One GPU's ledger, from what vLLM printed and what the GPU showed."""
+
+from oomwatch.engine.budget import budget_rules, inside_bytes
+from oomwatch.engine.flags import effective_float, effective_int
+from oomwatch.memory.holders import CONTEXT_OR_DESKTOP_BYTES, others_in, used_bytes
+from oomwatch.memory.overheads import context_size
+from oomwatch.memory.setup import Setup
+from oomwatch.records.failure import Allocation
+from oomwatch.records.launch import Launch, StartupMemory
+from oomwatch.records.ledger import LEDGER_PARTS, Ledger
+from oomwatch.records.machine import GpuState
+from oomwatch.records.shape import ModelShape
+from oomwatch.records.units import GIB, MIB
+from oomwatch.records.vocabulary import STAGES, Basis, Stage
+
+_WHY_UNKNOWN = {
+    "total_bytes": "neither the log nor NVML gave the GPU's size; nvidia-smi's output beside a log would",
+    "weights_bytes": "the log's line on loading the model wasn't seen",
+    "kv_pool_bytes": "the log's line on the KV cache's memory wasn't seen",
+    "cuda_graph_bytes": "the log's line on graph capture wasn't seen",
+    "context_bytes": "the free memory at start-up wasn't seen; some versions log it only at DEBUG level",
+    "non_torch_bytes": "the memory profile wasn't seen; some versions log it only at DEBUG level",
+    "activation_bytes": "the memory profile wasn't seen; some versions log it only at DEBUG level",
+    "other_processes_bytes": "the GPU's process list wasn't seen",
+    "unattributed_bytes": "the GPU's use wasn't measured",
+    "headroom_bytes": "the GPU's size or use wasn't seen",
+    "kv_tokens": "neither the log nor the metrics gave the pool's size in tokens",
+}
+_GPU_ONLY = ("total_bytes", "cuda_graph_bytes", "context_bytes", "other_processes_bytes", "headroom_bytes")
+# Where the parts exceed the measured use, those least sure to be resident give way first.
+_GIVING_WAY = (
+    "activation_bytes",
+    "cuda_graph_bytes",
+    "non_torch_bytes",
+    "kv_pool_bytes",
+    "context_bytes",
+    "weights_bytes",
+    "other_processes_bytes",
+)
+# Logs round each figure to 0.01 GiB.
+_ROUNDING_BYTES = GIB // 50
+# The driver's own use lies between PyTorch's figures too, and no CUDA context is this small.
+_NO_PROCESS_BYTES = 64 * MIB
+_KNOWN_FROM: dict[str, Stage] = {
+    "weights_bytes": "weights",
+    "non_torch_bytes": "profile",
+    "activation_bytes": "profile",
+    "kv_pool_bytes": "kv_alloc",
+    "kv_tokens": "kv_alloc",
+    "cuda_graph_bytes": "graph_capture",
+}
+# Of a model, the context depends only on whether it has experts.
+_ANY_DENSE_MODEL = ModelShape(1, 1, 1, 1, 1, 1, 1)
+
+
+def build_ledger(
+    launch: Launch,
+    memory: StartupMemory,
+    gpu: GpuState | None = None,
+    peak_used_bytes: int | None = None,
+    allocation: Allocation | None = None,
+) -> Ledger:
+    """The known parts add up to the total, where that is known, and none is negative."""
+    ledger = Ledger()
+    if launch.platform == "cpu" and not (gpu and gpu.vllm_bytes):
+        _add_logged(ledger, launch, memory)
+        _add_pinned_pool(ledger, launch, None)
+        return _with_reasons(ledger, dict.fromkeys(_GPU_ONLY, "vLLM runs on the CPU"))
+
+    allocation = allocation or Allocation()
+    indexes = (gpu.gpu if gpu else None, allocation.gpu, memory.gpu)
+    ledger.gpu, ledger.uuid = next((index for index in indexes if index is not None), None), gpu.uuid if gpu else None
+    totals = (allocation.total_bytes, gpu.total_bytes if gpu else None, memory.total_bytes)
+    total = next((size for size in totals if size and size > 0), None)
+    _put(ledger, "total_bytes", total)
+    reasons = {}
+    if total and (memory.weights_bytes or 0) + (memory.kv_pool_bytes or 0) > total and not allocation.total_bytes:
+        reasons = dict.fromkeys(_GIVING_WAY[:-1], "the log's figures exceed this GPU, so they describe another")
+        memory = StartupMemory(kv_tokens=memory.kv_tokens)
+    _add_logged(ledger, launch, memory)
+    if total is None:
+        _add_pinned_pool(ledger, launch, None)
+        return _with_reasons(ledger, reasons)
+
+    used = _worst_use(ledger, gpu, peak_used_bytes, allocation)
+    _add_pinned_pool(ledger, launch, total if used is None else used)
+    _add_budget_remainder(ledger, launch, memory, total)
+    _add_context_and_others(ledger, launch, memory, gpu, allocation)
+    if used is not None:
+        _balance(ledger, min(used, total), "unattributed_bytes")
+        _put(ledger, "headroom_bytes", total - min(used, total))
+    else:
+        # Until the pool is sized, what is left is no headroom yet.
+        _balance(ledger, total, "unattributed_bytes" if ledger.kv_pool_bytes is None else "headroom_bytes")
+    return _with_reasons(ledger, reasons)
+
+
+def explain_unreached(ledger: Ledger, failed_in: Stage) -> None:
+    """Of a start that failed, the later figures aren't missing from the log: they never existed."""
+    for part, stage in _KNOWN_FROM.items():
+        if part in ledger.unknown and STAGES.index(stage) > STAGES.index(failed_in):
+            ledger.unknown[part] = "vLLM failed before it got that far"
+
+
+def typical_context_bytes(launch: Launch, total_bytes: int | None) -> int:
+    return context_size(Setup(launch, _ANY_DENSE_MODEL, GpuState(0, total_bytes=total_bytes))).size
+
+
+def _put(ledger: Ledger, part: str, size: int | None, basis: Basis = "measured") -> None:
+    if size is not None:
+        setattr(ledger, part, max(0, size))
+        ledger.basis[part] = basis
+
+
+def _add_logged(ledger: Ledger, launch: Launch, memory: StartupMemory) -> None:
+    for part in ("weights_bytes", "kv_pool_bytes", "non_torch_bytes", "activation_bytes", "kv_tokens"):
+        _put(ledger, part, getattr(memory, part))
+    _put(ledger, "cuda_graph_bytes", memory.cuda_graph_estimate_bytes, "estimated")
+    _put(ledger, "cuda_graph_bytes", memory.cuda_graph_bytes)
+    if memory.kv_tokens is None and memory.kv_blocks is not None:
+        block_size = effective_int(launch, "--block-size")
+        _put(ledger, "kv_tokens", memory.kv_blocks * (block_size or 16), "measured" if block_size else "estimated")
+
+
+def _add_pinned_pool(ledger: Ledger, launch: Launch, at_most: int | None) -> None:
+    pinned = effective_int(launch, "--kv-cache-memory-bytes")
+    if ledger.kv_pool_bytes is None and pinned and (at_most is None or pinned <= at_most):
+        _put(ledger, "kv_pool_bytes", pinned, "estimated")
+
+
+def _worst_use(ledger: Ledger, gpu: GpuState | None, peak: int | None, allocation: Allocation) -> int | None:
+    at_failure = used_bytes(allocation)
+    if at_failure is not None:
+        return max(at_failure, peak or 0)
+    readings = [size for size in (peak, gpu.used_bytes if gpu else None) if size is not None]
+    resident = (ledger.weights_bytes or 0) + (ledger.kv_pool_bytes or 0)
+    # A smaller reading was taken before the pool existed, or while vLLM slept.
+    return max(readings) if readings and max(readings) >= max(0, resident - _ROUNDING_BYTES) else None
+
+
+def _add_budget_remainder(ledger: Ledger, launch: Launch, memory: StartupMemory, total: int) -> None:
+    """Without the profile's line, the peak is what the budget didn't give to the weights or the pool."""
+    rules, utilization = budget_rules(launch), effective_float(launch, "--gpu-memory-utilization")
+    if ledger.activation_bytes is not None or rules.pinned or rules.extensible or not utilization:
+        return
+    if memory.weights_bytes is None or memory.kv_pool_bytes is None:
+        return
+    remainder = round(total * utilization) - inside_bytes(rules, ledger) - memory.kv_pool_bytes
+    if remainder > 0:
+        _put(ledger, "activation_bytes", remainder, "estimated")
+        if ledger.non_torch_bytes is None:
+            ledger.unknown["non_torch_bytes"] = "counted in the activations: the memory profile's line wasn't seen"
+
+
+def _add_context_and_others(
+    ledger: Ledger, launch: Launch, memory: StartupMemory, gpu: GpuState | None, allocation: Allocation
+) -> None:
+    typical, total = typical_context_bytes(launch, ledger.total_bytes), ledger.total_bytes or 0
+    others = others_in(allocation, typical)
+    if others and others[0] < _NO_PROCESS_BYTES:
+        others = 0, "estimated"
+    if gpu and gpu.other_bytes is not None and (others is None or others[1] == "estimated"):
+        others = gpu.other_bytes, "measured"
+    if others:
+        _put(ledger, "other_processes_bytes", *others)
+
+    if memory.free_at_start_bytes is not None:
+        held = max(0, (memory.total_bytes or total) - memory.free_at_start_bytes)
+        if held <= CONTEXT_OR_DESKTOP_BYTES and (others is None or others[0] <= _ROUNDING_BYTES):
+            _put(ledger, "context_bytes", held)
+        else:
+            # The neighbours may have come or gone since the start.
+            own = held - others[0] if others else typical
+            _put(
+                ledger, "context_bytes", own if 0 < own <= CONTEXT_OR_DESKTOP_BYTES else min(held, typical), "estimated"
+            )
+            if others is None:
+                _put(ledger, "other_processes_bytes", held - typical, "estimated")
+    elif budget_rules(launch).context_inside:
+        ledger.unknown["context_bytes"] = "this version counts it as non-torch memory"
+    elif ledger.weights_bytes is not None:
+        _put(ledger, "context_bytes", typical, "estimated")
+
+
+def _balance(ledger: Ledger, target: int, rest: str) -> None:
+    """Make the parts add up to `target`, with `rest` taking what they don't explain."""
+    excess = sum(getattr(ledger, part) or 0 for part in _GIVING_WAY) - target
+    for part in sorted(_GIVING_WAY, key=lambda part: ledger.basis.get(part) == "measured"):
+        cut = min(max(0, excess), getattr(ledger, part) or 0)
+        if cut:
+            _put(
+                ledger, part, getattr(ledger, part) - cut, ledger.basis[part] if cut <= _ROUNDING_BYTES else "estimated"
+            )
+            excess -= cut
+    _put(ledger, rest, -excess, "estimated")
+
+
+def _with_reasons(ledger: Ledger, reasons: dict[str, str]) -> Ledger:
+    reasons = _WHY_UNKNOWN | ledger.unknown | reasons
+    ledger.unknown = {
+        name: reasons[name] for name in ("total_bytes", *LEDGER_PARTS, "kv_tokens") if getattr(ledger, name) is None
+    }
+    return ledger

@@ -1,0 +1,147 @@
+"""Sends each incident to the report files, to the daemon's output and to the webhook."""
+
+import copy
+import os
+import threading
+import time
+from collections.abc import Iterable
+from functools import partial
+from pathlib import Path
+from typing import TextIO
+
+from oomwatch.notify.background_queue import MAX_JOBS, Outlet, same_file, write_whole
+from oomwatch.notify.webhook import Webhook
+from oomwatch.records.incident import Incident
+from oomwatch.records.json_stream import chunks
+from oomwatch.records.postmortem import PostMortem
+from oomwatch.report.links import report_url
+from oomwatch.report.record import incident_line
+from oomwatch.report.render import render_report
+from oomwatch.report.safe import printable
+from oomwatch.report.terminal import brief
+from oomwatch.store.folder import report_file, write_report_file
+from oomwatch.store.store import Store
+
+FILE_FORMATS = {"html": "html", "markdown": "md", "json": "json"}
+FILE_RETRY_SECONDS = 5.0
+# Behind this many, a waiting report lets go of its timeline and reads it from the store when its turn comes.
+TIMELINES_WAITING = 2
+
+
+class Notifier:
+    """Each destination has its own queue, so one that blocks or fails delays no other."""
+
+    def __init__(
+        self,
+        data_dir: Path,
+        store: Store,
+        *,
+        public_url: str | None = None,
+        webhook_url: str | None = None,
+        webhook_format: str = "json",
+        out: TextIO | None,
+        err: TextIO,
+    ) -> None:
+        self._data_dir, self._store, self._public_url = Path(data_dir), store, public_url
+        self._out, self._err = out, err
+        self._summaries = Outlet("summaries", on_error=lambda error: None)
+        self._files = Outlet("report-files", self._note_fault)
+        # On one terminal or pipe, a summary must not land in the middle of a long line.
+        self._lines = self._summaries if out and same_file(out, err) else Outlet("incident-lines", self._note_fault)
+        self._verdicts: dict[str, tuple[str, str]] = {}
+        self._unwritten: dict[str, None] = {}
+        self._retry: threading.Timer | None = None
+        self._webhook = Webhook(webhook_url, webhook_format, public_url, store, self.note) if webhook_url else None
+        store.on_news = self.note
+        store.tell_trouble()
+        # The last daemon may have been killed between storing an incident and writing its files.
+        for newest in store.incidents(1):
+            if not os.path.exists(report_file(self._data_dir, newest.id, "json")):
+                self._files.put(newest.id, partial(self._write_files, PostMortem(newest)))
+
+    def publish(self, report: PostMortem, first: bool) -> None:
+        """Never blocks. A later revision is announced again only if it changes the verdict."""
+        incident = copy.deepcopy(report.incident)
+        verdict = (incident.cause, incident.phase)
+        revised = not first and self._verdicts.get(incident.id, verdict) != verdict
+        self._verdicts[incident.id] = verdict
+        if len(self._verdicts) > MAX_JOBS:
+            del self._verdicts[next(iter(self._verdicts))]
+        if first or revised:
+            self._summaries.put(("summary", incident.id), partial(self._write_summary, incident, revised))
+        for outlet, write in ((self._lines, self._write_line), (self._files, self._write_files)):
+            timeline = report.timeline if outlet.backlog < TIMELINES_WAITING else None
+            outlet.put(incident.id, partial(write, PostMortem(incident, timeline)))
+        if self._webhook:
+            self._webhook.add(incident, first, revised)
+
+    def note(self, text: str) -> None:
+        """One line on standard error, without waiting for it."""
+        self._summaries.put(("note", text), partial(write_whole, self._err, f"oomwatch: {printable(text)}\n"))
+
+    def close(self, timeout: float = 5.0) -> None:
+        """Finish what can be finished in time. Undelivered webhooks are left in the store for the next start."""
+        deadline = time.monotonic() + timeout
+        if retry := self._retry:
+            retry.cancel()
+            self._files.put(None, self._write_unwritten)
+        for outlet in (self._files, self._lines):
+            outlet.flush(deadline - time.monotonic())
+        if self._webhook:
+            self._webhook.close(deadline - time.monotonic())
+        self._summaries.flush(deadline - time.monotonic())
+        if retry := self._retry:
+            retry.cancel()
+
+    def _write_summary(self, incident: Incident, revised: bool) -> None:
+        place = report_file(self._data_dir, incident.id, "html")
+        link = report_url(self._public_url, incident.id) if self._public_url else str(place)
+        heading = f"oomwatch: incident {printable(incident.id)}{', revised' if revised else ''}"
+        write_whole(self._err, f"\n{heading}\n{brief(incident).rstrip()}\n\nReport: {printable(link)}\n")
+
+    def _write_line(self, report: PostMortem) -> None:
+        if self._out:
+            write_whole(self._out, incident_line(self._with_timeline(report)) + "\n")
+
+    def _write_files(self, report: PostMortem) -> None:
+        id_, report = report.incident.id, self._with_timeline(report)
+        try:
+            for format_, extension in FILE_FORMATS.items():
+                write_report_file(self._data_dir, id_, extension, _file_content(report, format_))
+        except OSError as error:
+            self._try_files_later(id_, error)
+        else:
+            self._unwritten.pop(id_, None)
+        self._store.trim_report_files()
+
+    def _try_files_later(self, id_: str, error: OSError) -> None:
+        if not self._unwritten:
+            self.note(f"cannot write report files in {self._data_dir}: {error.strerror}; will keep trying")
+        self._unwritten[id_] = None
+        if len(self._unwritten) > MAX_JOBS:
+            del self._unwritten[next(iter(self._unwritten))]
+        if self._retry is None:
+            self._retry = threading.Timer(FILE_RETRY_SECONDS, self._files.put, (None, self._write_unwritten))
+            self._retry.daemon = True
+            self._retry.start()
+
+    def _write_unwritten(self) -> None:
+        self._retry = None
+        for id_ in list(self._unwritten):
+            if report := self._store.report(id_):
+                self._write_files(report)
+            else:
+                del self._unwritten[id_]
+            if self._retry:
+                return
+
+    def _with_timeline(self, report: PostMortem) -> PostMortem:
+        stored = None if report.timeline else self._store.report(report.incident.id)
+        return PostMortem(report.incident, stored.timeline) if stored else report
+
+    def _note_fault(self, error: Exception) -> None:
+        self.note(f"a report could not be rendered ({error!r}); the incident is in the store")
+
+
+def _file_content(report: PostMortem, format_: str) -> Iterable[bytes]:
+    return chunks(report) if format_ == "json" else [render_report(report, format_).encode(errors="replace")]

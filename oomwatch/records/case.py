@@ -1,0 +1,41 @@
+"""Everything that the rules may know about one failure, live or from a log."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from oomwatch.records.failure import Evidence, Failure
+from oomwatch.records.launch import Launch, StartupMemory
+from oomwatch.records.machine import GpuState, HostState
+from oomwatch.records.shape import ModelShape
+from oomwatch.records.vocabulary import Phase
+
+
+@dataclass(frozen=True, slots=True)
+class Trend:
+    """Use that has kept rising under steady work. A staircase that levelled off is no trend."""
+
+    what: Literal["gpu", "host", "neighbour"]
+    bytes_per_second: float
+    over_seconds: float
+    gpu: int | None = None
+    seconds_to_limit: float | None = None
+
+
+@dataclass(slots=True)
+class Case:
+    failure: Failure
+    launch: Launch = field(default_factory=Launch)
+    memory: StartupMemory = field(default_factory=StartupMemory)
+    memory_evidence: list[Evidence] = field(default_factory=list)
+    shape: ModelShape | None = None
+    # vLLM's GPUs just before the failure, tightest first. From a pasted `nvidia-smi`, their moment is unknown.
+    gpus: list[GpuState] = field(default_factory=list)
+    host: HostState | None = None
+    # Whether a daemon saw it happen. The fields below are filled only then.
+    live: bool = False
+    # The timeline's phase just before. It trails the work, so the log's account of the fatal step wins.
+    phase: Phase | None = None
+    # The greatest use of `gpus[0]` in this run.
+    peak_used_bytes: int | None = None
+    trends: list[Trend] = field(default_factory=list)
+    log_followed: bool = True

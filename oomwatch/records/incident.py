@@ -1,0 +1,119 @@
+"""A verdict, with its evidence and advice."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from oomwatch.records.failure import Evidence
+from oomwatch.records.launch import Launch
+from oomwatch.records.ledger import Ledger
+from oomwatch.records.machine import GpuState, HostState
+from oomwatch.records.vocabulary import Cause, Confidence, Phase, Provenance, Stage, WarningKind
+
+Value = str | int | float | bool | None
+
+
+@dataclass(frozen=True, slots=True)
+class Change:
+    # "--a-flag", "env:NAME" or "action:free_gpu".
+    name: str
+    from_: Value = None
+    # None for an action, and where only the direction is known.
+    to: Value = None
+    direction: Literal["up", "down", "set", "unset"] | None = None
+
+
+@dataclass(slots=True)
+class Fix:
+    # To be made together.
+    changes: list[Change]
+    why: str
+    cost: str
+    # The corrected command line, quoted for a POSIX shell.
+    command: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Avoid:
+    """A tempting change that would do nothing, or harm, here."""
+
+    change: str
+    why: str
+
+
+@dataclass(frozen=True, slots=True)
+class Gap:
+    """Something that wasn't observed, and how to get it next time."""
+
+    what: str
+    remedy: str
+
+
+@dataclass(frozen=True, slots=True)
+class Event:
+    text: str
+    time: float | None = None
+    # The log's clock as printed, and the line.
+    stamp: str | None = None
+    line: int | None = None
+
+
+@dataclass(slots=True)
+class Impact:
+    running: int | None = None
+    waiting: int | None = None
+    preemptions: int | None = None
+    # Until it served again; None while it hasn't.
+    down_seconds: float | None = None
+
+
+@dataclass(slots=True)
+class Repeat:
+    # Incidents with this fingerprint so far, this one included.
+    count: int = 1
+    first_time: float | None = None
+    # Since the last start that reached serving.
+    changed_flags: list[Change] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class Incident:
+    id: str
+    cause: Cause
+    phase: Phase
+    confidence: Confidence
+    # One line: "Out of GPU memory during load (sampler warm-up), GPUs 0 and 1".
+    title: str
+    # A few sentences with the arithmetic.
+    summary: str
+    fatal: bool = True
+    stage: Stage | None = None
+    time: float | None = None
+    # Equal to `time` for a failure; None while an episode lasts.
+    end: float | None = None
+    stamp: str | None = None
+    # Equal across repeats of one failure.
+    fingerprint: str = ""
+    evidence: list[Evidence] = field(default_factory=list)
+    ledger: Ledger = field(default_factory=Ledger)
+    # Best first.
+    fixes: list[Fix] = field(default_factory=list)
+    avoid: list[Avoid] = field(default_factory=list)
+    not_observed: list[Gap] = field(default_factory=list)
+    impact: Impact = field(default_factory=Impact)
+    events: list[Event] = field(default_factory=list)
+    repeat: Repeat = field(default_factory=Repeat)
+    launch: Launch = field(default_factory=Launch)
+    gpus: list[GpuState] = field(default_factory=list)
+    host: HostState | None = None
+    provenance: Provenance = "real"
+
+
+@dataclass(frozen=True, slots=True)
+class Forecast:
+    """A warning of a failure that hasn't happened yet."""
+
+    kind: WarningKind
+    summary: str
+    advice: str
+    gpu: int | None = None
+    seconds_to_limit: float | None = None

@@ -1,0 +1,51 @@
+"""One life of a server, as its log tells it."""
+
+from dataclasses import dataclass, field
+
+from oomwatch.records.failure import Evidence, Failure
+from oomwatch.records.incident import Event
+from oomwatch.records.launch import Launch, StartupMemory
+from oomwatch.records.machine import GpuState, HostState, Workload
+from oomwatch.records.vocabulary import Stage
+
+
+@dataclass(frozen=True, slots=True)
+class StatsLine:
+    """One of vLLM's periodic throughput lines."""
+
+    # Seconds on the log's own clock: good for differences only.
+    clock: float | None
+    prompt_tokens_per_second: float | None
+    generated_tokens_per_second: float | None
+    workload: Workload
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """One line of `--enable-logging-iteration-details`, written when the step ended."""
+
+    prompt_tokens: int
+    generated_tokens: int
+    seconds: float
+    prompt_requests: int = 0
+
+
+@dataclass(slots=True)
+class Run:
+    """Every list is bounded, however long the log."""
+
+    launch: Launch = field(default_factory=Launch)
+    memory: StartupMemory = field(default_factory=StartupMemory)
+    stage: Stage | None = None
+    # True once it has served; False while start-up lines are all there is; None where the log doesn't say.
+    serving: bool | None = None
+    # An orderly shutdown has begun, and no failure came before it.
+    stopping: bool = False
+    failures: list[Failure] = field(default_factory=list)
+    # The lines that `memory` was read from.
+    evidence: list[Evidence] = field(default_factory=list)
+    events: list[Event] = field(default_factory=list)
+    stats: list[StatsLine] = field(default_factory=list)
+    # From `nvidia-smi` and `kubectl describe` output pasted beside the log.
+    gpus: list[GpuState] = field(default_factory=list)
+    host: HostState | None = None

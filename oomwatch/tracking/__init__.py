@@ -1,0 +1,1 @@
+"""Phases, peaks, episodes and incidents, from a running server's observations or from a saved log's runs."""

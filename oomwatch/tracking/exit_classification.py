@@ -1,0 +1,145 @@
+"""Whether an ending was a failure, and what the sources other than the log add to it."""
+
+import copy
+import signal
+
+from oomwatch.records.failure import Evidence, Failure, FailureKind
+from oomwatch.records.observation import ProcessExit
+from oomwatch.tracking.server_run import Ending, Life
+
+# As a parent sees them, and as a shell or Kubernetes reports them.
+ASKED_TO_STOP = {
+    status for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP) for status in (-number, 128 + number)
+}
+
+
+def failure_of(life: Life, ending: Ending) -> Failure | None:
+    """None for a clean stop, and for an end that nothing shows to be anything else."""
+    logged, kind = life.logged_failure, _outside_kind(ending)
+    asked = life.was_asked_to_stop(by=ending.time) or bool(ending.termination and ending.termination.requested)
+    # Processes that are stopped together take each other's exits for failures.
+    if asked and logged and logged.kind in ("process_died", "other_error"):
+        logged = None
+    if logged and _is_not_of_vllm(logged, life, ending):
+        logged = None
+    if logged is None and kind is None and (asked or not _died_silently(life, ending)):
+        return None
+
+    evidence = _outside_evidence(ending)
+    if logged:
+        failure = copy.deepcopy(logged)
+        if not life.historical and not failure.stamp and not failure.stage:
+            # Without the log's clock, its key is the same in every start that fails alike.
+            failure.key += _key(life, ending)
+        # An error of its own says more than the kill that followed. Being interrupted by the kubelet doesn't.
+        if kind and (failure.kind == "process_died" or (kind == "probe_kill" and failure.kind == "other_error")):
+            failure.kind, failure.message = kind, evidence[0].text
+    else:
+        failure = Failure(kind or "process_died", evidence[0].text, key=_key(life, ending))
+        failure.stage = life.run.stage if life.run else None
+    failure.evidence += evidence
+    if failure.figures.exit_status is None and failure.kind in ("process_died", "host_oom_kill", "probe_kill"):
+        failure.figures.exit_status = _status(ending, ending.exits) or None
+    if life.historical:
+        failure.time = ending.termination.finished if ending.termination else None
+    else:
+        failure.time = ending.time
+    failure.end = failure.time
+    if failure.serving is None:
+        failure.serving = _was_serving(life)
+    return failure
+
+
+def _is_not_of_vllm(logged: Failure, life: Life, ending: Ending) -> bool:
+    """An ordinary error of a command in which nothing of vLLM has shown."""
+    process_in_view = life.pid is not None or bool(ending.exits)
+    has_started = life.is_api_server or life.began_to_load
+    in_its_code = any(frame.file.startswith("vllm") for frame in logged.frames)
+    return logged.kind == "other_error" and process_in_view and not has_started and not in_its_code
+
+
+def _was_serving(life: Life) -> bool | None:
+    if life.served_at is not None:
+        return True
+    # An application that embeds vLLM opens no port, so nothing but its log tells when its load was over.
+    if life.loading_at is not None and life.is_api_server:
+        return False
+    return life.run.serving if life.run and not life.logged_failure else None
+
+
+def _outside_kind(ending: Ending) -> FailureKind | None:
+    termination = ending.termination
+    if any(exit.oom_killed for exit in ending.exits) or (termination and termination.reason == "OOMKilled"):
+        return "host_oom_kill"
+    if termination and termination.probe_failure and not termination.requested:
+        return "probe_kill"
+    return None
+
+
+def _died_silently(life: Life, ending: Ending) -> bool:
+    # Only the server's own status counts: in an orderly stop too, it kills its engine and workers.
+    status = _status(ending, [exit for exit in ending.exits if exit.member.role == "server"])
+    if life.logged_stop or life.may_have_failed_earlier or status in ASKED_TO_STOP:
+        return False
+    if status:
+        return _status_is_a_death(life, ending, status)
+    if life.historical:
+        return False
+    if ending.unhealthy:
+        return life.served_at is not None
+    if life.scrape is None:
+        # An application may drop its engine, and end, without a word. A server says that it stops.
+        if life.run is None or not ending.server_exited or status is not None:
+            return False
+        return life.is_api_server or (life.run.serving is False and life.run.stage != "warmup")
+    if not (ending.server_exited or ending.gone):
+        return False
+    # With a log, the lack of shutdown lines is the sign. Without one, only lost requests tell it from a stop.
+    return life.run is not None or bool(life.serving.workload.running)
+
+
+def _status_is_a_death(life: Life, ending: Ending, status: int) -> bool:
+    """Not where a command refused its arguments, an application chose its status, or vLLM never ran."""
+    if ending.termination or life.scrape:
+        return True
+    by_signal = status < 0 or status > 128
+    return (life.is_api_server or life.began_to_load) if by_signal else (life.is_api_server and life.began_to_load)
+
+
+def _status(ending: Ending, exits: list[ProcessExit]) -> int | None:
+    statuses = [exit.status for exit in exits]
+    statuses.append(ending.termination.exit_code if ending.termination else None)
+    return next((status for status in statuses if status), 0 if 0 in statuses else None)
+
+
+def _key(life: Life, ending: Ending) -> str:
+    if life.historical and ending.termination:
+        return ending.termination.key
+    return f"ended {life.pid} {ending.time:.3f}"
+
+
+def _outside_evidence(ending: Ending) -> list[Evidence]:
+    evidence = []
+    if termination := ending.termination:
+        if termination.probe_failure:
+            evidence.append(Evidence("kubernetes", None, termination.probe_failure))
+        text = f"The container ended with reason {termination.reason}, exit code {termination.exit_code}"
+        evidence.append(Evidence("kubernetes", None, text))
+    # `run` and the process source may both report one exit.
+    exits = sorted(ending.exits, key=lambda exit: (not exit.oom_killed, exit.status is None, exit.time))
+    for exit in {exit.member.pid: exit for exit in reversed(exits)}.values():
+        evidence.insert(len(evidence) if termination else 0, Evidence("process", None, describe_exit(exit)))
+    if ending.unhealthy:
+        evidence.append(Evidence("vllm_metrics", None, "The server answers, but /health says that its engine is dead"))
+    return evidence[:6] or ([Evidence("vllm_metrics", None, "The server's port closed")] if ending.gone else [])
+
+
+def describe_exit(exit: ProcessExit) -> str:
+    text = f"{exit.member.name} (pid {exit.member.pid}) "
+    if exit.status is None:
+        text += "exited"
+    elif exit.status < 0:
+        text += f"was ended by signal {-exit.status} ({signal.strsignal(-exit.status)})"
+    else:
+        text += f"exited with status {exit.status}"
+    return text + (", and its cgroup counted an OOM kill" if exit.oom_killed else "")

@@ -1,0 +1,107 @@
+"""Warnings from how use moves over time."""
+
+from collections import defaultdict, deque
+
+from oomwatch.records.case import Trend
+from oomwatch.records.incident import Forecast
+from oomwatch.records.machine import GpuState, HostState, Workload
+from oomwatch.records.units import format_bytes, format_duration
+from oomwatch.tracking.trends import Growth, Series
+
+CREEP_WINDOWS = (300, 1800, 3 * 3600, 24 * 3600)
+NEIGHBOUR_WINDOWS = (60, *CREEP_WINDOWS)
+# The first requests grow every cache.
+WARM_UP_SECONDS = 120
+POOL_WINDOW_SECONDS = 10
+POOL_WARNING_USAGE = 0.75
+POOL_WARNING_SECONDS = 60
+
+
+def host_use(host: HostState) -> tuple[int | None, int | None]:
+    """vLLM's host memory and the limit on it."""
+    if host.cgroup_used_bytes is not None and host.cgroup_limit_bytes is not None:
+        return host.cgroup_used_bytes, host.cgroup_limit_bytes
+    # Without a limit, the cgroup may be a whole login session's.
+    return host.tree_bytes, host.cgroup_limit_bytes or host.total_bytes
+
+
+class Forecaster:
+    """One server's life."""
+
+    def __init__(self) -> None:
+        self._own: defaultdict[int, Series] = defaultdict(Series)
+        self._neighbours: defaultdict[int, Series] = defaultdict(Series)
+        self._host = Series()
+        self._pool: deque[tuple[float, float]] = deque(maxlen=4 * POOL_WINDOW_SECONDS)
+
+    def add(self, now: float, served_seconds: float, gpus: list[GpuState], host: HostState, work: Workload) -> None:
+        warm, running = served_seconds >= WARM_UP_SECONDS, work.running or 0
+        for gpu in gpus:
+            if gpu.other_bytes is not None:
+                self._neighbours[gpu.gpu].add(now, gpu.other_bytes)
+            if warm and gpu.used_bytes is not None:
+                self._own[gpu.gpu].add(now, gpu.used_bytes - (gpu.other_bytes or 0), running)
+        if warm and (used := host_use(host)[0]) is not None:
+            self._host.add(now, used, running)
+        if work.kv_usage is not None:
+            self._pool.append((now, work.kv_usage))
+
+    def trends(self, now: float, gpus: list[GpuState], host: HostState) -> list[Trend]:
+        found = []
+        for gpu in gpus:
+            room = None if gpu.total_bytes is None or gpu.used_bytes is None else gpu.total_bytes - gpu.used_bytes
+            if growth := self._neighbours[gpu.gpu].growth(now, NEIGHBOUR_WINDOWS, room):
+                found.append(Trend("neighbour", *_figures(growth), gpu.gpu, growth.seconds_to_limit))
+            if growth := self._own[gpu.gpu].growth(now, CREEP_WINDOWS, room):
+                found.append(Trend("gpu", *_figures(growth), gpu.gpu, growth.seconds_to_limit))
+        if growth := self._host.growth(now, CREEP_WINDOWS, _host_room(host)):
+            found.append(Trend("host", *_figures(growth), None, growth.seconds_to_limit))
+        return found
+
+    def warnings(self, now: float, gpus: list[GpuState], host: HostState, generating: bool) -> list[Forecast]:
+        found = [_warning(trend) for trend in self.trends(now, gpus, host)]
+        return found + (self._pool_warning(now) if generating else [])
+
+    def _pool_warning(self, now: float) -> list[Forecast]:
+        """A prompt's jump is no slope, so the pool must have grown in both halves of the window."""
+        recent = [(time, usage) for time, usage in self._pool if time >= now - POOL_WINDOW_SECONDS]
+        if len(recent) < POOL_WINDOW_SECONDS / 2:
+            return []
+        (start, first), (middle, halfway), (end, usage) = recent[0], recent[len(recent) // 2], recent[-1]
+        rate = min((halfway - first) / (middle - start), (usage - halfway) / (end - middle))
+        if usage < POOL_WARNING_USAGE or rate <= 0 or (seconds := (1 - usage) / rate) > POOL_WARNING_SECONDS:
+            return []
+        return [
+            Forecast(
+                "kv_filling",
+                f"The KV pool is {usage:.0%} full and at this rate fills in {format_duration(seconds)}.",
+                "Requests will then wait or be preempted; the server won't crash. "
+                "Send fewer at once, or enlarge the pool.",
+                seconds_to_limit=seconds,
+            )
+        ]
+
+
+def _figures(growth: Growth) -> tuple[float, float]:
+    return growth.bytes_per_second, growth.over_seconds
+
+
+def _host_room(host: HostState) -> int | None:
+    used, limit = host_use(host)
+    rooms = [host.available_bytes, None if used is None or limit is None else limit - used]
+    return min((room for room in rooms if room is not None), default=None)
+
+
+def _warning(trend: Trend) -> Forecast:
+    pace = f"{format_bytes(trend.bytes_per_second * 60)} a minute for {format_duration(trend.over_seconds)}"
+    if trend.seconds_to_limit is not None:
+        pace += f"; at this rate memory runs out in {format_duration(trend.seconds_to_limit)}"
+    if trend.what == "neighbour":
+        summary = f"Other processes on GPU {trend.gpu} have grown by {pace}."
+        advice = "Move them off this GPU, or cap them: they take the room that vLLM's peaks need."
+        return Forecast("neighbour_growing", summary, advice, trend.gpu, trend.seconds_to_limit)
+    advice = "Plan a restart before then. If it starts again under the same work, it is a leak: try a newer vLLM."
+    if trend.what == "gpu":
+        summary = f"Use of GPU {trend.gpu} has grown by {pace}."
+        return Forecast("gpu_creep", summary, advice, trend.gpu, trend.seconds_to_limit)
+    return Forecast("host_creep", f"vLLM's host memory has grown by {pace}.", advice, None, trend.seconds_to_limit)

@@ -1,0 +1,205 @@
+"""Following each GPU: its range in every second, its rises, and what each phase added."""
+
+import math
+from collections import Counter, deque
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from oomwatch.records.batch import REVISION_SECONDS, Batch
+from oomwatch.records.machine import GpuState
+from oomwatch.records.observation import GpuSurvey, GpuUse, Xid
+from oomwatch.records.snapshot import GpuStatus
+from oomwatch.records.timeline import GpuSample, Peak, Trace
+from oomwatch.records.units import MIB
+from oomwatch.records.vocabulary import Confidence, Phase, Stage
+from oomwatch.tracking.attribution import owner_of
+from oomwatch.tracking.rises import Climb, ClimbFinder
+from oomwatch.tracking.window import WindowMaximum
+
+LEAST_RISE_BYTES = 64 * MIB
+# Without a survey for this long, the last reading is stale.
+STALE_SECONDS = 2.5
+TRACE_SECONDS = 10
+
+PhaseOf = Callable[[Climb], tuple[Phase, Stage | None, Confidence]]
+
+
+@dataclass(slots=True)
+class _Rise:
+    """Judged again as scrapes and process lists come in."""
+
+    climb: Climb
+    before: GpuState | None
+    after: GpuState | None = None
+    peak: Peak | None = None
+
+
+class Gpu:
+    def __init__(self, state: GpuState, uuid: str) -> None:
+        self.state, self.uuid = state, uuid
+        self.used: int | None = None
+        self.seen_at = -math.inf
+        self.xid_errors = 0
+        # Since vLLM started.
+        self.peak_used: int | None = None
+        self._own_mark: int | None = None
+        self._added: Counter[Phase] = Counter()
+        self._window = WindowMaximum()
+        self._finder = ClimbFinder(LEAST_RISE_BYTES, rest_seconds=0.5, longest_seconds=5)
+        self._surveys: deque[tuple[float, GpuState]] = deque(maxlen=24)
+        self._points: deque[tuple[float, int]] = deque(maxlen=50 * TRACE_SECONDS)
+        self._rises: list[_Rise] = []
+        self._traces: list[Trace] = []
+        self._ranges: dict[int, tuple[int, int]] = {}
+
+    def survey(self, time: float, state: GpuState) -> None:
+        self.state = state
+        self._surveys.append((time, state))
+        if state.used_bytes is None:
+            self._lose()
+            return
+        self.read(time, state.used_bytes)
+        if self._own_mark is None:
+            self._own_mark = state.used_bytes - (state.other_bytes or 0)
+
+    def read(self, time: float, used: int) -> None:
+        if time - self.seen_at > STALE_SECONDS:
+            self._lose()
+        # The previous value held until now, so it belongs to this second too.
+        held = used if self.used is None else self.used
+        if self.used is not None:
+            # Two readings a little over a second apart can leave a whole second between them.
+            self._ranges.update(dict.fromkeys(range(int(self.seen_at) + 1, int(time)), (held, held)))
+        least, most = self._ranges.get(int(time), (held, held))
+        self._ranges[int(time)] = (min(least, used), max(most, used))
+        self._window.add(time, max(held, used))
+        self.peak_used = max(self.peak_used or 0, used)
+        if used != self.used:
+            self._note(self._finder.add(time, used))
+            self._points.append((time, used))
+        self.used, self.seen_at = used, time
+
+    def sample(self, second: int) -> GpuSample | None:
+        """Call once for each second, in order."""
+        span = self._ranges.pop(second, None)
+        if span is None and self.used is not None and 0 <= second - self.seen_at < STALE_SECONDS:
+            span = (self.used, self.used)
+        self._ranges = {later: value for later, value in self._ranges.items() if later > second}
+        if span is None:
+            return None
+        return GpuSample(self.state.gpu, self.uuid, *span, self.state.total_bytes, self.state.other_bytes)
+
+    def collect(self, now: float, phase_of: PhaseOf, batch: Batch) -> None:
+        self._note(self._finder.settle(now))
+        for rise in self._rises:
+            rise.after = rise.after or next((s for time, s in self._surveys if time >= rise.climb.top_time), None)
+            peak = self._judge(rise, phase_of)
+            if peak != rise.peak:
+                rise.peak = peak
+                batch.peaks.append(peak)
+        while self._rises and self._rises[0].climb.top_time < now - REVISION_SECONDS:
+            self._own_mark = _charge(self._rises.pop(0), self._own_mark, self._added)
+        batch.traces += self._traces
+        self._traces = []
+
+    def keep_trace(self, since: float) -> None:
+        points = [point for point in self._points if point[0] >= since]
+        self._points.clear()
+        if points:
+            self._traces.append(Trace(self.state.gpu, self.uuid, points))
+
+    def before_release(self, time: float) -> GpuState:
+        """Its state at `time`, or a little earlier if a dying process had already let go of its memory."""
+        recent = [state for at, state in self._surveys if time - 5 <= at <= time] or [self.state]
+        most = max(state.used_bytes or 0 for state in recent)
+        return next(state for state in reversed(recent) if (state.used_bytes or 0) >= 0.9 * most)
+
+    def status(self, now: float) -> GpuStatus:
+        added, mark = self._added.copy(), self._own_mark
+        for rise in self._rises:
+            mark = _charge(rise, mark, added)
+        state, total = self.state, self.state.total_bytes
+        if now - self.seen_at > STALE_SECONDS:
+            note = state.note or "NVML has stopped answering"
+            state = GpuState(state.gpu, state.uuid, state.name, total, note=note)
+        fresh = state.used_bytes is not None and total is not None and self.peak_used is not None
+        headroom = max(0, (total or 0) - (self.peak_used or 0)) if fresh else None
+        return GpuStatus(state, self._window.bytes_at(now), headroom, dict(added), self.xid_errors)
+
+    def begin_life(self) -> None:
+        self._rises, self._added = [], Counter()
+        # What the last server may still hold is not this one's peak.
+        self.peak_used, self._own_mark = None, 0
+
+    def forget_rises(self) -> None:
+        while self._rises:
+            self._own_mark = _charge(self._rises.pop(0), self._own_mark, self._added)
+
+    def _lose(self) -> None:
+        self.used = None
+        self._finder.forget()
+
+    def _note(self, climb: Climb | None) -> None:
+        if climb:
+            before = next((state for time, state in reversed(self._surveys) if time < climb.start), None)
+            self._rises.append(_Rise(climb, before))
+            self.keep_trace(since=climb.start - 1)
+
+    def _judge(self, rise: _Rise, phase_of: PhaseOf) -> Peak:
+        climb = rise.climb
+        phase, stage, confidence = phase_of(climb)
+        owner = owner_of(climb.rise, rise.before, rise.after)
+        if owner == "unknown" and confidence == "high":
+            confidence = "medium"
+        return Peak(
+            climb.top_time,
+            "gpu",
+            phase,
+            confidence,
+            gpu=self.state.gpu,
+            uuid=self.uuid,
+            used_bytes=int(climb.top),
+            rise_bytes=int(climb.rise),
+            stage=stage,
+            owner=owner,
+        )
+
+
+def _charge(rise: _Rise, mark: int | None, added: Counter[Phase]) -> int | None:
+    """Add what a rise put on vLLM's high-water mark to its phase, and return the new mark."""
+    if rise.peak is None or rise.peak.owner == "neighbour" or rise.peak.phase == "down" or mark is None:
+        return mark
+    others = (rise.before.other_bytes or 0) if rise.before else 0
+    own = int(rise.climb.top) - others
+    if own > mark:
+        # Where the load went unseen, the mark lags behind by more than this rise.
+        added[rise.peak.phase] += min(own - mark, int(rise.climb.rise))
+    return max(mark, own)
+
+
+class Gpus:
+    """The GPUs that are, or may be, vLLM's."""
+
+    def __init__(self) -> None:
+        self._by_uuid: dict[str, Gpu] = {}
+
+    def all(self) -> list[Gpu]:
+        return list(self._by_uuid.values())
+
+    def observe(self, observation: GpuUse | GpuSurvey | Xid) -> None:
+        if isinstance(observation, GpuSurvey):
+            watched = {state.uuid: state for state in observation.gpus if state.watched and state.uuid}
+            self._by_uuid = {uuid: self._by_uuid.get(uuid) or Gpu(state, uuid) for uuid, state in watched.items()}
+            for uuid, state in watched.items():
+                self._by_uuid[uuid].survey(observation.time, state)
+        elif gpu := self._by_uuid.get(observation.uuid):
+            if isinstance(observation, GpuUse):
+                gpu.read(observation.time, observation.used_bytes)
+            else:
+                gpu.xid_errors += 1
+
+    def tightest_first(self, time: float, latest: bool = False) -> list[tuple[GpuState, int | None]]:
+        """Each GPU that was readable at `time`, with its greatest use in this life."""
+        readable = [gpu for gpu in self.all() if time - gpu.seen_at <= 2 * STALE_SECONDS]
+        pairs = [(gpu.state if latest else gpu.before_release(time), gpu.peak_used) for gpu in readable]
+        return sorted(pairs, key=lambda pair: (pair[0].total_bytes or math.inf) - (pair[1] or 0))

@@ -1,0 +1,85 @@
+"""Peaks of the two memories that are read once a second: the KV pool and the host."""
+
+from collections import deque
+
+from oomwatch.records.machine import HostState
+from oomwatch.records.timeline import Peak
+from oomwatch.records.units import MIB
+from oomwatch.records.vocabulary import Confidence, Phase, Stage
+from oomwatch.tracking.forecasts import host_use
+from oomwatch.tracking.phases import PhaseTrack
+from oomwatch.tracking.rises import Climb, ClimbFinder
+from oomwatch.tracking.window import WindowMaximum
+
+HOST_STALE_SECONDS = 5
+
+
+class PoolLevel:
+    def __init__(self) -> None:
+        self.window = WindowMaximum()
+        self._finder = ClimbFinder(least_rise=0.1, rest_seconds=30, longest_seconds=60, fall=0.25)
+        self._climbs: list[Climb | None] = []
+        self._was_bound = False
+
+    def add(self, time: float, usage: float | None, pool_bound: bool) -> None:
+        if usage is None:
+            return
+        self.window.add(time, usage)
+        # A pool that became the constraint is worth a peak, however little it rose.
+        self._climbs.append(self._finder.add(time, usage, notable=pool_bound and not self._was_bound))
+        self._was_bound = pool_bound
+
+    def end_life(self) -> None:
+        self._climbs.append(self._finder.finish())
+        self._finder.forget()
+
+    def collect(self, now: float, track: PhaseTrack, pool_bytes: int | None) -> list[Peak]:
+        climbs, self._climbs = [*self._climbs, self._finder.settle(now)], []
+        peaks = []
+        for climb in filter(None, climbs):
+            phase, _, confidence = _phase_at(track, climb.top_time)
+            used, rise = (int(share * pool_bytes) if pool_bytes else None for share in (climb.top, climb.rise))
+            peaks.append(
+                Peak(climb.top_time, "kv", phase, confidence, used_bytes=used, rise_bytes=rise, kv_usage=climb.top)
+            )
+        return peaks
+
+
+class HostLevel:
+    def __init__(self) -> None:
+        self.window = WindowMaximum()
+        self._finder = ClimbFinder(least_rise=256 * MIB, rest_seconds=3, longest_seconds=30)
+        self._climbs: list[Climb | None] = []
+        self._readings: deque[tuple[float, HostState]] = deque(maxlen=12)
+
+    def add(self, time: float, host: HostState) -> None:
+        self._readings.append((time, host))
+        used, _ = host_use(host)
+        if used is None:
+            self._finder.forget()
+        else:
+            self.window.add(time, used)
+            self._climbs.append(self._finder.add(time, used))
+
+    def latest(self, now: float) -> HostState | None:
+        return next((host for time, host in reversed(self._readings) if now - time < HOST_STALE_SECONDS), None)
+
+    def fullest_before(self, time: float) -> HostState | None:
+        recent = [host for at, host in reversed(self._readings) if time - HOST_STALE_SECONDS < at <= time]
+        return max(recent, key=lambda host: host_use(host)[0] or 0, default=None)
+
+    def collect(self, now: float, track: PhaseTrack) -> list[Peak]:
+        climbs, self._climbs = [*self._climbs, self._finder.settle(now)], []
+        peaks = []
+        for climb in filter(None, climbs):
+            # The rise came at some time in the second before the reading.
+            phase, stage, _ = _phase_at(track, climb.top_time - 0.5)
+            confidence: Confidence = "high" if phase == "load" else "low" if phase == "unknown" else "medium"
+            used, rise = int(climb.top), int(climb.rise)
+            peaks.append(Peak(climb.top_time, "host", phase, confidence, used_bytes=used, rise_bytes=rise, stage=stage))
+        return peaks
+
+
+def _phase_at(track: PhaseTrack, time: float) -> tuple[Phase, Stage | None, Confidence]:
+    span = track.at(time)
+    return (span.phase, span.stage, "high") if span and span.phase != "unknown" else ("unknown", None, "low")

@@ -1,0 +1,178 @@
+"""One life of the watched server, from process start to exit, as all sources together tell it."""
+
+import copy
+from collections import deque
+from dataclasses import dataclass, field
+
+from oomwatch.engine.command import parse_command
+from oomwatch.engine.redaction import memory_env, redact, redact_argv
+from oomwatch.records.failure import Failure
+from oomwatch.records.incident import Event
+from oomwatch.records.launch import Launch, StartupMemory
+from oomwatch.records.observation import ProcessExit, Scrape, Termination
+from oomwatch.records.run import Run
+from oomwatch.records.vocabulary import Phase, Stage
+from oomwatch.tracking.forecasts import Forecaster
+from oomwatch.tracking.serving import Serving
+from oomwatch.tracking.work import Pool
+
+# Labels of `cache_config_info` that hold a flag's value in effect.
+CACHE_FLAGS = {
+    "block_size": "--block-size",
+    "cache_dtype": "--kv-cache-dtype",
+    "enable_prefix_caching": "--enable-prefix-caching",
+    "gpu_memory_utilization": "--gpu-memory-utilization",
+    "kv_cache_memory_bytes": "--kv-cache-memory-bytes",
+}
+# A load that shows no progress for this long is more likely on another port, or has died unseen.
+LONGEST_SILENT_LOAD_SECONDS = 3600
+# An application that embeds vLLM may never say that its load is over.
+LONGEST_WARM_UP_SECONDS = 300
+# A stop signal explains an end this long after it. One that was ignored, as under nohup, must not explain all.
+LONGEST_STOP_SECONDS = 600
+# A signal to the whole group may end a worker a moment before word of it arrives.
+STOP_LAG_SECONDS = 0.5
+
+
+@dataclass(slots=True)
+class Ending:
+    """The signs that a life is over. Whether that was a failure is judged once they have come in."""
+
+    time: float
+    exits: list[ProcessExit] = field(default_factory=list)
+    termination: Termination | None = None
+    # It answers, and says that its engine is dead.
+    unhealthy: bool = False
+    # Its port closed, or another start took its place.
+    gone: bool = False
+
+    @property
+    def server_exited(self) -> bool:
+        return self.termination is not None or any(exit.member.role == "server" for exit in self.exits)
+
+
+@dataclass(slots=True, eq=False)
+class Life:
+    began: float
+    serving: Serving
+    forecaster: Forecaster = field(default_factory=Forecaster)
+    # Over before the daemon started: known from the backlog or from Kubernetes alone.
+    historical: bool = False
+    pid: int | None = None
+    members: set[int] = field(default_factory=set)
+    engine_seen: bool = False
+    # Its process or its container is known to run, or its start-up lines came in live.
+    running: bool = False
+    restart_count: int | None = None
+    run: Run | None = None
+    command: Launch | None = None
+    scrape: Scrape | None = None
+    # The load's latest stage, and since when.
+    stage: tuple[Stage, float] | None = None
+    loading_at: float | None = None
+    served_at: float | None = None
+    refused_since: float | None = None
+    stop_requested_at: float | None = None
+    # The backlog ends in a failure, and nothing has shown yet that this is another server than the one that failed.
+    may_have_failed_earlier: bool = False
+    ending: Ending | None = None
+    # The keys of the failures that it survived, and that were reported.
+    survived: set[str] = field(default_factory=set)
+    events: deque[Event] = field(default_factory=lambda: deque(maxlen=20))
+
+    @property
+    def is_api_server(self) -> bool:
+        """Rather than an application that embeds vLLM, or a command that has nothing to do with it."""
+        return self.scrape is not None or bool(self.command and self.command.argv)
+
+    @property
+    def began_to_load(self) -> bool:
+        return self.engine_seen or bool(self.run and (self.run.stage or self.run.serving))
+
+    @property
+    def logged_stop(self) -> bool:
+        return self.run is not None and self.run.stopping
+
+    def note_stop_request(self, time: float) -> None:
+        """Stopping a server that has already failed doesn't undo the failure."""
+        if self.ending is None or (self.stop_requested_at is None and time - self.ending.time < STOP_LAG_SECONDS):
+            self.stop_requested_at = time
+
+    def was_asked_to_stop(self, by: float) -> bool:
+        return self.stop_requested_at is not None and by - self.stop_requested_at < LONGEST_STOP_SECONDS
+
+    @property
+    def logged_failure(self) -> Failure | None:
+        return fatal_failure(self.run) if self.run else None
+
+    def phase_outside_serving(self, now: float) -> Phase | None:
+        """None while it serves."""
+        if self.ending:
+            return "down"
+        if self.served_at is not None:
+            port_closed = self.scrape and self.refused_since is not None and now - self.refused_since > 2
+            return "down" if port_closed and self.pid is None else None
+        refused = self.refused_since is not None
+        if not self.running:
+            return "down" if refused else "unknown"
+        logged_serving = self.run.serving if self.run else None
+        if (logged_serving is False or (refused and not logged_serving)) and self._may_still_load(now):
+            self.loading_at = now
+            return "load"
+        return "unknown"
+
+    def _may_still_load(self, now: float) -> bool:
+        if self.run is None or self.run.stage is None:
+            return now - self.began < LONGEST_SILENT_LOAD_SECONDS
+        if self.stage is None or self.stage[0] != self.run.stage:
+            self.stage = (self.run.stage, now)
+        may_be_over = self.run.stage == "warmup" and not self.is_api_server
+        return now - self.stage[1] < (LONGEST_WARM_UP_SECONDS if may_be_over else LONGEST_SILENT_LOAD_SECONDS)
+
+    def launch(self) -> Launch:
+        """The log's account, completed from the command line and the metrics."""
+        launch = copy.deepcopy(self.run.launch) if self.run else Launch()
+        if command := self.command:
+            launch.argv, launch.model = command.argv or launch.argv, launch.model or command.model
+            launch.flags = {**launch.flags, **command.flags}
+            launch.flags_complete |= command.flags_complete
+            launch.env = {**launch.env, **command.env}
+        if scrape := self.scrape:
+            launch.version, launch.engine = launch.version or scrape.version, launch.engine or scrape.generation
+            launch.model = launch.model or scrape.model
+            for label, value in scrape.cache_config.items():
+                if label in CACHE_FLAGS:
+                    launch.resolved.setdefault(CACHE_FLAGS[label], value.lower())
+        return launch
+
+    def memory(self) -> StartupMemory:
+        memory = copy.copy(self.run.memory) if self.run else StartupMemory()
+        memory.kv_tokens = memory.kv_tokens or self.pool().tokens
+        memory.kv_pool_bytes = memory.kv_pool_bytes or self._cache_figure("kv_cache_memory_bytes")
+        return memory
+
+    def pool(self) -> Pool:
+        block_tokens = self._cache_figure("block_size") or 16
+        tokens = (
+            self._cache_figure("kv_cache_size_tokens")
+            or (self.run.memory.kv_tokens if self.run else None)
+            or (self._cache_figure("num_gpu_blocks") or 0) * block_tokens
+        )
+        return Pool(tokens or None, block_tokens)
+
+    def _cache_figure(self, label: str) -> int | None:
+        text = self.scrape.cache_config.get(label, "") if self.scrape else ""
+        return int(text) if text.isascii() and text.isdigit() and len(text) < 20 else None
+
+
+def read_command(argv: list[str] | None, env: dict[str, str]) -> Launch | None:
+    launch = parse_command(redact_argv(argv)) if argv else None
+    kept = {name: redact(value) for name, value in memory_env(env).items()}
+    if launch is None:
+        return Launch(env=kept) if kept else None
+    launch.env = {**kept, **launch.env}
+    return launch
+
+
+def fatal_failure(run: Run) -> Failure | None:
+    return next((failure for failure in run.failures if failure.fatal), None)

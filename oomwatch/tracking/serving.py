@@ -1,0 +1,176 @@
+"""The phases of a serving server, from its scrapes and, where it logs them, its steps or stats lines."""
+
+from collections import deque
+from dataclasses import replace
+
+from oomwatch.records.machine import Workload
+from oomwatch.records.observation import EngineMetrics, Scrape
+from oomwatch.records.run import StatsLine, Step
+from oomwatch.records.vocabulary import Phase
+from oomwatch.tracking.first_steps import FirstSteps
+from oomwatch.tracking.phases import PhaseTrack
+from oomwatch.tracking.work import Activity, EngineWork, Interval, Pool, Work, is_pool_bound, restarted
+
+# Scrapes further apart say nothing of what lay between them.
+BLIND_SECONDS = 5
+STATS_LINE_SECONDS = 10
+# A prefill that comes this close to an interval's edge takes all of it, or a busy server's phases would flicker.
+SNAP_SECONDS = 0.4
+PRECEDENCE: tuple[Activity, ...] = ("prefill", "decode", "unknown", "idle")
+
+
+class Serving:
+    """One server's life. Each interval is painted in hindsight, when the reading that ends it arrives."""
+
+    def __init__(self, track: PhaseTrack) -> None:
+        self.intervals: deque[Interval] = deque(maxlen=64)
+        self.workload = Workload()
+        self.scraped_at: float | None = None
+        self._track = track
+        self._engines: dict[str, EngineWork] = {}
+        self._steps: list[tuple[float, Step]] = []
+        self._largest_prompt = self._largest_batch = 0.0
+        self._first_steps = FirstSteps()
+
+    def is_blind(self, now: float) -> bool:
+        return self.scraped_at is None or now - self.scraped_at > BLIND_SECONDS
+
+    def is_reset(self, scrape: Scrape) -> bool:
+        return any(restarted(work.latest, now) for now in scrape.engines if (work := self._engines.get(now.engine)))
+
+    def add_scrape(self, scrape: Scrape, pool: Pool, just_loaded: bool) -> Interval:
+        """`just_loaded`: the load was seen to end a moment ago, so the counters began at zero then."""
+        start = min(self._track.end or scrape.time, scrape.time)
+        blind = self.is_blind(scrape.time) and not just_loaded
+        works = []
+        for metrics in scrape.engines:
+            if metrics.engine not in self._engines:
+                self._engines[metrics.engine] = EngineWork(_untouched(metrics) if just_loaded else metrics)
+            works.append(self._engines[metrics.engine].advance(metrics, pool))
+        self.scraped_at, self.workload = scrape.time, _workload(scrape.engines)
+        work = _together(works)
+        if blind:
+            self._track.extend(scrape.time, "unknown")
+            start, work = scrape.time, replace(work, mean_first_token_seconds=None)
+        return self._add(start, scrape.time, work)
+
+    def add_steps(self, time: float, steps: list[Step]) -> None:
+        """Lines that arrive together are of steps that ran one after the other."""
+        ended = time - sum(step.seconds for step in steps)
+        for step in steps:
+            ended += step.seconds
+            self._steps.append((ended, step))
+
+    def add_stats_line(self, time: float, line: StatsLine) -> Interval:
+        """For use without scrapes. Its rates are means since the line before."""
+        prompted, generated = line.prompt_tokens_per_second or 0, line.generated_tokens_per_second or 0
+        running, preemptions = line.workload.running or 0, line.workload.preemptions or 0
+        activity: Activity = "prefill" if prompted else "decode" if generated else "unknown" if running else "idle"
+        was_bound = bool(self.intervals) and self.intervals[-1].work.pool_bound
+        work = Work(
+            activity,
+            moved=activity in ("prefill", "decode"),
+            pool_bound=is_pool_bound(
+                was_bound, line.workload.kv_usage, line.workload.waiting or 0, generated > 0, preemptions > 0
+            ),
+            prompt_tokens=prompted * STATS_LINE_SECONDS,
+            generated_tokens=generated * STATS_LINE_SECONDS,
+            running=running,
+            preemptions=preemptions,
+        )
+        self.workload = replace(line.workload, preemptions=(self.workload.preemptions or 0) + preemptions)
+        last_end = self.intervals[-1].end if self.intervals else 0
+        return self._add(max(time - STATS_LINE_SECONDS, last_end), time, work)
+
+    def pass_blindly(self, now: float) -> None:
+        """Time goes by without scrapes."""
+        start = self._track.end or now
+        if not self._steps:
+            self._track.extend(now, "unknown")
+        elif now - start >= 1:
+            self._add(start, now, Work("unknown"))
+
+    def _add(self, start: float, end: float, work: Work) -> Interval:
+        steps, self._steps = self._steps, []
+        if steps:
+            work = _with_steps(work, [step for _, step in steps])
+        interval = Interval(
+            start,
+            end,
+            work,
+            larger_prompt=work.mean_new_prompt_tokens > 1.1 * self._largest_prompt,
+            larger_batch=work.running > self._largest_batch,
+        )
+        self._largest_prompt = max(self._largest_prompt, work.mean_new_prompt_tokens)
+        self._largest_batch = max(self._largest_batch, work.running)
+
+        phase: Phase = "kv_growth" if work.pool_bound else work.activity
+        if phase == "prefill" and steps:
+            self._paint_steps(interval, steps)
+        else:
+            self._track.paint(start, end, phase)
+        unseen = self._first_steps.unseen_prefill(interval, self.intervals)
+        if unseen and not steps:
+            self._track.paint(*unseen, "prefill")
+        self.intervals.append(interval)
+        return interval
+
+    def _paint_steps(self, interval: Interval, steps: list[tuple[float, Step]]) -> None:
+        prefills = [(ended - step.seconds, ended) for ended, step in steps if step.prompt_tokens]
+        start, end = (prefills[0][0], prefills[-1][1]) if prefills else (interval.start, interval.end)
+        if abs(start - interval.start) < SNAP_SECONDS or not steps[0][1].generated_tokens:
+            start = min(start, interval.start)
+        if end > interval.end - SNAP_SECONDS or not prefills or steps[-1][1].prompt_tokens:
+            end = interval.end
+        self._track.paint(interval.start, start, "decode")
+        self._track.paint(start, end, "prefill")
+        self._track.paint(max(end, interval.start), interval.end, "decode")
+
+
+def _untouched(metrics: EngineMetrics) -> EngineMetrics:
+    """The same engine before its first request."""
+    figures = {name: 0 for name in EngineMetrics.__slots__ if type(getattr(metrics, name)) in (int, float)}
+    return replace(metrics, **figures)  # type: ignore[arg-type]
+
+
+def _with_steps(work: Work, steps: list[Step]) -> Work:
+    """vLLM's own account of its steps wins over what the metrics suggest."""
+    prompt_tokens = sum(step.prompt_tokens for step in steps)
+    return replace(
+        work,
+        activity="prefill" if prompt_tokens else "decode",
+        moved=True,
+        prompt_tokens=prompt_tokens,
+        generated_tokens=sum(step.generated_tokens for step in steps),
+    )
+
+
+def _together(works: list[Work]) -> Work:
+    if len(works) == 1:
+        return works[0]
+    return Work(
+        min((work.activity for work in works), key=PRECEDENCE.index, default="unknown"),
+        moved=any(work.moved for work in works),
+        pool_bound=any(work.pool_bound for work in works),
+        prompt_tokens=sum(work.prompt_tokens for work in works),
+        generated_tokens=sum(work.generated_tokens for work in works),
+        new_requests=sum(work.new_requests for work in works),
+        mean_new_prompt_tokens=max((work.mean_new_prompt_tokens for work in works), default=0),
+        running=sum(work.running for work in works),
+        preemptions=sum(work.preemptions for work in works),
+        prompt_unfinished=any(work.prompt_unfinished for work in works),
+        asleep=any(work.asleep for work in works),
+    )
+
+
+def _workload(engines: list[EngineMetrics]) -> Workload:
+    def total(figures: list[float | None]) -> int | None:
+        known = [figure for figure in figures if figure is not None]
+        return int(sum(known)) if known else None
+
+    return Workload(
+        running=total([engine.running for engine in engines]),
+        waiting=total([engine.waiting for engine in engines]),
+        kv_usage=max((engine.kv_usage for engine in engines if engine.kv_usage is not None), default=None),
+        preemptions=total([engine.preemptions for engine in engines]),
+    )

@@ -1,0 +1,182 @@
+"""Which endings and episodes of a simulated server are incidents, each once."""
+
+import gc
+
+import pytest
+
+from oomwatch.records.observation import PodSurvey, ProcessExit, StopRequest, Termination
+from oomwatch.records.units import GIB
+from oomwatch.tracking.server_run import Life
+from tests.support import vllm_log
+from tests.support.analysis import ENGINE, Scripted
+
+OOM = ("prefill_activations", "prefill")
+EXHAUSTION = ("kv_exhaustion", "kv_growth")
+
+
+def logging_server():
+    return Scripted().log(vllm_log.start_up()).second().log(vllm_log.ready()).serve()
+
+
+def busy(server):
+    server.second(running=8, prefix_queries=800, prompt_tokens=800, generation_tokens=8, tokens_held=800)
+    return server.second(2, generation_tokens=200)
+
+
+def test_a_failure_is_one_incident_within_a_second_with_the_gpu_as_it_was():
+    server = logging_server().use(23 * GIB).second().log(vllm_log.prefill_oom(), cursor="after")
+    failed_at = server.time
+    assert "log_cursor" not in server.advance_to(failed_at + 0.5).memos
+    server.log(vllm_log.shutdown()).exit(status=0).second(20)
+    assert server.verdicts == [OOM]
+    (incident,) = server.incidents
+    assert server.reports[0][0] - failed_at <= 1
+    assert (incident.time, incident.gpus[0].used_bytes) == (failed_at, 23 * GIB)
+    assert (server.snapshot().phase, server.memos["log_cursor"], server.analysis.failed) == ("down", "after", True)
+
+
+def test_a_crash_loop_is_several_incidents_with_the_changed_flags_and_the_time_down():
+    server = logging_server().log(vllm_log.prefill_oom()).exit().second(10)
+    server.restart("--gpu-memory-utilization", "0.95").second()
+    server.log(
+        vllm_log.start_up(12, "10:06:00", "'gpu_memory_utilization': 0.95") + vllm_log.ready(12, "10:06:30")
+    ).serve()
+    assert not server.analysis.failed
+    first, second = server.log(vllm_log.prefill_oom(12, "10:09:00")).exit().second(5).incidents
+    assert first.fingerprint == second.fingerprint
+    assert 10 <= first.impact.down_seconds <= 15
+    assert second.impact.down_seconds is None
+    assert [change.name for change in second.repeat.changed_flags] == ["--gpu-memory-utilization"]
+
+
+@pytest.mark.parametrize("status", [None, 0, -15, 143])
+def test_a_clean_stop_is_no_incident(status):
+    server = busy(logging_server()).log(vllm_log.shutdown())
+    server.observe(ProcessExit(server.time, ENGINE)).second(3).exit(status=status).second(20)
+    assert (server.incidents, server.snapshot().phase) == ([], "down")
+
+
+def test_a_requested_stop_is_no_incident_even_if_it_ends_in_a_kill():
+    server = busy(logging_server())
+    assert server.observe(StopRequest(server.time)).second(3).exit(status=-9).second(5).incidents == []
+
+
+def test_a_death_without_a_word_is_killed_in_the_phase_that_was_running():
+    assert busy(logging_server()).exit().second(5).verdicts == [("killed", "decode")]
+
+
+def test_a_death_during_load_is_killed_in_its_stage():
+    (incident,) = Scripted().second().log(vllm_log.start_up()).second(2).exit().second(5).incidents
+    assert (incident.cause, incident.phase, incident.stage) == ("killed", "load", "weights")
+
+
+def test_the_cgroups_count_proves_host_memory():
+    assert busy(logging_server()).exit(oom_killed=True).second(5).verdicts == [("host_memory", "decode")]
+
+
+def test_without_a_log_only_lost_requests_tell_a_death_from_a_stop():
+    assert Scripted().serve().exit().second(5).incidents == []
+    (incident,) = busy(Scripted().serve()).exit().second(5).incidents
+    assert (incident.cause, incident.confidence) == ("killed", "low")
+
+
+def test_an_application_that_drops_its_engine_and_ends_is_no_incident():
+    server = Scripted().second().log(vllm_log.start_up() + vllm_log.ready()).second(3)
+    assert server.observe(ProcessExit(server.time, ENGINE)).second(20).exit(status=0).second(5).incidents == []
+
+
+def test_a_log_that_trails_the_exit_corrects_the_same_incident():
+    server = busy(logging_server()).exit().second(3).log(vllm_log.prefill_oom()).second(5)
+    assert [incident.cause for _, incident in server.reports] == ["killed", "prefill_activations"]
+    assert server.verdicts == [OOM]
+
+
+def test_a_server_that_answers_with_a_dead_engine_is_down():
+    server = busy(logging_server())
+    server.healthy = False
+    assert (server.second(30).verdicts, server.snapshot().phase) == ([("killed", "decode")], "down")
+
+
+def test_a_server_that_loses_a_spare_engine_and_goes_on_is_not_dead():
+    server = busy(logging_server())
+    server.observe(ProcessExit(server.time, ENGINE)).second(20, generation_tokens=200)
+    assert (server.incidents, server.snapshot().phase) == ([], "decode")
+
+
+def test_counters_that_reset_are_a_new_life_and_no_preemption():
+    server = busy(Scripted().serve(preemptions=0)).second(running=0, finished_requests=8)
+    server.metrics = Scripted().serve().metrics
+    assert (server.second(3).snapshot().restarts, server.snapshot().phase, server.incidents) == (1, "idle", [])
+
+
+def test_the_backlog_gives_the_ledger_and_its_last_failure_but_never_ends_the_present_server():
+    old = [vllm_log.start_up(pid, f"0{pid}:00:00") + vllm_log.prefill_oom(pid, f"0{pid}:05:00") for pid in (1, 2, 3)]
+    server = Scripted().log("".join(old) + vllm_log.start_up() + vllm_log.ready(), backlog=True).serve()
+    (incident,) = server.incidents
+    assert (incident.time, incident.stamp) == (None, "03-04 03:05:00")
+    assert (server.snapshot().phase, server.snapshot().ledger.weights_bytes) == ("idle", 14.25 * GIB)
+
+
+def test_after_a_restart_only_unseen_failures_are_reported():
+    seen, unseen = (
+        vllm_log.start_up(pid, f"0{pid}:00:00") + vllm_log.prefill_oom(pid, f"0{pid}:05:00") for pid in (1, 2)
+    )
+    server = Scripted(memos={"log_cursor": "x"}).log(seen, backlog=True, seen=True).log(unseen, backlog=True).second(5)
+    assert [incident.stamp for incident in server.incidents] == ["03-04 02:05:00"]
+
+
+def test_kubernetes_gets_time_to_say_why():
+    server = busy(logging_server())
+    server.observe(PodSurvey(server.time, running=True)).exit().second(4)
+    termination = Termination("a", 137, "OOMKilled")
+    server.observe(PodSurvey(server.time, termination=termination)).second(3)
+    assert [incident.cause for _, incident in server.reports] == ["host_memory"]
+    later = Scripted(memos=server.memos).observe(PodSurvey(0, running=True, restarts=1, termination=termination))
+    assert later.serve().incidents == []
+
+
+def test_an_episode_opens_after_ten_seconds_of_queueing_and_closes_after_sixty_without():
+    server = busy(logging_server()).second(10, kv_usage=0.95, waiting=3, generation_tokens=200)
+    assert server.incidents == []
+    server.second(2, waiting=7, generation_tokens=200).second(58, kv_usage=0.5, waiting=0, generation_tokens=200)
+    assert (server.incidents[0].end, server.snapshot().kv_exhausted) == (None, True)
+    server.second(preemptions=2, generation_tokens=200)
+    last_pressure = server.time
+    (incident,) = server.second(61, generation_tokens=200).incidents
+    assert (incident.cause, incident.fatal, incident.end) == ("kv_exhaustion", False, last_pressure)
+    assert (incident.impact.waiting, incident.impact.preemptions) == (7, 2)
+    assert server.second(2, preemptions=1).verdicts == [EXHAUSTION, EXHAUSTION]
+
+
+def test_a_full_pool_with_nobody_waiting_is_no_incident():
+    assert busy(logging_server()).second(100, kv_usage=0.99, generation_tokens=200).incidents == []
+
+
+def test_preemptions_from_before_the_watch_are_no_incident():
+    server = Scripted()
+    server.metrics = Scripted().serve(preemptions=40).metrics
+    assert server.second(5).incidents == []
+
+
+@pytest.mark.parametrize("pause", [5, 500])
+def test_an_episode_that_outlives_the_daemon_stays_one_incident(pause):
+    before = busy(logging_server()).second(3, kv_usage=0.99, waiting=3, preemptions=1, generation_tokens=200)
+    after = Scripted(before.time + pause, before.memos)
+    after.metrics = before.metrics
+    after.second(70, kv_usage=0.2, waiting=0, generation_tokens=200)
+    assert [incident.id for incident in after.incidents] == [before.incidents[0].id]
+    assert after.incidents[0].end is not None
+    assert after.memos["kv_episode"] is None
+
+
+def test_an_old_life_is_let_go_once_its_report_has_the_time_down():
+    server = logging_server().log(vllm_log.prefill_oom()).exit().second(700)
+    server.restart().serve().second(10).exit(status=0).second().restart().serve().second(610)
+    gc.collect()
+    assert server.incidents[0].impact.down_seconds > 700
+    starts = [
+        life.began
+        for life in gc.get_objects()
+        if isinstance(life, Life) and life.serving._track is server.analysis._track
+    ]
+    assert min(starts) > 700
