@@ -16,7 +16,7 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from oomwatch.logs.parser import LogBook
+from oomwatch.logs.parser import LogParser
 from tests.support import logs
 from tests.support.envelopes import DRESSINGS
 
@@ -88,11 +88,11 @@ def explain(path: Path, parts: Iterator[bytes], way: str) -> tuple[int, float, f
 
 def flood_rate(piece: Callable[[int], str]) -> float:
     """Lines a second of CPU, in the chunks that a followed file gives."""
-    book, data = LogBook(), filler(piece, 5_000_000).encode()
-    book.feed(logs.serving().encode())
+    parser, data = LogParser(), filler(piece, 5_000_000).encode()
+    parser.feed(logs.serving().encode())
     began = time.process_time()
     for start in range(0, len(data), 2**16):
-        book.feed(data[start : start + 2**16], 1.0)
+        parser.feed(data[start : start + 2**16], 1.0)
     return data.count(b"\n") / (time.process_time() - began)
 
 

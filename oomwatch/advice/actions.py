@@ -3,7 +3,7 @@
 import math
 
 from oomwatch.advice.sentences import listing
-from oomwatch.memory.failure_context import Scene
+from oomwatch.memory.failure_context import FailureContext
 from oomwatch.memory.failure_point import has_graphs
 from oomwatch.records.incident import Change, Fix
 from oomwatch.records.units import GIB, MIB, format_bytes
@@ -15,20 +15,18 @@ _STRANDED_BYTES_WORTH_A_FIX = 256 * MIB
 _NEIGHBOUR_BYTES_WORTH_A_FIX = GIB // 2
 
 
-def breaks_with_expandable_segments(scene: Scene) -> bool:
+def breaks_with_expandable_segments(ctx: FailureContext) -> bool:
     # Sleep mode keeps the weights and the pool in private pools, far larger than any graphs'.
     sleeps = (
-        scene.allocation.private_pool_bytes
-        and scene.allocation.torch_allocated_bytes
-        and not has_graphs(scene.allocation)
+        ctx.allocation.private_pool_bytes and ctx.allocation.torch_allocated_bytes and not has_graphs(ctx.allocation)
     )
-    sleeps = sleeps or scene.place.work == "wake_up" or any("cumem" in frame.file for frame in scene.failure.frames)
-    return bool(sleeps or scene.switch("--enable-sleep-mode") or scene.text("--kv-transfer-config"))
+    sleeps = sleeps or ctx.point.work == "wake_up" or any("cumem" in frame.file for frame in ctx.failure.frames)
+    return bool(sleeps or ctx.switch("--enable-sleep-mode") or ctx.text("--kv-transfer-config"))
 
 
-def expandable_segments(scene: Scene) -> Fix | None:
-    stranded, env = scene.allocation.torch_unallocated_bytes or 0, scene.launch.env
-    if stranded < max(scene.shortfall or 0, _STRANDED_BYTES_WORTH_A_FIX) or breaks_with_expandable_segments(scene):
+def expandable_segments(ctx: FailureContext) -> Fix | None:
+    stranded, env = ctx.allocation.torch_unallocated_bytes or 0, ctx.launch.env
+    if stranded < max(ctx.shortfall or 0, _STRANDED_BYTES_WORTH_A_FIX) or breaks_with_expandable_segments(ctx):
         return None
     name = next((name for name in _ALLOCATOR_VARIABLES if name in env), _ALLOCATOR_VARIABLES[0])
     present = env.get(name)
@@ -42,41 +40,41 @@ def expandable_segments(scene: Scene) -> Fix | None:
     )
 
 
-def free_gpu(scene: Scene) -> Fix:
-    others = scene.ledger.other_processes_bytes
+def free_gpu(ctx: FailureContext) -> Fix:
+    others = ctx.ledger.other_processes_bytes
     if others and others >= _NEIGHBOUR_BYTES_WORTH_A_FIX:
-        why = f"stopping {_holders(scene, others)}, or moving vLLM to another GPU, frees {format_bytes(others)}"
+        why = f"stopping {_holders(ctx, others)}, or moving vLLM to another GPU, frees {format_bytes(others)}"
     else:
         why = "run nvidia-smi on the host, and stop what else holds memory on this GPU or move vLLM to another"
     return Fix([Change("action:free_gpu")], why, "none to vLLM")
 
 
-def _holders(scene: Scene, held: int) -> str:
+def _holders(ctx: FailureContext, held: int) -> str:
     """By PID, where up to three processes hold nearly all of it."""
-    named = [process for process in scene.neighbours[:3] if (process.used_bytes or 0) > held / 20]
+    named = [process for process in ctx.neighbours[:3] if (process.used_bytes or 0) > held / 20]
     if sum(process.used_bytes or 0 for process in named) < 0.9 * held:
         return "the other processes"
     return f"PID{'s' * (len(named) > 1)} {listing([str(process.pid) for process in named])}"
 
 
-def free_gpu_if_enough(scene: Scene) -> Fix | None:
+def free_gpu_if_enough(ctx: FailureContext) -> Fix | None:
     """For a small neighbour that isn't the cause, but whose memory would have done; or for one that can't be seen."""
-    others = scene.ledger.other_processes_bytes or 0
-    unseen = scene.total is None and scene.place.stage in ("weights", "kv_alloc")
-    return free_gpu(scene) if unseen or others >= max(_NEIGHBOUR_BYTES_WORTH_A_FIX, scene.shortfall or 0) else None
+    others = ctx.ledger.other_processes_bytes or 0
+    unseen = ctx.total is None and ctx.point.stage in ("weights", "kv_alloc")
+    return free_gpu(ctx) if unseen or others >= max(_NEIGHBOUR_BYTES_WORTH_A_FIX, ctx.shortfall or 0) else None
 
 
 def limit_requests(why: str, cost: str = "some requests wait in the client, or are refused") -> Fix:
     return Fix([Change("action:limit_requests")], why, cost)
 
 
-def host_limit(scene: Scene) -> int | None:
-    host = scene.case.host
-    return scene.failure.figures.host_limit_bytes or (host.cgroup_limit_bytes if host else None)
+def host_limit(ctx: FailureContext) -> int | None:
+    host = ctx.case.host
+    return ctx.failure.figures.host_limit_bytes or (host.cgroup_limit_bytes if host else None)
 
 
-def more_host_memory(scene: Scene) -> Fix:
-    limit = host_limit(scene)
+def more_host_memory(ctx: FailureContext) -> Fix:
+    limit = host_limit(ctx)
     if limit is None:
         why = "raise the container's or the process's memory limit, or take a host with more RAM"
         return Fix([Change("action:raise_host_memory")], why, "host RAM")

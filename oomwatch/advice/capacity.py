@@ -2,15 +2,15 @@
 
 from oomwatch.advice.pool import Pool
 from oomwatch.advice.resize import Resize
-from oomwatch.memory.failure_context import UTILIZATION, Scene
+from oomwatch.memory.failure_context import UTILIZATION, FailureContext
 from oomwatch.records.incident import Change, Fix
 from oomwatch.records.units import format_bytes
 
 _KV_DTYPE = "--kv-cache-dtype"
 
 
-def larger_pool_fix(scene: Scene, pool: Pool, resize: Resize) -> Fix:
-    memory = "host RAM" if scene.on_cpu else "GPU memory"
+def larger_pool_fix(ctx: FailureContext, pool: Pool, resize: Resize) -> Fix:
+    memory = "host RAM" if ctx.on_cpu else "GPU memory"
     if resize.moved is None:
         if resize.change.name != UTILIZATION:
             return Fix([resize.change], "enlarges the KV pool", f"needs that much more free {memory}")
@@ -27,9 +27,9 @@ def larger_pool_fix(scene: Scene, pool: Pool, resize: Resize) -> Fix:
     return Fix([resize.change], why, f"{format_bytes(resize.moved)} less free {memory}")
 
 
-def eight_bit_cache(scene: Scene, pool: Pool) -> Fix | None:
-    present = scene.text(_KV_DTYPE)
-    if scene.on_cpu or present not in (None, "auto", "float16", "bfloat16") or scene.count("--num-gpu-blocks-override"):
+def eight_bit_cache(ctx: FailureContext, pool: Pool) -> Fix | None:
+    present = ctx.text(_KV_DTYPE)
+    if ctx.on_cpu or present not in (None, "auto", "float16", "bfloat16") or ctx.count("--num-gpu-blocks-override"):
         return None
     holds = f"about {2 * pool.tokens:,} tokens" if pool.tokens else "about twice the tokens"
     return Fix(

@@ -13,7 +13,7 @@ from oomwatch.engine.kv_cache import kv_element_bytes
 from oomwatch.engine.placement import gpu_count
 from oomwatch.engine.weights import quantization_of
 from oomwatch.memory.checks import starts
-from oomwatch.memory.model import Forecaster, Outlook
+from oomwatch.memory.model import Estimator, MemoryModel
 from oomwatch.memory.setup import Setup
 from oomwatch.records.incident import Change, Fix
 from oomwatch.records.plan import Goal
@@ -36,31 +36,31 @@ class Lever:
     cost: str
 
 
-def judge_goal(outlook: Outlook, context: int, concurrency: int) -> Goal:
-    rank = outlook.tightest
+def judge_goal(model: MemoryModel, context: int, concurrency: int) -> Goal:
+    rank = model.tightest
     needed = rank.layout.needed_bytes(context, concurrency)
     spare = rank.pool.size - needed
-    allowed = context <= outlook.max_model_len and concurrency <= outlook.setup.sequences
-    error = rank.pool.error + (needed // 4 if outlook.setup.shape.cache_doubts else 0)
-    answers = {allowed, starts(outlook), None if -error - rank.pool.slack <= spare < error else spare >= 0}
+    allowed = context <= model.max_model_len and concurrency <= model.setup.sequences
+    error = rank.pool.error + (needed // 4 if model.setup.shape.cache_doubts else 0)
+    answers = {allowed, starts(model), None if -error - rank.pool.slack <= spare < error else spare >= 0}
     return Goal(context, concurrency, False if False in answers else None if None in answers else True, needed)
 
 
-def reaching_fixes(goal: Goal, outlook: Outlook, forecast: Forecaster) -> list[Fix]:
+def reaching_fixes(goal: Goal, model: MemoryModel, estimator: Estimator) -> list[Fix]:
     """Cheapest first. None of them pulls all the levers of an earlier one."""
-    limits = _limits(goal, outlook.setup)
+    limits = _limits(goal, model.setup)
     fixes: list[Fix] = []
     found: list[set[str]] = []
-    for levers in _combinations(goal, outlook.setup.changed(limits)):
+    for levers in _combinations(goal, model.setup.changed(limits)):
         changes = limits + [change for lever in levers for change in lever.changes]
         names = {change.name for lever in levers for change in lever.changes}
         if any(earlier <= names for earlier in found):
             continue
-        before = forecast(outlook.setup.changed(changes))
+        before = estimator(model.setup.changed(changes))
         if _is_hopeless(goal, before):
             continue
         for sizing in ([], _pool_for(goal, before)):
-            after = forecast(before.setup.changed(sizing)) if sizing else before
+            after = estimator(before.setup.changed(sizing)) if sizing else before
             if _serves(goal, after):
                 costs = [*(lever.cost for lever in levers), *(_headroom_cost(after) for _ in sizing)]
                 fixes.append(Fix(changes + sizing, _what_it_holds(goal, after), "; ".join(costs)))
@@ -71,41 +71,41 @@ def reaching_fixes(goal: Goal, outlook: Outlook, forecast: Forecaster) -> list[F
     return fixes
 
 
-def shortening_fixes(outlook: Outlook, forecast: Forecaster) -> list[Fix]:
+def shortening_fixes(model: MemoryModel, estimator: Estimator) -> list[Fix]:
     """The longest round context that starts, if one does. Without chunked prefill it shrinks the peak as well."""
-    length = outlook.max_model_len
+    length = model.max_model_len
     for context in (2**power for power in range((length - 1).bit_length() - 1, 10, -1)):
         goal, changes = Goal(context, 1, None, 0), [_moved("--max-model-len", length, context)]
-        after = forecast(outlook.setup.changed(changes))
+        after = estimator(model.setup.changed(changes))
         if _serves(goal, after):
             return [Fix(changes, _what_it_holds(goal, after), "longer requests are refused")]
     return []
 
 
-def thrifty_fix(goal: Goal, outlook: Outlook, forecast: Forecaster) -> Fix | None:
+def thrifty_fix(goal: Goal, model: MemoryModel, estimator: Estimator) -> Fix | None:
     """For a goal that is reached: the least memory that reaches it."""
-    length = outlook.max_model_len
+    length = model.max_model_len
     changes = [Change("--max-model-len", length, goal.context, "down")] if goal.context < length else []
-    changes += _pool_for(goal, forecast(outlook.setup.changed(changes)))
-    after = forecast(outlook.setup.changed(changes))
-    freed = outlook.tightest.pool.size - after.tightest.pool.size
+    changes += _pool_for(goal, estimator(model.setup.changed(changes)))
+    after = estimator(model.setup.changed(changes))
+    freed = model.tightest.pool.size - after.tightest.pool.size
     if freed < _WORTH_FREEING_BYTES or not _serves(goal, after):
         return None
     why = f"leaves {format_bytes(freed)} more for other work; {_what_it_holds(goal, after)}"
     return Fix(changes, why, "further requests wait, and less is kept for prefix caching")
 
 
-def _is_hopeless(goal: Goal, outlook: Outlook) -> bool:
+def _is_hopeless(goal: Goal, model: MemoryModel) -> bool:
     """Even with all the headroom in the pool."""
-    rank = outlook.tightest
+    rank = model.tightest
     needed = rank.layout.needed_bytes(goal.context, goal.concurrency)
     return rank.ledger.headroom_bytes is not None and max(0, rank.pool.size) + rank.ledger.headroom_bytes < needed
 
 
-def _serves(goal: Goal, outlook: Outlook) -> bool:
-    headroom = outlook.tightest.ledger.headroom_bytes
-    reached = judge_goal(outlook, goal.context, goal.concurrency).reached
-    return bool(reached) and (headroom is None or headroom >= SERVING_ROOM_BYTES) and not find_refusals(outlook.setup)
+def _serves(goal: Goal, model: MemoryModel) -> bool:
+    headroom = model.tightest.ledger.headroom_bytes
+    reached = judge_goal(model, goal.context, goal.concurrency).reached
+    return bool(reached) and (headroom is None or headroom >= SERVING_ROOM_BYTES) and not find_refusals(model.setup)
 
 
 def _limits(goal: Goal, setup: Setup) -> list[Change]:
@@ -120,9 +120,9 @@ def _limits(goal: Goal, setup: Setup) -> list[Change]:
     return changes
 
 
-def _pool_for(goal: Goal, outlook: Outlook) -> list[Change]:
+def _pool_for(goal: Goal, model: MemoryModel) -> list[Change]:
     """The flag that sizes the pool, at the least value that surely holds the goal."""
-    setup, rank = outlook.setup, outlook.tightest
+    setup, rank = model.setup, model.tightest
     wanted = rank.layout.needed_bytes(goal.context, goal.concurrency)
     if setup.shape.cache_doubts:
         wanted += wanted // 4
@@ -176,12 +176,12 @@ def _more_gpus(setup: Setup) -> Iterator[Lever]:
             yield Lever(12 * factor, [change], f"needs {gpu_count(setup.launch) * factor} GPUs")
 
 
-def _what_it_holds(goal: Goal, outlook: Outlook) -> str:
-    rank = outlook.tightest
+def _what_it_holds(goal: Goal, model: MemoryModel) -> str:
+    rank = model.tightest
     requests = rank.layout.concurrency(rank.pool.size, goal.context)
     return f"a pool of {format_bytes(rank.pool.size)} holds {requests:,.1f} requests of {goal.context:,} tokens"
 
 
-def _headroom_cost(outlook: Outlook) -> str:
-    headroom = outlook.tightest.ledger.headroom_bytes
+def _headroom_cost(model: MemoryModel) -> str:
+    headroom = model.tightest.ledger.headroom_bytes
     return "another pool size" if headroom is None else f"{format_bytes(headroom)} of headroom"

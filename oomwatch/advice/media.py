@@ -5,7 +5,7 @@ import re
 
 from oomwatch.engine.flags import effective_mapping
 from oomwatch.engine.version import parse_version
-from oomwatch.memory.failure_context import Scene
+from oomwatch.memory.failure_context import FailureContext
 from oomwatch.records.incident import Change, Fix
 
 _MEDIA_LIMIT = "--limit-mm-per-prompt"
@@ -16,30 +16,30 @@ _MODEST_PIXELS = 1_003_520
 _NAMES_PICTURES = re.compile(r"vl(?![a-z])|(?<![a-z])(?:vision|ocr)|llava|pixtral|minicpm-[vo]\b|vlforconditional")
 
 
-def takes_pictures(scene: Scene) -> bool:
+def takes_pictures(ctx: FailureContext) -> bool:
     """By its config, or else by its flags or its name. That is enough to offer a fix, never to name a cause."""
-    if scene.switch("--language-model-only"):
+    if ctx.switch("--language-model-only"):
         return False
-    if scene.case.shape:
-        return scene.case.shape.encoder is not None
-    name = (scene.launch.model or "").rstrip("/").rpartition("/")[2][-200:]
-    named = _NAMES_PICTURES.search(f"{name} {scene.launch.architecture or ''}".lower())
-    return bool(named or _media_limits(scene).get("image") or scene.failure.figures.multimodal_tokens)
+    if ctx.case.shape:
+        return ctx.case.shape.encoder is not None
+    name = (ctx.launch.model or "").rstrip("/").rpartition("/")[2][-200:]
+    named = _NAMES_PICTURES.search(f"{name} {ctx.launch.architecture or ''}".lower())
+    return bool(named or _media_limits(ctx).get("image") or ctx.failure.figures.multimodal_tokens)
 
 
-def fewer_media(scene: Scene) -> Fix | None:
-    if not scene.may_have_flag(_MEDIA_LIMIT):
+def fewer_media(ctx: FailureContext) -> Fix | None:
+    if not ctx.may_have_flag(_MEDIA_LIMIT):
         return None
-    text = scene.text(_MEDIA_LIMIT)
-    limits = _media_limits(scene)
+    text = ctx.text(_MEDIA_LIMIT)
+    limits = _media_limits(ctx)
     why = "the encoder's peak grows with the images, audio clips and video frames of a prompt"
     if limits and max(limits.values()) <= 1 and not limits.get("video"):
         return None
     new = {kind: 0 if kind == "video" else min(count, max(1, count // 4)) for kind, count in limits.items()}
-    new = new or ({"audio": 1} if _is_audio(scene) else {"image": 1, "video": 0})
+    new = new or ({"audio": 1} if _is_audio(ctx) else {"image": 1, "video": 0})
     if set(new) == {"video"}:
         return None
-    version = parse_version(scene.launch.version)
+    version = parse_version(ctx.launch.version)
     # JSON replaced "image=1,video=0" in 0.8.5.
     pairs = (version is not None and version < (0, 8, 5)) or (text is not None and "=" in text)
     value = ",".join(f"{kind}={count}" for kind, count in new.items()) if pairs else json.dumps(new)
@@ -47,13 +47,13 @@ def fewer_media(scene: Scene) -> Fix | None:
     return Fix([Change(_MEDIA_LIMIT, text, value, "down" if limits else "set")], why, f"a prompt may hold {allowed}")
 
 
-def smaller_media(scene: Scene) -> Fix | None:
-    if _is_audio(scene) or not scene.may_have_flag(_PROCESSOR):
+def smaller_media(ctx: FailureContext) -> Fix | None:
+    if _is_audio(ctx) or not ctx.may_have_flag(_PROCESSOR):
         return None
-    why, text = "the encoder's peak grows with the pixels and frames of an item", scene.text(_PROCESSOR)
-    options = effective_mapping(scene.launch, _PROCESSOR)
+    why, text = "the encoder's peak grows with the pixels and frames of an item", ctx.text(_PROCESSOR)
+    options = effective_mapping(ctx.launch, _PROCESSOR)
     present = options.get("max_pixels")
-    names = [scene.launch.model or "", scene.launch.architecture or "", *(frame.file for frame in scene.failure.frames)]
+    names = [ctx.launch.model or "", ctx.launch.architecture or "", *(frame.file for frame in ctx.failure.frames)]
     if not isinstance(present, int) and not any(_TAKES_MAX_PIXELS.search(name[-200:]) for name in names):
         why += "; the option's name (max_pixels, max_dynamic_patch, num_crops) is on the model's card"
         return Fix([Change(_PROCESSOR, text, None, "set")], why, "less detail")
@@ -62,13 +62,13 @@ def smaller_media(scene: Scene) -> Fix | None:
     return Fix([Change(_PROCESSOR, text, value, "set")], why, f"pictures are scaled down to {pixels:,} pixels")
 
 
-def _is_audio(scene: Scene) -> bool:
-    return any("audio" in frame.function for frame in scene.failure.frames)
+def _is_audio(ctx: FailureContext) -> bool:
+    return any("audio" in frame.function for frame in ctx.failure.frames)
 
 
-def _media_limits(scene: Scene) -> dict[str, int]:
-    pairs = (pair.partition("=") for pair in (scene.text(_MEDIA_LIMIT) or "").split(","))
-    given = effective_mapping(scene.launch, _MEDIA_LIMIT) or {
+def _media_limits(ctx: FailureContext) -> dict[str, int]:
+    pairs = (pair.partition("=") for pair in (ctx.text(_MEDIA_LIMIT) or "").split(","))
+    given = effective_mapping(ctx.launch, _MEDIA_LIMIT) or {
         kind.strip(): int(count) for kind, _, count in pairs if count.isdecimal() and len(count) < 9
     }
     counts = {kind: limit.get("count") if isinstance(limit, dict) else limit for kind, limit in given.items()}

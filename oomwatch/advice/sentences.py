@@ -1,33 +1,33 @@
 """Sentences that several rules share. Each is None where its figures are missing."""
 
-from oomwatch.memory.failure_context import Scene
+from oomwatch.memory.failure_context import FailureContext
 from oomwatch.memory.tensors import name_tensor
 from oomwatch.records.units import GIB, format_bytes
 
 _MAX_QUOTE_CHARACTERS = 300
 
 
-def needed_and_free(scene: Scene, subject: str) -> str:
+def needed_and_free(ctx: FailureContext, subject: str) -> str:
     """'The sampler needed 786 MiB (1,024 sequences x 201,088 vocabulary x 4 bytes); 298 MiB were free.'"""
-    requested, free = scene.allocation.requested_bytes, scene.allocation.free_bytes
+    requested, free = ctx.allocation.requested_bytes, ctx.allocation.free_bytes
     if requested is None:
         return f"{subject} ran out of memory; this error gives no sizes."
-    tensor = name_tensor(scene)
+    tensor = name_tensor(ctx)
     needed = f"{subject} needed {format_bytes(requested)}" + (f" ({tensor})" if tensor else "")
     if free is None:
         return f"{needed} and didn't get it."
-    if free >= requested and scene.allocation.allowed_bytes:
-        return f"{needed}, which would have passed PyTorch's cap of {format_bytes(scene.allocation.allowed_bytes)}."
+    if free >= requested and ctx.allocation.allowed_bytes:
+        return f"{needed}, which would have passed PyTorch's cap of {format_bytes(ctx.allocation.allowed_bytes)}."
     if free >= requested:
         return f"{needed}, which the driver refused although it counted {format_bytes(free)} as free."
     return f"{needed}; {format_bytes(free)} were free."
 
 
-def pool_share(scene: Scene) -> str | None:
-    pool = scene.ledger.kv_pool_bytes
-    if not pool or not scene.total:
+def pool_share(ctx: FailureContext) -> str | None:
+    pool = ctx.ledger.kv_pool_bytes
+    if not pool or not ctx.total:
         return None
-    return f"The KV pool had taken {share_of(pool, scene.total)}."
+    return f"The KV pool had taken {share_of(pool, ctx.total)}."
 
 
 def share_of(part: int, whole: int) -> str:
@@ -35,19 +35,19 @@ def share_of(part: int, whole: int) -> str:
     return f"{format_bytes(part).removesuffix(format_bytes(whole)[-4:])} of {format_bytes(whole)}"
 
 
-def weights_share(scene: Scene) -> str | None:
-    weights = scene.case.memory.weights_bytes
-    if not weights or not scene.total:
+def weights_share(ctx: FailureContext) -> str | None:
+    weights = ctx.case.memory.weights_bytes
+    if not weights or not ctx.total:
         return None
-    return f"The weights had taken {share_of(weights, scene.total)}; there was no KV pool yet."
+    return f"The weights had taken {share_of(weights, ctx.total)}; there was no KV pool yet."
 
 
-def outside_budget(scene: Scene) -> str | None:
+def outside_budget(ctx: FailureContext) -> str | None:
     """What the utilization left over, and what used it."""
-    share, ledger, rules = scene.utilization, scene.ledger, scene.rules
-    if share is None or not scene.total or rules.pinned or rules.extensible or share == 1:
+    share, ledger, rules = ctx.utilization, ctx.ledger, ctx.rules
+    if share is None or not ctx.total or rules.pinned or rules.extensible or share == 1:
         return None
-    room = scene.total * (1 - share)
+    room = ctx.total * (1 - share)
     parts = (
         ("the CUDA and NCCL context", "context_bytes", rules.context_inside),
         ("CUDA graphs", "cuda_graph_bytes", rules.graphs_inside),
@@ -58,13 +58,13 @@ def outside_budget(scene: Scene) -> str | None:
     taken = sum(getattr(ledger, part) for _, part in users) / room
     if taken < 0.5:
         return f"{sentence}."
-    named = listing([f"{name} ({ledger_figure(scene, part)})" for name, part in users])
+    named = listing([f"{name} ({ledger_figure(ctx, part)})" for name, part in users])
     return f"{sentence}, and {named} used {'all' if taken >= 1 else 'nearly all' if taken > 0.8 else 'most'} of that."
 
 
-def ledger_figure(scene: Scene, part: str) -> str:
-    about = "about " if scene.ledger.basis.get(part) == "estimated" else ""
-    return about + format_bytes(getattr(scene.ledger, part) or 0)
+def ledger_figure(ctx: FailureContext, part: str) -> str:
+    about = "about " if ctx.ledger.basis.get(part) == "estimated" else ""
+    return about + format_bytes(getattr(ctx.ledger, part) or 0)
 
 
 def listing(items: list[str]) -> str:

@@ -12,7 +12,7 @@ from oomwatch.causes.gaps import common_gaps
 from oomwatch.causes.rules import judge
 from oomwatch.causes.verdict import Verdict
 from oomwatch.engine.command import corrected_command
-from oomwatch.memory.failure_context import Scene, scene_of
+from oomwatch.memory.failure_context import FailureContext, failure_context
 from oomwatch.records.case import Case
 from oomwatch.records.failure import Evidence
 from oomwatch.records.incident import Fix, Gap, Impact, Incident
@@ -59,18 +59,18 @@ def diagnose(case: Case) -> Incident:
 
 
 def diagnose_or_raise(case: Case) -> Incident:
-    scene = scene_of(case)
-    verdict = judge(scene)
-    phase = verdict.phase or scene.place.phase
-    stage = (scene.place.stage or _implied_stage(verdict)) if phase == "load" else None
-    title = _title(scene, verdict, phase, stage)
+    ctx = failure_context(case)
+    verdict = judge(ctx)
+    phase = verdict.phase or ctx.point.phase
+    stage = (ctx.point.stage or _implied_stage(verdict)) if phase == "load" else None
+    title = _title(ctx, verdict, phase, stage)
     incident = _incident(case, verdict.cause, phase, title, " ".join(_present(verdict.summary)), stage)
-    incident.confidence, incident.ledger = verdict.confidence, scene.ledger
-    incident.fixes = _finished(scene, _present(verdict.fixes))
+    incident.confidence, incident.ledger = verdict.confidence, ctx.ledger
+    incident.fixes = _finished(ctx, _present(verdict.fixes))
     incident.avoid = _present(verdict.avoid)
-    incident.not_observed = _present(verdict.gaps) + common_gaps(scene, incident.fixes)
+    incident.not_observed = _present(verdict.gaps) + common_gaps(ctx, incident.fixes)
     if verdict.cause == "other_process":
-        incident.evidence += _process_evidence(scene)
+        incident.evidence += _process_evidence(ctx)
     return incident
 
 
@@ -105,40 +105,40 @@ def _implied_stage(verdict: Verdict) -> Stage | None:
     return "weights" if verdict.cause == "weights_too_large" else None
 
 
-def _title(scene: Scene, verdict: Verdict, phase: Phase, stage: Stage | None) -> str:
+def _title(ctx: FailureContext, verdict: Verdict, phase: Phase, stage: Stage | None) -> str:
     title = (verdict.headline or "Out of GPU memory") + _DURING.get(phase, "")
     if stage and verdict.headline is None:
         title += f" ({'sampler warm-up' if verdict.cause == 'sampler_warmup' else _STAGE_NAMES[stage]})"
-    elif phase == "unknown" and scene.place.serving and verdict.cause != "wake_up":
+    elif phase == "unknown" and ctx.point.serving and verdict.cause != "wake_up":
         title += " while serving"
-    gpus = sorted({*scene.failure.gpus, *_present([scene.allocation.gpu])})
-    if scene.case.live and len(scene.case.gpus) == 1 and gpus:
-        gpus = [scene.case.gpus[0].gpu]  # the log's index is CUDA's
-    if not gpus or scene.on_cpu:
+    gpus = sorted({*ctx.failure.gpus, *_present([ctx.allocation.gpu])})
+    if ctx.case.live and len(ctx.case.gpus) == 1 and gpus:
+        gpus = [ctx.case.gpus[0].gpu]  # the log's index is CUDA's
+    if not gpus or ctx.on_cpu:
         return title
     names = f"{len(gpus)} GPUs" if len(gpus) > 4 else f"GPU{'s' * (len(gpus) > 1)} {listing([*map(str, gpus)])}"
     return f"{title}, {names}"
 
 
-def _finished(scene: Scene, fixes: list[Fix]) -> list[Fix]:
+def _finished(ctx: FailureContext, fixes: list[Fix]) -> list[Fix]:
     distinct: dict[frozenset[str], Fix] = {}
     for fix in fixes:
         distinct.setdefault(frozenset(change.name for change in fix.changes), fix)
-    best = [still_chunked(scene, fix) for fix in distinct.values()][:_MOST_FIXES]
-    return [replace(fix, command=corrected_command(scene.launch, fix.changes)) for fix in best]
+    best = [still_chunked(ctx, fix) for fix in distinct.values()][:_MOST_FIXES]
+    return [replace(fix, command=corrected_command(ctx.launch, fix.changes)) for fix in best]
 
 
-def _process_evidence(scene: Scene) -> list[Evidence]:
-    if not scene.case.live or scene.gpu is None:
+def _process_evidence(ctx: FailureContext) -> list[Evidence]:
+    if not ctx.case.live or ctx.gpu is None:
         return []
     return [
         Evidence(
             "nvml",
             None,
-            f"GPU {scene.gpu.gpu}: PID {process.pid} ({process.name or 'name unknown'}, {process.owner})"
+            f"GPU {ctx.gpu.gpu}: PID {process.pid} ({process.name or 'name unknown'}, {process.owner})"
             + (f" holds {format_bytes(process.used_bytes)}" if process.used_bytes else ""),
         )
-        for process in sorted(scene.gpu.processes, key=lambda process: -(process.used_bytes or 0))[:8]
+        for process in sorted(ctx.gpu.processes, key=lambda process: -(process.used_bytes or 0))[:8]
     ]
 
 

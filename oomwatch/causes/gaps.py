@@ -1,27 +1,27 @@
 """What wasn't observed and would have made the verdict or its numbers firmer."""
 
-from oomwatch.memory.failure_context import Scene
+from oomwatch.memory.failure_context import FailureContext
 from oomwatch.records.incident import Fix, Gap
 
 _ABOUT_THE_GPU = ("gpu_allocation", "no_kv_blocks", "context_too_long", "state_cache", "kv_pressure")
 
 
-def common_gaps(scene: Scene, fixes: list[Fix]) -> list[Gap]:
-    case, kind = scene.case, scene.failure.kind
+def common_gaps(ctx: FailureContext, fixes: list[Fix]) -> list[Gap]:
+    case, kind = ctx.case, ctx.failure.kind
     gaps = []
     if case.live and not case.log_followed:
         gaps.append(Gap("vLLM's log", "pass --log FILE, or start the server with `oomwatch run`"))
-    if not scene.launch.flags_complete and any(change.name[0] == "-" for fix in fixes for change in fix.changes):
+    if not ctx.launch.flags_complete and any(change.name[0] == "-" for fix in fixes for change in fix.changes):
         gaps.append(Gap("The server's flags", "add the launch command, or the log's 'non-default args' line"))
     if kind not in _ABOUT_THE_GPU:
         return gaps
-    if scene.launch.version is None:
+    if ctx.launch.version is None:
         gaps.append(Gap("vLLM's version, which decides defaults and flags", "add the log's first lines"))
-    if scene.ledger.weights_bytes is None and scene.place.stage not in ("init", "weights") and case.log_followed:
+    if ctx.ledger.weights_bytes is None and ctx.point.stage not in ("init", "weights") and case.log_followed:
         gaps.append(Gap("The sizes of the weights and the KV pool", "add the log's start-up lines"))
-    if scene.total is None and not scene.on_cpu:
+    if ctx.total is None and not ctx.on_cpu:
         remedy = "see the nvml source in `oomwatch status`" if case.live else "add the output of nvidia-smi to the log"
         gaps.append(Gap("The GPU's size and its other processes", remedy))
-    if kind == "gpu_allocation" and scene.place.serving and scene.failure.step is None and not case.live:
+    if kind == "gpu_allocation" and ctx.point.serving and ctx.failure.step is None and not case.live:
         gaps.append(Gap("The failed step's batch", "add the 'Dumping scheduler output' line (vLLM 0.9 and later)"))
     return gaps

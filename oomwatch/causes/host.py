@@ -12,7 +12,7 @@ from oomwatch.advice.sentences import needed_and_free
 from oomwatch.causes.verdict import Verdict
 from oomwatch.engine.flags import effective_float
 from oomwatch.engine.frames import has_function, in_file
-from oomwatch.memory.failure_context import UTILIZATION, Scene
+from oomwatch.memory.failure_context import UTILIZATION, FailureContext
 from oomwatch.memory.failure_point import is_cpu_refusal, says
 from oomwatch.memory.model_size import gpu_count
 from oomwatch.records.incident import Change, Fix, Gap
@@ -28,35 +28,35 @@ _FREE_SHARE_TAKEN = 0.8
 _NOT_THE_GPU = "it is the host's RAM that ran out, not the GPU's"
 
 
-def host_memory(scene: Scene) -> Verdict | None:
-    if _is_bare_bad_alloc(scene):
+def host_memory(ctx: FailureContext) -> Verdict | None:
+    if _is_bare_bad_alloc(ctx):
         doubt = (
             "Native code threw std::bad_alloc, with no size and no sign of serving. Linux answers a lack of RAM with an"
             " OOM kill instead, so suspect libraries built for another PyTorch, or a limit on address space."
         )
         gap = Gap("Whether host RAM was short", "watch `free -m` during the start, and check `ulimit -v`")
         return Verdict("not_memory", "low", [doubt], gaps=[gap], headline="vLLM failed")
-    finding = _finding(scene)
+    finding = _finding(ctx)
     if finding is None:
         return None
     sentence, confidence = finding
-    more, swap = more_host_memory(scene), _less_swap(scene)
-    fixes = [swap, more] if _is_about_swap(scene) else [more, swap]
-    if scene.on_cpu:
-        fixes.insert(0 if scene.place.serving is False else 1, _smaller_cpu_pool(scene))
-    elif scene.failure.kind == "gpu_allocation" and scene.place.stage != "weights":
-        fixes.insert(1, shrink_pool(scene))
-    if scene.place.serving is not False:
+    more, swap = more_host_memory(ctx), _less_swap(ctx)
+    fixes = [swap, more] if _is_about_swap(ctx) else [more, swap]
+    if ctx.on_cpu:
+        fixes.insert(0 if ctx.point.serving is False else 1, _smaller_cpu_pool(ctx))
+    elif ctx.failure.kind == "gpu_allocation" and ctx.point.stage != "weights":
+        fixes.insert(1, shrink_pool(ctx))
+    if ctx.point.serving is not False:
         fixes.append(limit_requests("queued requests, their images and their logprobs are all held in host RAM"))
-    tempting = [] if scene.failure.kind == "gpu_allocation" else avoid.when_it_is_not_the_gpu(scene, _NOT_THE_GPU)
+    tempting = [] if ctx.failure.kind == "gpu_allocation" else avoid.when_it_is_not_the_gpu(ctx, _NOT_THE_GPU)
     unseen = Gap("The host's memory and its limit", "add the output of `kubectl describe pod` or `dmesg` to the log")
-    gaps = [None if host_limit(scene) or scene.case.host else unseen]
-    summary = [sentence, _use(scene), _offloaded(scene)]
+    gaps = [None if host_limit(ctx) or ctx.case.host else unseen]
+    summary = [sentence, _use(ctx), _offloaded(ctx)]
     return Verdict("host_memory", confidence, summary, fixes, tempting, gaps, headline=HOST_HEADLINE)
 
 
-def at_host_limit(scene: Scene) -> bool:
-    host = scene.case.host
+def at_host_limit(ctx: FailureContext) -> bool:
+    host = ctx.case.host
     if host is None:
         return False
     # The cgroup's own figure includes page cache, which the kernel gives back.
@@ -65,28 +65,28 @@ def at_host_limit(scene: Scene) -> bool:
     return bool(at_limit or exhausted)
 
 
-def _is_bare_bad_alloc(scene: Scene) -> bool:
-    bare = "std::bad_alloc" in scene.failure.message and scene.allocation.requested_bytes is None
-    before_any_work = not scene.place.serving and scene.place.stage in (None, "init")
-    killed = says(scene.case, "OOMKilled", "Killed process", "oom-kill")
-    return scene.failure.kind == "host_allocation" and bare and before_any_work and not (killed or at_host_limit(scene))
+def _is_bare_bad_alloc(ctx: FailureContext) -> bool:
+    bare = "std::bad_alloc" in ctx.failure.message and ctx.allocation.requested_bytes is None
+    before_any_work = not ctx.point.serving and ctx.point.stage in (None, "init")
+    killed = says(ctx.case, "OOMKilled", "Killed process", "oom-kill")
+    return ctx.failure.kind == "host_allocation" and bare and before_any_work and not (killed or at_host_limit(ctx))
 
 
-def _finding(scene: Scene) -> tuple[str, Confidence] | None:
-    failure, figures = scene.failure, scene.failure.figures
+def _finding(ctx: FailureContext) -> tuple[str, Confidence] | None:
+    failure, figures = ctx.failure, ctx.failure.figures
     if failure.kind == "swap_space_too_large":
         size = f" of {format_bytes(figures.swap_bytes)}" if figures.swap_bytes else ""
         return f"vLLM refuses a swap space{size}, counted over all GPUs, that takes over 70% of the host's RAM.", "high"
     if failure.kind == "host_oom_kill":
-        killer = "Ray's memory monitor" if says(scene.case, "Ray", "raylet", "node running low") else "The kernel"
+        killer = "Ray's memory monitor" if says(ctx.case, "Ray", "raylet", "node running low") else "The kernel"
         return f"{killer} killed a process because host RAM, or its limit, ran out.", "high"
-    if is_cpu_refusal(scene.case) or (failure.kind == "free_memory_check" and scene.on_cpu):
+    if is_cpu_refusal(ctx.case) or (failure.kind == "free_memory_check" and ctx.on_cpu):
         return "On the CPU backend the KV pool is in host RAM, and less was free than vLLM asked for.", "high"
-    if failure.kind == "host_allocation" or (failure.kind == "gpu_allocation" and scene.on_cpu):
-        return needed_and_free(scene, "A buffer in host RAM"), "high"
-    if failure.kind == "process_died" and figures.exit_status in (-9, 137) and at_host_limit(scene):
+    if failure.kind == "host_allocation" or (failure.kind == "gpu_allocation" and ctx.on_cpu):
+        return needed_and_free(ctx, "A buffer in host RAM"), "high"
+    if failure.kind == "process_died" and figures.exit_status in (-9, 137) and at_host_limit(ctx):
         return "A process got SIGKILL with host RAM at its limit, as the kernel's OOM killer would do it.", "medium"
-    if purpose := _pinned_for(scene):
+    if purpose := _pinned_for(ctx):
         return (
             "CUDA refused memory without the sizes that a failed GPU allocation prints."
             f" That points to the pinned host RAM for {purpose}."
@@ -94,11 +94,11 @@ def _finding(scene: Scene) -> tuple[str, Confidence] | None:
     return None
 
 
-def _pinned_for(scene: Scene) -> str | None:
+def _pinned_for(ctx: FailureContext) -> str | None:
     """Pinning host RAM fails with CUDA's bare error, where PyTorch's GPU allocator would print its figures."""
-    frames = scene.failure.frames
-    raw = scene.allocation.requested_bytes is None and says(scene.case, "CUDA error: out of memory")
-    if scene.failure.kind != "gpu_allocation" or not raw:
+    frames = ctx.failure.frames
+    raw = ctx.allocation.requested_bytes is None and says(ctx.case, "CUDA error: out of memory")
+    if ctx.failure.kind != "gpu_allocation" or not raw:
         return None
     if in_file(frames, "cache_engine.py"):
         return _FOR_SWAP
@@ -106,43 +106,43 @@ def _pinned_for(scene: Scene) -> str | None:
     return "what vLLM offloads from the GPU" if offloading else None
 
 
-def _is_about_swap(scene: Scene) -> bool:
-    return scene.failure.kind == "swap_space_too_large" or _pinned_for(scene) == _FOR_SWAP
+def _is_about_swap(ctx: FailureContext) -> bool:
+    return ctx.failure.kind == "swap_space_too_large" or _pinned_for(ctx) == _FOR_SWAP
 
 
-def _less_swap(scene: Scene) -> Fix | None:
-    present = effective_float(scene.launch, _SWAP)
+def _less_swap(ctx: FailureContext) -> Fix | None:
+    present = effective_float(ctx.launch, _SWAP)
     # The swap space is allocated with the KV pool.
-    too_early = scene.place.certain and scene.place.stage == "weights"
-    used = _is_about_swap(scene) or (scene.on_v0 and not (scene.on_cpu or too_early) and scene.may_have_flag(_SWAP))
+    too_early = ctx.point.certain and ctx.point.stage == "weights"
+    used = _is_about_swap(ctx) or (ctx.on_v0 and not (ctx.on_cpu or too_early) and ctx.may_have_flag(_SWAP))
     if not used or (present is not None and present <= 0):
         return None
-    if present is None and scene.failure.figures.swap_bytes and scene.failure.figures.swap_bytes <= 4 * GIB:
-        present = scene.failure.figures.swap_bytes / GIB
-    size = f"{format_bytes(present * GIB * gpu_count(scene))} of" if present else "the"
+    if present is None and ctx.failure.figures.swap_bytes and ctx.failure.figures.swap_bytes <= 4 * GIB:
+        present = ctx.failure.figures.swap_bytes / GIB
+    size = f"{format_bytes(present * GIB * gpu_count(ctx))} of" if present else "the"
     cost = "requests with several sequences (n > 1, beam search) fail when preempted on the V0 engine"
     return Fix([Change(_SWAP, present, 0, "down")], f"frees {size} host RAM set aside for swapping", cost)
 
 
-def _smaller_cpu_pool(scene: Scene) -> Fix | None:
-    figures, pool = scene.failure.figures, pool_of(scene)
-    free, total = scene.allocation.free_bytes, scene.allocation.total_bytes or figures.host_limit_bytes
-    if free is None and total and figures.host_used_bytes and is_cpu_refusal(scene.case):
+def _smaller_cpu_pool(ctx: FailureContext) -> Fix | None:
+    figures, pool = ctx.failure.figures, pool_of(ctx)
+    free, total = ctx.allocation.free_bytes, ctx.allocation.total_bytes or figures.host_limit_bytes
+    if free is None and total and figures.host_used_bytes and is_cpu_refusal(ctx.case):
         free = max(0, total - figures.host_used_bytes)
-    if free and total and says(scene.case, "CPU memory utilization"):
+    if free and total and says(ctx.case, "CPU memory utilization"):
         share = math.floor(100 * _FREE_SHARE_TAKEN * free / total) / 100
         why = f"on the CPU backend it is a share of host RAM: this asks for {format_bytes(share * total)}"
-        return Fix([Change(UTILIZATION, scene.utilization, share, "down")], why, "a smaller KV pool") if share else None
+        return Fix([Change(UTILIZATION, ctx.utilization, share, "down")], why, "a smaller KV pool") if share else None
     if pool.size is not None and pool.size < GIB:
         return None
     wanted = max(pool.size // 2, pool.size - round(_FREE_SHARE_TAKEN * (free or pool.size))) if pool.size else None
-    resize = smaller(scene, pool, wanted)
-    return smaller_pool_fix(scene, pool, resize) if resize else None
+    resize = smaller(ctx, pool, wanted)
+    return smaller_pool_fix(ctx, pool, resize) if resize else None
 
 
-def _use(scene: Scene) -> str | None:
-    host, limit = scene.case.host, host_limit(scene)
-    used = scene.failure.figures.host_used_bytes or (host.tree_bytes or host.cgroup_used_bytes if host else None)
+def _use(ctx: FailureContext) -> str | None:
+    host, limit = ctx.case.host, host_limit(ctx)
+    used = ctx.failure.figures.host_used_bytes or (host.tree_bytes or host.cgroup_used_bytes if host else None)
     if used and limit:
         return f"{format_bytes(used)} were in use, of {format_bytes(limit)}."
     if used or limit:
@@ -150,7 +150,7 @@ def _use(scene: Scene) -> str | None:
     return None
 
 
-def _offloaded(scene: Scene) -> str | None:
-    sizes = {"--cpu-offload-gb": gpu_count(scene), "--kv-offloading-size": 1}
-    kept = {flag: (effective_float(scene.launch, flag) or 0) * times * GIB for flag, times in sizes.items()}
+def _offloaded(ctx: FailureContext) -> str | None:
+    sizes = {"--cpu-offload-gb": gpu_count(ctx), "--kv-offloading-size": 1}
+    kept = {flag: (effective_float(ctx.launch, flag) or 0) * times * GIB for flag, times in sizes.items()}
     return " ".join(f"{flag} keeps {format_bytes(size)} there." for flag, size in kept.items() if size > 0) or None

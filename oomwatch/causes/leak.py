@@ -4,21 +4,21 @@ from oomwatch.advice.actions import expandable_segments, more_host_memory
 from oomwatch.advice.headroom import shrink_pool
 from oomwatch.causes.host import HOST_HEADLINE, host_memory
 from oomwatch.causes.verdict import Verdict
-from oomwatch.memory.failure_context import Scene
+from oomwatch.memory.failure_context import FailureContext
 from oomwatch.records.incident import Avoid, Change, Fix, Gap
 from oomwatch.records.units import MIB, format_bytes, format_duration
 
 _SMALLEST_LEAK_BYTES = 256 * MIB
 
 
-def memory_leak(scene: Scene) -> Verdict | None:
-    on_gpu = scene.failure.kind == "gpu_allocation" and not scene.on_cpu
-    trends = [trend for trend in scene.case.trends if trend.what == ("gpu" if on_gpu else "host")]
-    if not trends or scene.place.serving is False or not (on_gpu or host_memory(scene)):
+def memory_leak(ctx: FailureContext) -> Verdict | None:
+    on_gpu = ctx.failure.kind == "gpu_allocation" and not ctx.on_cpu
+    trends = [trend for trend in ctx.case.trends if trend.what == ("gpu" if on_gpu else "host")]
+    if not trends or ctx.point.serving is False or not (on_gpu or host_memory(ctx)):
         return None
     trend = max(trends, key=lambda trend: trend.bytes_per_second * trend.over_seconds)
     grown = trend.bytes_per_second * trend.over_seconds
-    if grown < max(_SMALLEST_LEAK_BYTES, scene.allocation.requested_bytes or 0):
+    if grown < max(_SMALLEST_LEAK_BYTES, ctx.allocation.requested_bytes or 0):
         return None  # the allocation would have failed, or nearly, without the creep
     summary = (
         f"{'GPU' if on_gpu else 'Host'} use rose by {format_bytes(grown)} over {format_duration(trend.over_seconds)}"
@@ -30,14 +30,14 @@ def memory_leak(scene: Scene) -> Verdict | None:
         "restart when oomwatch warns of the creep, until a vLLM release without it is found",
         "a restart's downtime",
     )
-    more_room = shrink_pool(scene) if on_gpu else more_host_memory(scene)
+    more_room = shrink_pool(ctx) if on_gpu else more_host_memory(ctx)
     if more_room:
         more_room.cost += "; it only postpones the failure"
     return Verdict(
         "memory_leak",
         "medium",
         [summary],
-        [restart, more_room, expandable_segments(scene) if on_gpu else None],
+        [restart, more_room, expandable_segments(ctx) if on_gpu else None],
         [Avoid("smaller batches", "the last step was not unusual; it only came last")],
         [Gap("What leaks", "turn off LoRA loading, structured output and multimodal caching in turn, and compare")],
         headline=None if on_gpu else HOST_HEADLINE,

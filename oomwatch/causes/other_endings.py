@@ -6,7 +6,7 @@ import signal
 from oomwatch.advice.sentences import quoted
 from oomwatch.causes.verdict import Verdict
 from oomwatch.engine.logs.lifecycle_lines import NO_ERROR_LINE, is_consequence, read_sign
-from oomwatch.memory.failure_context import Scene
+from oomwatch.memory.failure_context import FailureContext
 from oomwatch.memory.failure_point import says
 from oomwatch.records.incident import Avoid, Change, Fix, Gap
 from oomwatch.records.units import format_bytes
@@ -21,10 +21,10 @@ _VAGUE = re.compile(
 )
 
 
-def killed(scene: Scene) -> Verdict | None:
-    if scene.failure.kind != "process_died":
+def killed(ctx: FailureContext) -> Verdict | None:
+    if ctx.failure.kind != "process_died":
         return None
-    status, host = scene.failure.figures.exit_status, scene.case.host
+    status, host = ctx.failure.figures.exit_status, ctx.case.host
     name = _signal_name(status)
     ending = f"was ended by {name}" if name else f"exited with status {status}" if status else "died"
     if name in ("SIGSEGV", "SIGABRT", "SIGILL", "SIGFPE", "SIGBUS"):
@@ -37,21 +37,21 @@ def killed(scene: Scene) -> Verdict | None:
         hint = "Its cgroup counted no OOM kill, so look for a person, a supervisor or a probe."
     else:
         hint = "The kernel's OOM killer does that when host RAM runs out, but so do people, supervisors and probes."
-    error = "with no error and no orderly shutdown in the log" if scene.case.log_followed else "and its log wasn't seen"
+    error = "with no error and no orderly shutdown in the log" if ctx.case.log_followed else "and its log wasn't seen"
     return Verdict(
         "killed",
-        "medium" if scene.case.log_followed else "low",
-        [f"A vLLM process {ending}, {error}.", hint if scene.case.log_followed or name else None, _full_gpu(scene)],
-        avoid=[Avoid("tuning GPU memory flags", "a full GPU raises an error") if scene.case.log_followed else None],
+        "medium" if ctx.case.log_followed else "low",
+        [f"A vLLM process {ending}, {error}.", hint if ctx.case.log_followed or name else None, _full_gpu(ctx)],
+        avoid=[Avoid("tuning GPU memory flags", "a full GPU raises an error") if ctx.case.log_followed else None],
         gaps=[Gap("Who ended it", "look for 'Killed process' in `dmesg -T`, or OOMKilled in `kubectl describe pod`")],
         headline="A vLLM process died",
     )
 
 
-def probe_kill(scene: Scene) -> Verdict | None:
-    if scene.failure.kind != "probe_kill":
+def probe_kill(ctx: FailureContext) -> Verdict | None:
+    if ctx.failure.kind != "probe_kill":
         return None
-    loading = scene.place.serving is False or says(scene.case, "tartup probe")
+    loading = ctx.point.serving is False or says(ctx.case, "tartup probe")
     if loading:
         summary = "Kubernetes killed the container after failed probes while it was still loading. vLLM doesn't listen"
         summary += " until it has loaded, so this is a slow start, not a lack of memory, although it may exit with 137."
@@ -64,7 +64,7 @@ def probe_kill(scene: Scene) -> Verdict | None:
     return Verdict(
         "not_memory",
         "high",
-        [summary, f"The event: {quoted(scene.failure.message)}" if scene.failure.message else None],
+        [summary, f"The event: {quoted(ctx.failure.message)}" if ctx.failure.message else None],
         [fix],
         [Avoid("raising the memory limit", "the container wasn't killed for memory")],
         headline="Killed by a Kubernetes probe",
@@ -72,10 +72,10 @@ def probe_kill(scene: Scene) -> Verdict | None:
     )
 
 
-def not_memory(scene: Scene) -> Verdict | None:
-    if scene.failure.kind != "other_error":
+def not_memory(ctx: FailureContext) -> Verdict | None:
+    if ctx.failure.kind != "other_error":
         return None
-    message = quoted(scene.failure.message)
+    message = quoted(ctx.failure.message)
     if doubt := _doubt(message):
         summary = f"vLLM failed, and nothing shows a lack of memory. {doubt[0]}"
         return Verdict("not_memory", "low", [summary], gaps=[doubt[1]], headline="vLLM failed")
@@ -97,10 +97,10 @@ def _doubt(message: str) -> tuple[str, Gap] | None:
     return None
 
 
-def _full_gpu(scene: Scene) -> str | None:
+def _full_gpu(ctx: FailureContext) -> str | None:
     """Without the log, a failed GPU allocation looks just like this."""
-    headroom, measured = scene.ledger.headroom_bytes, scene.ledger.basis.get("headroom_bytes") == "measured"
-    if scene.case.log_followed or not measured or headroom is None or headroom > (scene.total or 0) / 50:
+    headroom, measured = ctx.ledger.headroom_bytes, ctx.ledger.basis.get("headroom_bytes") == "measured"
+    if ctx.case.log_followed or not measured or headroom is None or headroom > (ctx.total or 0) / 50:
         return None
     return f"The GPU had only {format_bytes(headroom)} left at its peak, so an allocation may have failed."
 

@@ -23,9 +23,9 @@ from oomwatch.causes import (
     weights,
 )
 from oomwatch.causes.verdict import Verdict
-from oomwatch.memory.failure_context import Scene
+from oomwatch.memory.failure_context import FailureContext
 
-_RULES: tuple[Callable[[Scene], Verdict | None], ...] = (
+_RULES: tuple[Callable[[FailureContext], Verdict | None], ...] = (
     # What had taken the memory comes before the work that happened to find it gone.
     wake_up.wake_up,
     neighbours.neighbour,
@@ -60,8 +60,8 @@ _RULES: tuple[Callable[[Scene], Verdict | None], ...] = (
 )
 
 
-def judge(scene: Scene) -> Verdict:
-    verdict = next((verdict for rule in _RULES if (verdict := rule(scene))), None) or unexplained.undetermined(scene)
-    if scene.failure.kind == "gpu_allocation" and not any(verdict.fixes):
-        verdict.fixes = [when_the_pool_cannot_shrink(scene)]
+def judge(ctx: FailureContext) -> Verdict:
+    verdict = next((verdict for rule in _RULES if (verdict := rule(ctx))), None) or unexplained.undetermined(ctx)
+    if ctx.failure.kind == "gpu_allocation" and not any(verdict.fixes):
+        verdict.fixes = [when_the_pool_cannot_shrink(ctx)]
     return verdict

@@ -10,7 +10,7 @@ from oomwatch.advice.media import fewer_media, smaller_media
 from oomwatch.advice.sentences import counted, needed_and_free, outside_budget, pool_share
 from oomwatch.causes.unexplained import stranded_bytes
 from oomwatch.causes.verdict import Verdict
-from oomwatch.memory.failure_context import Scene
+from oomwatch.memory.failure_context import FailureContext
 from oomwatch.memory.failure_point import has_graphs
 from oomwatch.records.incident import Fix
 from oomwatch.records.units import MIB, format_bytes
@@ -20,94 +20,92 @@ from oomwatch.records.vocabulary import Cause, Confidence, Phase
 _LARGEST_DECODE_TENSOR_BYTES = 256 * MIB
 
 
-def encoder(scene: Scene) -> Verdict | None:
-    if not scene.failed_serving() or scene.place.work != "encoder":
+def encoder(ctx: FailureContext) -> Verdict | None:
+    if not ctx.failed_serving() or ctx.point.work != "encoder":
         return None
-    summary = [needed_and_free(scene, "Encoding a request's images, audio or video")]
-    fixes = [fewer_media(scene), smaller_media(scene)]
-    if scene.place.serving or has_graphs(scene.allocation):
-        return _verdict(scene, "multimodal_encoder", "high", "prefill", summary, fixes)
+    summary = [needed_and_free(ctx, "Encoding a request's images, audio or video")]
+    fixes = [fewer_media(ctx), smaller_media(ctx)]
+    if ctx.point.serving or has_graphs(ctx.allocation):
+        return _verdict(ctx, "multimodal_encoder", "high", "prefill", summary, fixes)
     # A lower utilization helps only while serving; these two help in the profile too.
     summary.append("The traceback is cut, so these may have been the memory profile's dummy items.")
-    return Verdict("multimodal_encoder", "medium", summary, [*fixes, shrink_pool(scene)], phase="unknown")
+    return Verdict("multimodal_encoder", "medium", summary, [*fixes, shrink_pool(ctx)], phase="unknown")
 
 
-def prefill(scene: Scene) -> Verdict | None:
-    confidence = _prefill_confidence(scene) if scene.failed_serving() else None
+def prefill(ctx: FailureContext) -> Verdict | None:
+    confidence = _prefill_confidence(ctx) if ctx.failed_serving() else None
     if confidence is None:
         return None
-    step = scene.failure.step
+    step = ctx.failure.step
     if step and step.prefill_tokens:
         longest = max(step.longest_context_tokens or 0, step.longest_prompt_tokens or 0)
         depth = f", in a context of {longest:,}" if longest > step.prefill_tokens else ""
         subject, doubt = f"A step of {counted(step.prefill_tokens, 'prompt token')}{depth}{depth and ','}", None
-    elif scene.place.work == "prefill":
+    elif ctx.point.work == "prefill":
         subject, doubt = "A prefill kernel", None
     else:
-        subject, doubt = "A step", "No scheduler dump shows its batch, but " + _sign_of_prefill(scene)
+        subject, doubt = "A step", "No scheduler dump shows its batch, but " + _sign_of_prefill(ctx)
     smaller = [
-        with_pool_held(scene, fewer_tokens(scene)),
-        with_pool_held(scene, shorter_context(scene)) if scene.may_be_unchunked else None,
-        fewer_media(scene) if step and step.multimodal else None,
+        with_pool_held(ctx, fewer_tokens(ctx)),
+        with_pool_held(ctx, shorter_context(ctx)) if ctx.may_be_unchunked else None,
+        fewer_media(ctx) if step and step.multimodal else None,
     ]
-    return _verdict(
-        scene, "prefill_activations", confidence, "prefill", [needed_and_free(scene, subject), doubt], smaller
-    )
+    return _verdict(ctx, "prefill_activations", confidence, "prefill", [needed_and_free(ctx, subject), doubt], smaller)
 
 
-def decode(scene: Scene) -> Verdict | None:
-    step, work = scene.failure.step, scene.place.work
+def decode(ctx: FailureContext) -> Verdict | None:
+    step, work = ctx.failure.step, ctx.point.work
     dumped = step is not None and step.decode_tokens > 0
-    if not scene.failed_serving() or not (dumped or work in ("decode", "sampler") or scene.case.phase == "decode"):
+    if not ctx.failed_serving() or not (dumped or work in ("decode", "sampler") or ctx.case.phase == "decode"):
         return None
-    workload = scene.failure.workload
+    workload = ctx.failure.workload
     sequences = step.decode_requests + step.prefill_requests if step else workload.running if workload else None
     doing = "Sampling" if work == "sampler" else "Decoding"
-    summary = [needed_and_free(scene, f"{doing} {counted(sequences, 'sequence')}" if sequences else doing)]
+    summary = [needed_and_free(ctx, f"{doing} {counted(sequences, 'sequence')}" if sequences else doing)]
     confidence: Confidence = "high" if dumped else "medium" if work in ("decode", "sampler") else "low"
-    fewer = with_pool_held(scene, fewer_sequences(scene, "the step's buffers shrink", sequences))
-    return _verdict(scene, "decode_batch", confidence, "decode", summary, [fewer])
+    fewer = with_pool_held(ctx, fewer_sequences(ctx, "the step's buffers shrink", sequences))
+    return _verdict(ctx, "decode_batch", confidence, "decode", summary, [fewer])
 
 
 def _verdict(
-    scene: Scene,
+    ctx: FailureContext,
     cause: Cause,
     confidence: Confidence,
     phase: Phase,
     summary: Sequence[str | None],
     own: list[Fix | None],
 ) -> Verdict:
-    usage = scene.failure.workload.kv_usage if scene.failure.workload else None
+    usage = ctx.failure.workload.kv_usage if ctx.failure.workload else None
     unused = (
         f"The pool was only {usage:.0%} full, but other work can't use its memory." if usage and usage < 0.7 else None
     )
-    fixes = [shrink_pool(scene), *own, expandable_segments(scene), free_gpu_if_enough(scene)]
-    if stranded := stranded_bytes(scene):
-        fixes.insert(0, expandable_segments(scene))
+    fixes = [shrink_pool(ctx), *own, expandable_segments(ctx), free_gpu_if_enough(ctx)]
+    if stranded := stranded_bytes(ctx):
+        fixes.insert(0, expandable_segments(ctx))
         summary = [*summary, f"PyTorch held another {format_bytes(stranded)} unused, but not in one piece."]
-    summary = [*summary, pool_share(scene), outside_budget(scene), unused]
-    return Verdict(cause, confidence, summary, fixes, avoid.when_headroom_ran_out(scene), phase=phase)
+    summary = [*summary, pool_share(ctx), outside_budget(ctx), unused]
+    return Verdict(cause, confidence, summary, fixes, avoid.when_headroom_ran_out(ctx), phase=phase)
 
 
-def _prefill_confidence(scene: Scene) -> Confidence | None:
-    step, work = scene.failure.step, scene.place.work
+def _prefill_confidence(ctx: FailureContext) -> Confidence | None:
+    step, work = ctx.failure.step, ctx.point.work
     if step and (step.prefill_tokens or step.decode_tokens):
         if work == "sampler" and step.decode_requests > 8 * max(1, step.prefill_requests):
             return None
         return "high" if step.prefill_tokens > step.decode_tokens else "medium" if work == "prefill" else None
     if work in ("prefill", "decode", "sampler"):
-        return None if work != "prefill" else "high" if scene.place.serving else "medium"
-    large = (scene.allocation.requested_bytes or 0) > _LARGEST_DECODE_TENSOR_BYTES
-    if scene.case.phase in ("prefill", "idle") or (large and (work == "forward" or scene.case.live)):
+        return None if work != "prefill" else "high" if ctx.point.serving else "medium"
+    large = (ctx.allocation.requested_bytes or 0) > _LARGEST_DECODE_TENSOR_BYTES
+    if ctx.case.phase in ("prefill", "idle") or (large and (work == "forward" or ctx.case.live)):
         return "medium"
-    return "low" if work == "forward" and scene.case.phase != "decode" else None
+    return "low" if work == "forward" and ctx.case.phase != "decode" else None
 
 
-def _sign_of_prefill(scene: Scene) -> str:
-    if scene.case.phase == "prefill":
+def _sign_of_prefill(ctx: FailureContext) -> str:
+    if ctx.case.phase == "prefill":
         return "prompts were being computed just before."
-    if scene.case.phase == "idle":
+    if ctx.case.phase == "idle":
         return "the server was idle just before, and a request begins with its prompt."
-    if (scene.allocation.requested_bytes or 0) > _LARGEST_DECODE_TENSOR_BYTES:
+    if (ctx.allocation.requested_bytes or 0) > _LARGEST_DECODE_TENSOR_BYTES:
         return "decoding needs no tensor of that size."
     return "it failed inside the model, whose peaks come from prompts far more often than from decoding."

@@ -5,7 +5,7 @@ import math
 from oomwatch.advice import avoid
 from oomwatch.causes.verdict import Verdict
 from oomwatch.engine.frames import in_file
-from oomwatch.memory.failure_context import Scene
+from oomwatch.memory.failure_context import FailureContext
 from oomwatch.memory.failure_point import says
 from oomwatch.memory.model_size import gpu_count
 from oomwatch.records.incident import Change, Fix, Gap
@@ -18,25 +18,25 @@ _SIGBUS = (-7, 135)
 _SHM_USERS = ("multiprocessing/shared_memory.py", "multiprocessing/synchronize.py", "shm_broadcast.py")
 
 
-def shared_memory(scene: Scene) -> Verdict | None:
-    figures, host = scene.failure.figures, scene.case.host or HostState()
+def shared_memory(ctx: FailureContext) -> Verdict | None:
+    figures, host = ctx.failure.figures, ctx.case.host or HostState()
     used, size = host.shm_used_bytes, host.shm_total_bytes
     confidence: Confidence = "high"
-    no_space = says(scene.case, "No space left on device") and in_file(scene.failure.frames, *_SHM_USERS)
-    if scene.failure.kind == "shared_memory" or (scene.failure.kind == "other_error" and no_space):
+    no_space = says(ctx.case, "No space left on device") and in_file(ctx.failure.frames, *_SHM_USERS)
+    if ctx.failure.kind == "shared_memory" or (ctx.failure.kind == "other_error" and no_space):
         needed = f" for {format_bytes(figures.shm_needed_bytes)}" if figures.shm_needed_bytes else ""
         free = f"; {format_bytes(figures.shm_free_bytes)} were free" if figures.shm_free_bytes is not None else ""
         summary = f"/dev/shm, through which vLLM's processes and NCCL talk, had no room{needed}{free}."
-    elif scene.failure.kind == "process_died" and figures.exit_status in _SIGBUS:
+    elif ctx.failure.kind == "process_died" and figures.exit_status in _SIGBUS:
         if size and used is not None and size - used > GIB:
             return None
-        if scene.place.stage == "weights" and scene.place.certain and size is None:
+        if ctx.point.stage == "weights" and ctx.point.certain and size is None:
             return None  # a mapped checkpoint that is cut short, or whose file system went away, gives SIGBUS too
         confidence = "medium" if size and used is not None else "low"
         summary = "A process died of SIGBUS. In a container that commonly means that /dev/shm was full."
     else:
         return None
-    new = math.ceil(max(2 * (size or 0), 2 * (figures.shm_needed_bytes or 0), 2 * GIB * max(4, gpu_count(scene))) / GIB)
+    new = math.ceil(max(2 * (size or 0), 2 * (figures.shm_needed_bytes or 0), 2 * GIB * max(4, gpu_count(ctx))) / GIB)
     larger = Fix(
         [Change("action:raise_shm")],
         f"docker run --shm-size {new}g, or in Kubernetes an emptyDir with medium Memory and sizeLimit {new}Gi on"
@@ -44,7 +44,7 @@ def shared_memory(scene: Scene) -> Verdict | None:
         "what is used there counts against the container's memory limit",
     )
     bypass = Fix(
-        [Change("env:NCCL_SHM_DISABLE", scene.launch.env.get("NCCL_SHM_DISABLE"), "1", "set")],
+        [Change("env:NCCL_SHM_DISABLE", ctx.launch.env.get("NCCL_SHM_DISABLE"), "1", "set")],
         "NCCL stops using /dev/shm",
         "slower transfers between GPUs that lack a direct link",
     )
@@ -53,8 +53,8 @@ def shared_memory(scene: Scene) -> Verdict | None:
         "shared_memory",
         confidence,
         [summary, measured],
-        [larger, bypass if says(scene.case, "nccl", "NCCL") else None],
-        avoid.when_it_is_not_the_gpu(scene, "/dev/shm is host RAM with a limit of its own"),
+        [larger, bypass if says(ctx.case, "nccl", "NCCL") else None],
+        avoid.when_it_is_not_the_gpu(ctx, "/dev/shm is host RAM with a limit of its own"),
         [None if size else Gap("The size of /dev/shm", "run `df -h /dev/shm` in vLLM's container")],
         headline="Out of shared memory",
     )

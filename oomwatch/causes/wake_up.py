@@ -3,7 +3,7 @@
 from oomwatch.advice import avoid
 from oomwatch.advice.headroom import shrink_pool
 from oomwatch.causes.verdict import Verdict
-from oomwatch.memory.failure_context import Scene
+from oomwatch.memory.failure_context import FailureContext
 from oomwatch.memory.failure_point import says
 from oomwatch.records.incident import Avoid, Change, Fix
 from oomwatch.records.units import format_bytes
@@ -12,13 +12,13 @@ from oomwatch.records.units import format_bytes
 _STEP = 0.1
 
 
-def wake_up(scene: Scene) -> Verdict | None:
-    framed = scene.place.work == "wake_up"
+def wake_up(ctx: FailureContext) -> Verdict | None:
+    framed = ctx.point.work == "wake_up"
     # The sleep allocator also serves the first load, which the frames or the log would show.
-    by_allocator = scene.place.serving is not False and says(scene.case, "cumem_allocator")
-    if scene.failure.kind != "gpu_allocation" or not (framed or by_allocator):
+    by_allocator = ctx.point.serving is not False and says(ctx.case, "cumem_allocator")
+    if ctx.failure.kind != "gpu_allocation" or not (framed or by_allocator):
         return None
-    others = scene.ledger.other_processes_bytes
+    others = ctx.ledger.other_processes_bytes
     summary = [
         "Leaving sleep mode maps the weights and the whole KV pool again, and that memory was no longer free.",
         f"Other processes held {format_bytes(others)}."
@@ -34,5 +34,5 @@ def wake_up(scene: Scene) -> Verdict | None:
         Avoid(avoid.RAISING_UTILIZATION, "there is then more to map again"),
         Avoid("expandable_segments:True", "stops start-up with sleep mode in most versions"),
     ]
-    fixes = [shrink_pool(scene, blind_step=_STEP), release]
+    fixes = [shrink_pool(ctx, blind_step=_STEP), release]
     return Verdict("wake_up", "high" if framed else "medium", summary, fixes, tempting, headline="Waking up failed")

@@ -3,7 +3,7 @@
 import contextlib
 
 from oomwatch.engine.logs.blocks import MAX_LINE_BYTES
-from oomwatch.logs.parser import KEPT_RUNS, LogBook
+from oomwatch.logs.parser import KEPT_RUNS, LogParser
 from oomwatch.records.errors import UserError
 from oomwatch.records.run import Run
 from oomwatch.records.units import format_bytes
@@ -17,38 +17,38 @@ def read_runs(paths: list[str], progress: Progress | None = None) -> tuple[list[
     paths = list(dict.fromkeys(paths))
     if len(paths) > MAX_FILES:
         raise UserError(f"{len(paths)} files are more than the {MAX_FILES} that can be read together")
-    book, notes = LogBook(alone=True), []
+    parser, notes = LogParser(offline=True), []
     with contextlib.ExitStack() as stack:
         streams = [LogStream(path, stack, progress) for path in paths]
         for stream in _oldest_first(streams):
-            notes += _read(stream, book)
-    book.finish()
-    runs = [*book.take_finished(), book.run]
+            notes += _read(stream, parser)
+    parser.finish()
+    runs = [*parser.take_finished(), parser.run]
     names = ", ".join(stream.name for stream in streams)
     if all(stream.is_empty for stream in streams):
         raise UserError(" ".join(notes) or f"{names}: empty. After a restart, try kubectl logs --previous")
-    if not book.saw_vllm and not any(_says_something(run) for run in runs):
-        if not book.saw_related:
+    if not parser.saw_vllm and not any(_says_something(run) for run in runs):
+        if not parser.saw_related:
             raise UserError(f"{names}: nothing of vLLM in it. Pass the server's output, with its standard error")
         return [Run()], [
             *notes,
             f"{names} holds no memory failure, and nothing of vLLM by name. Pass the server's whole output.",
         ]
-    if book.dropped_runs:
-        notes.append(f"Only the last {KEPT_RUNS + 1} of {book.dropped_runs + len(runs):,} starts are explained.")
-    if book.dropped_failures:
-        notes.append(f"{book.dropped_failures:,} earlier incidents that weren't fatal are left out.")
+    if parser.dropped_runs:
+        notes.append(f"Only the last {KEPT_RUNS + 1} of {parser.dropped_runs + len(runs):,} starts are explained.")
+    if parser.dropped_failures:
+        notes.append(f"{parser.dropped_failures:,} earlier incidents that weren't fatal are left out.")
     return runs, notes
 
 
-def _read(stream: LogStream, book: LogBook) -> list[str]:
+def _read(stream: LogStream, parser: LogParser) -> list[str]:
     chunks = stream.chunks()
-    book.begin_file(stream.name, stream.reversed_lines)
+    parser.begin_file(stream.name, stream.reversed_lines)
     for chunk in chunks:
-        book.feed(chunk)
-    book.flush()
+        parser.feed(chunk)
+    parser.flush()
     notes = stream.notes
-    if cut := stream.cut_lines + book.cut_lines:
+    if cut := stream.cut_lines + parser.cut_lines:
         lines = "1 line was" if cut == 1 else f"{cut:,} lines were"
         notes.append(f"In {stream.name}, {lines} longer than {format_bytes(MAX_LINE_BYTES)} and cut to both ends.")
     if stream.is_empty and not notes:

@@ -58,7 +58,7 @@ def command(
         from oomwatch.cli.plan_what_if import gather_what_if
 
         inputs = gather_what_if(from_, data_dir, list(words), gpu, vllm_version)
-    plan = make_plan(inputs.setup, inputs.forecast, tokens, concurrency)
+    plan = make_plan(inputs.setup, inputs.estimator, tokens, concurrency)
     plan.notes += inputs.notes
     write_result(render_plan(plan, format_, wants_color()))
     return 1 if plan.fits is False else 0

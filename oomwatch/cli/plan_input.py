@@ -15,7 +15,7 @@ from oomwatch.engine.flags import canonical, effective, effective_mapping, parse
 from oomwatch.engine.placement import gpu_count
 from oomwatch.engine.redaction import memory_env, redact_argv
 from oomwatch.engine.version import NEWEST, format_version, parse_version
-from oomwatch.memory.model import Forecaster, estimate_outlook
+from oomwatch.memory.model import Estimator, estimate_model
 from oomwatch.memory.setup import Setup
 from oomwatch.records.errors import UserError
 from oomwatch.records.launch import Launch
@@ -38,7 +38,7 @@ _ONCE_WITH_VALUES = (
 @dataclass(slots=True)
 class Inputs:
     setup: Setup
-    forecast: Forecaster
+    estimator: Estimator
     notes: list[str]
 
 
@@ -61,7 +61,7 @@ def estimated_inputs(
     gpu, visible = (gpu, None) if gpu else _own_gpu(launch)
     shape, model_notes = read_model(_mounted_from(launch.model, launch.argv or []), launch)
     setup = Setup(launch, shape, gpu, read_draft(launch), visible_gpus=visible)
-    return Inputs(setup, estimate_outlook, notes + model_notes)
+    return Inputs(setup, estimate_model, notes + model_notes)
 
 
 def _mounted_from(model: str, words: list[str]) -> str:

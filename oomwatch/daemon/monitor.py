@@ -55,7 +55,7 @@ class Monitor:
 
     @property
     def server_failed(self) -> bool:
-        """Whether the server's latest life ended in a fatal incident."""
+        """Whether the server's latest run ended in a fatal incident."""
         with self._analysis_lock:
             return self._analysis.failed
 

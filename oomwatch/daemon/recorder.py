@@ -12,7 +12,7 @@ from oomwatch.records.snapshot import IncidentCount
 from oomwatch.records.timeline import IncidentMark, Timeline
 from oomwatch.records.vocabulary import Cause, Provenance
 from oomwatch.store.store import Store
-from oomwatch.tracking.reporting import Memos
+from oomwatch.tracking.reporting import SavedState
 
 # A report's timeline reaches back this far before the incident.
 LEAD_UP_SECONDS = 600
@@ -22,8 +22,8 @@ MOST_REMEMBERED = 100
 Announce = Callable[[PostMortem, bool], None]
 
 
-def load_memos(store: Store) -> Memos:
-    return Memos(**{field.name: store.memo(field.name) for field in fields(Memos)})
+def load_memos(store: Store) -> SavedState:
+    return SavedState(**{field.name: store.memo(field.name) for field in fields(SavedState)})
 
 
 class Recorder:

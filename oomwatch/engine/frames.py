@@ -16,7 +16,7 @@ Work = Literal["wake_up", "logprobs", "encoder", "sampler", "graphs", "prefill",
 
 
 @dataclass(frozen=True, slots=True)
-class Site:
+class FrameHints:
     # None where the frames are common to start-up and serving.
     serving: bool | None = None
     stage: Stage | None = None
@@ -161,7 +161,7 @@ _VLLM_FILE = re.compile(r"^vllm\w*/|model_executor/|model_runner\.py|gpu_worker\
 _COMMON_NAME = _marks("load_model get_model _?initialize_model init_device initialize_cache", "model_loader")
 
 
-def locate(frames: Sequence[Frame]) -> Site:
+def frame_hints(frames: Sequence[Frame]) -> FrameHints:
     names = {f"{frame.file}:{frame.function}" for frame in frames if not _is_the_applications(frame)}
 
     def seen(pattern: re.Pattern[str]) -> bool:
@@ -173,13 +173,13 @@ def locate(frames: Sequence[Frame]) -> Site:
     if engine is None and seen(_V0):
         engine = "V0"
     if work == "wake_up":
-        return Site(True, None, work, engine)
+        return FrameHints(True, None, work, engine)
     serving = seen(_SERVING)
     if stage == "weights" and serving and not seen(_STARTING):
         stage = None  # a LoRA adapter, or a trainer's update, loaded by a running server
     if stage or seen(_STARTING) or (seen(_DUMMY_BATCH) and not seen(_SERVING_DUMMY_BATCH)):
-        return Site(False, stage, work, engine)
-    return Site(serving or seen(_SERVING_DUMMY_BATCH) or None, None, work, engine)
+        return FrameHints(False, stage, work, engine)
+    return FrameHints(serving or seen(_SERVING_DUMMY_BATCH) or None, None, work, engine)
 
 
 def _is_the_applications(frame: Frame) -> bool:

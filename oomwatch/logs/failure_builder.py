@@ -15,8 +15,8 @@ _FIGURES = [figure.name for figure in dataclasses.fields(Figures)]
 _NO_MEMORY_KINDS = ("other_error", "process_died", "probe_kill")
 
 
-class Weight(IntEnum):
-    """How much an error says of the cause. The root error is the first of the heaviest."""
+class RootCauseRank(IntEnum):
+    """How much an error says of the cause. The root error is the first of the highest rank."""
 
     WRAPPER = 0
     CONSEQUENCE = 1
@@ -29,13 +29,13 @@ class Weight(IntEnum):
 
 
 @dataclass(slots=True)
-class Statement:
+class LoggedError:
     """One error as one process printed it."""
 
     line: Line
     text: str
     error: Error
-    weight: Weight
+    rank: RootCauseRank
     trace: Trace = field(default_factory=Trace)
 
     @property
@@ -43,8 +43,8 @@ class Statement:
         return self.error.kind not in _NO_MEMORY_KINDS
 
 
-class Draft:
-    def __init__(self, failure: Failure, root: Statement) -> None:
+class FailureBuilder:
+    def __init__(self, failure: Failure, root: LoggedError) -> None:
         self.failure, self.root = failure, root
         # Of its latest error.
         self.clock = root.line.clock
@@ -54,22 +54,22 @@ class Draft:
         self._take_root(root)
         self._take_figures(root)
 
-    def add(self, statement: Statement) -> None:
-        """Also takes a statement again, once more of its text has been read."""
+    def add(self, logged: LoggedError) -> None:
+        """The same error may be added again, once more of its text has been read."""
         failure, root = self.failure, self.root
-        if statement.line is root.line or _says_more(statement, root):
-            if statement.line is not root.line and root.error.kind != statement.error.kind:
+        if logged.line is root.line or _says_more(logged, root):
+            if logged.line is not root.line and root.error.kind != logged.error.kind:
                 self._relate(root)
-            self._take_root(statement)
-        elif statement.error.kind == root.error.kind and statement.of_memory and statement.error.allocation:
-            self._quote_other_gpu(statement)
+            self._take_root(logged)
+        elif logged.error.kind == root.error.kind and logged.of_memory and logged.error.allocation:
+            self._quote_other_gpu(logged)
         else:
-            self._relate(statement)
-        if not self._root_frames and statement.weight == self.root.weight and statement.trace.frames:
-            self._set_root_frames(statement.trace)
-        self.add_frames(statement.trace.frames)
-        self._take_figures(statement)
-        failure.stamp = failure.stamp or statement.line.any_stamp
+            self._relate(logged)
+        if not self._root_frames and logged.rank == self.root.rank and logged.trace.frames:
+            self._set_root_frames(logged.trace)
+        self.add_frames(logged.trace.frames)
+        self._take_figures(logged)
+        failure.stamp = failure.stamp or logged.line.any_stamp
 
     def add_frames(self, frames: list[Frame]) -> None:
         for frame in frames:
@@ -82,17 +82,17 @@ class Draft:
         if len(quoted) < _MAX_EVIDENCE and evidence not in quoted:
             quoted.append(evidence)
 
-    def _take_root(self, statement: Statement) -> None:
-        failure, evidence = self.failure, statement.line.evidence(statement.text)
-        same_line = statement.line is self.root.line
-        self.root = statement
-        failure.kind, failure.message = statement.error.kind, quote(statement.text)
-        failure.allocation = copy.deepcopy(statement.error.allocation)
+    def _take_root(self, logged: LoggedError) -> None:
+        failure, evidence = self.failure, logged.line.evidence(logged.text)
+        same_line = logged.line is self.root.line
+        self.root = logged
+        failure.kind, failure.message = logged.error.kind, quote(logged.text)
+        failure.allocation = copy.deepcopy(logged.error.allocation)
         failure.related = [text for text in failure.related if text != failure.message]
         failure.evidence = [evidence, *failure.evidence[same_line : _MAX_EVIDENCE - 1]]
         self._quoted_gpus.add(failure.allocation.gpu if failure.allocation else None)
-        if statement.trace.frames:
-            self._set_root_frames(statement.trace)
+        if logged.trace.frames:
+            self._set_root_frames(logged.trace)
 
     def _set_root_frames(self, trace: Trace) -> None:
         self._root_frames = list(trace.frames)
@@ -102,8 +102,8 @@ class Draft:
         for evidence in trace.evidence():
             self.quote(evidence)
 
-    def _take_figures(self, statement: Statement) -> None:
-        failure, error = self.failure, statement.error
+    def _take_figures(self, logged: LoggedError) -> None:
+        failure, error = self.failure, logged.error
         for name in _FIGURES:
             if getattr(failure.figures, name) is None:
                 setattr(failure.figures, name, getattr(error.figures, name))
@@ -111,32 +111,32 @@ class Draft:
         if gpu is not None and gpu not in failure.gpus and len(failure.gpus) < _MAX_GPUS:
             failure.gpus = sorted([*failure.gpus, gpu])
 
-    def _quote_other_gpu(self, statement: Statement) -> None:
-        gpu = statement.error.allocation.gpu if statement.error.allocation else None
+    def _quote_other_gpu(self, logged: LoggedError) -> None:
+        gpu = logged.error.allocation.gpu if logged.error.allocation else None
         if gpu not in self._quoted_gpus and len(self._quoted_gpus) < 3:
             self._quoted_gpus.add(gpu)
-            self.quote(statement.line.evidence(statement.text))
+            self.quote(logged.line.evidence(logged.text))
         # "Failed to create weights: CUDA out of memory ..." says where, before it repeats the figures.
-        if not statement.text.lstrip().startswith("torch."):
-            self._relate(statement, quoted=False)
+        if not logged.text.lstrip().startswith("torch."):
+            self._relate(logged, quoted=False)
 
-    def _relate(self, statement: Statement, quoted: bool = True) -> None:
+    def _relate(self, logged: LoggedError, quoted: bool = True) -> None:
         related = self.failure.related
-        if len(related) >= _MAX_RELATED + statement.of_memory * _MAX_RELATED or statement.text.strip() in related:
+        if len(related) >= _MAX_RELATED + logged.of_memory * _MAX_RELATED or logged.text.strip() in related:
             return
-        text = quote(statement.text)
+        text = quote(logged.text)
         if any(known.startswith(text) for known in (self.failure.message, *related)):
             return
         self.failure.related = [*(known for known in related if not text.startswith(known)), text]
-        if quoted and statement.weight >= Weight.OWN and len(self.failure.related) > len(related):
-            self.quote(statement.line.evidence(statement.text))
+        if quoted and logged.rank >= RootCauseRank.OWN and len(self.failure.related) > len(related):
+            self.quote(logged.line.evidence(logged.text))
 
 
-def _says_more(statement: Statement, root: Statement) -> bool:
-    if statement.weight != root.weight:
-        return statement.weight > root.weight
-    new, old = statement.error.allocation, root.error.allocation
-    if statement.error.kind != root.error.kind:
+def _says_more(logged: LoggedError, root: LoggedError) -> bool:
+    if logged.rank != root.rank:
+        return logged.rank > root.rank
+    new, old = logged.error.allocation, root.error.allocation
+    if logged.error.kind != root.error.kind:
         # PyTorch's figures say more than NCCL's or a driver's bare "out of memory".
         return root.error.kind == "host_allocation" and _detail(new) > _detail(old)
     if root.error.kind == "free_memory_check" and new and old:

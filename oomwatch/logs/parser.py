@@ -6,12 +6,12 @@ from functools import partial
 from oomwatch.engine.logs import lifecycle_lines, stats, tracebacks
 from oomwatch.engine.logs.blocks import LineBlocks
 from oomwatch.engine.logs.clock import elapsed
-from oomwatch.engine.logs.envelopes import Undresser
+from oomwatch.engine.logs.envelopes import EnvelopeDecoder
 from oomwatch.engine.logs.errors import Error
 from oomwatch.engine.logs.line import Line
 from oomwatch.engine.logs.pasted_command import CommandReader
 from oomwatch.engine.logs.prefilter import notable_starts
-from oomwatch.logs.failure_builder import Statement, Weight
+from oomwatch.logs.failure_builder import LoggedError, RootCauseRank
 from oomwatch.logs.keys import FailureKeys
 from oomwatch.logs.own_output import OwnOutput
 from oomwatch.logs.pastes import Pastes
@@ -28,18 +28,18 @@ _RESTART_SECONDS = 900
 _STATS_MARK, _STEP_MARK = stats.STATS_MARK.encode(), stats.STEP_MARK.encode()
 
 
-class LogBook:
-    """`alone`: nothing else watches the server, so pastes count, and a restart without a word counts as a death.
+class LogParser:
+    """`offline`: nothing else watches the server, so pastes count, and a restart without a word counts as a death.
 
     `run` is then up to date only after `flush` or `finish`.
     """
 
-    def __init__(self, source: str = "log", alone: bool = False) -> None:
+    def __init__(self, source: str = "log", offline: bool = False) -> None:
         self.stats_seen = 0
         self.dropped_runs = self.dropped_failures = 0
         # Whether any line was of vLLM or of what it runs on, and whether any at least could have been.
         self.saw_vllm = self.saw_related = False
-        self._alone = alone
+        self._offline = offline
         self._keys, self._pastes = FailureKeys(), Pastes()
         self._reader = RunReader(self._keys)
         self._finished: deque[Run] = deque(maxlen=KEPT_RUNS)
@@ -57,7 +57,7 @@ class LogBook:
 
     @property
     def revision(self) -> int:
-        return self._earlier_revisions + self._reader.journal.revision
+        return self._earlier_revisions + self._reader.run_builder.revision
 
     @property
     def cut_lines(self) -> int:
@@ -67,7 +67,7 @@ class LogBook:
     def begin_file(self, source: str, reversed_lines: int | None = None) -> None:
         """What is fed next comes from another file. `reversed_lines`: it has so many, and is fed from its last."""
         self._source, self._reversed_lines = source, reversed_lines
-        self._blocks, self._undresser, self._own_output = LineBlocks(), Undresser(), OwnOutput()
+        self._blocks, self._decoder, self._own_output = LineBlocks(), EnvelopeDecoder(), OwnOutput()
         self._lines_read, self._read_until = 0, _HEAD_LINES
         self._in_request = False
         self._reader.starts.begin_file()
@@ -77,12 +77,12 @@ class LogBook:
         self._time = time
         for block in self._blocks.split(data):
             self._read_block(block)
-        if self._alone:
+        if self._offline:
             return
         self._catch_up()
         # A progress bar names the stage long before its line ends.
         if drawn := self._blocks.take_redrawn():
-            for line in self._lines_of(drawn, self._lines_read + 1, self._undresser):
+            for line in self._lines_of(drawn, self._lines_read + 1, self._decoder):
                 self._read(line)
 
     def flush(self) -> None:
@@ -100,12 +100,12 @@ class LogBook:
         if len(runs) > 1 and absorb_quoted_error(runs[0], runs[1]):
             self._finished.popleft()
         self._pastes.give_command(self.run.launch)
-        self.dropped_failures += self._reader.journal.dropped_failures
+        self.dropped_failures += self._reader.run_builder.dropped_failures
         self._pastes.give_rest([*self._finished, self.run])
 
     def begin_run(self) -> None:
         """The process is known to have ended. The next start-up lines are of the run that this opens."""
-        if self._reader.journal.revision:
+        if self._reader.run_builder.revision:
             self._open_run()
 
     def take_finished(self) -> list[Run]:
@@ -122,7 +122,7 @@ class LogBook:
         ended = self._reader
         ended.finish()
         self.dropped_runs += len(self._finished) == KEPT_RUNS
-        self.dropped_failures += ended.journal.dropped_failures
+        self.dropped_failures += ended.run_builder.dropped_failures
         self._finished.append(ended.run)
         self._earlier_revisions = self.revision + 1
         self._reader = RunReader(self._keys, traces)
@@ -142,13 +142,13 @@ class LogBook:
             self._catch_up()
             end = block.index(b"\n", position)
             self._lines_read += 1
-            for line in self._lines_of(block[position:end], self._lines_read, self._undresser):
+            for line in self._lines_of(block[position:end], self._lines_read, self._decoder):
                 if line.text.strip() and self._read(line):
                     self._read_until = max(self._read_until, self._lines_read + _FOLLOWING_LINES)
             position = end + 1
 
-    def _lines_of(self, stored: bytes, number: int, undresser: Undresser) -> list[Line]:
-        lines = undresser.lines(stored)
+    def _lines_of(self, stored: bytes, number: int, decoder: EnvelopeDecoder) -> list[Line]:
+        lines = decoder.lines(stored)
         if self._reversed_lines is not None:
             number = self._reversed_lines + 1 - number
         for line in lines:
@@ -159,7 +159,7 @@ class LogBook:
         """Whether the lines after it deserve a look."""
         text = line.text
         self.saw_vllm = self.saw_vllm or bool(
-            line.origin.endswith(".py") or lifecycle_lines.is_of_the_field(line.prefix + text)
+            line.origin.endswith(".py") or lifecycle_lines.mentions_vllm(line.prefix + text)
         )
         if self._own_output.holds(line):
             return True
@@ -177,20 +177,20 @@ class LogBook:
             self._steps.append(step)
             self._reader.on_work(None)
             return False
-        if self._alone and self._is_another_attempt(line):
+        if self._offline and self._is_another_attempt(line):
             self._pastes.give_command(self.run.launch)
             self._open_run()
-        if self._alone and self._pastes.read(line):
+        if self._offline and self._pastes.read(line):
             return True
-        was_started = self._reader.journal.started
+        was_started = self._reader.run_builder.started
         outcome = self._reader.read(line)
         if outcome is Outcome.NEXT_RUN:
             self._end_at(line)
             was_started, outcome = False, self._reader.read(line)
-        if self._reader.journal.started and not was_started:
+        if self._reader.run_builder.started and not was_started:
             self._pastes.give_command(self.run.launch)
         if not self.saw_vllm and not self.saw_related:
-            self.saw_related = tracebacks.error_name(text) is not None or lifecycle_lines.could_be_of_the_field(text)
+            self.saw_related = tracebacks.error_name(text) is not None or lifecycle_lines.could_be_from_vllm(text)
         return outcome is Outcome.RECOGNISED
 
     def _is_another_attempt(self, line: Line) -> bool:
@@ -203,14 +203,14 @@ class LogBook:
     def _end_at(self, line: Line) -> None:
         reader = self._reader
         by_an_error = reader.failures.failed and not reader.starts.begins_another(line)
-        if self._alone:
+        if self._offline:
             reader.finish()
             last = reader.last_line
             silent = reader.starts.is_server and not reader.failures.failed and not reader.run.stopping
-            gap = elapsed(reader.journal.clock, line.clock)
+            gap = elapsed(reader.run_builder.clock, line.clock)
             if silent and last and last.source == line.source and gap is not None and 0 < gap < _RESTART_SECONDS:
                 words = "It started again with no error and no shutdown before this line"
-                reader.failures.add_outside(Statement(line, words, Error("process_died"), Weight.WRAPPER))
+                reader.failures.add_outside(LoggedError(line, words, Error("process_died"), RootCauseRank.WRAPPER))
             if by_an_error:
                 self._pastes.give_command(self.run.launch)
         self._open_run(reader.traces if by_an_error else None)
@@ -231,7 +231,7 @@ class LogBook:
         first, self._lines_read = self._lines_read + 1, self._lines_read + span.count(b"\n")
         reader = self._reader
         if not reader.failures.failed and lifecycle_lines.answers_inference(span):
-            reader.on_work(None, proves_life=True)
+            reader.on_work(None, proves_running=True)
         if _STEP_MARK in span:
             steps = (stats.read_step(text) for _, text in stats.last_lines_with(_STEP_MARK, span, _KEPT_STEPS))
             self._steps.extend(filter(None, steps))
@@ -241,7 +241,7 @@ class LogBook:
         seen_before = self.stats_seen
         if reader.is_quiet and not stats.could_show_pressure(span):
             self._unread_stats.extend(text for _, text in stats.last_lines_with(_STATS_MARK, span, KEPT_STATS))
-            reader.on_work(None, proves_life=True)
+            reader.on_work(None, proves_running=True)
         else:
             self._catch_up()
             counted_to = 0
@@ -256,7 +256,7 @@ class LogBook:
             self._unread_stats.clear()
 
     def _line_again(self, text: str, number: int, source: str, time: float | None) -> Line:
-        lines = self._lines_of(text.encode(), number, Undresser())
+        lines = self._lines_of(text.encode(), number, EnvelopeDecoder())
         line = next((line for line in lines if " reqs, " in line.text), Line(text, number=number))
         line.source, line.read_at = source, time
         return line

@@ -12,7 +12,7 @@ from oomwatch.engine.logs.manifest import ManifestReader
 from oomwatch.engine.logs.nvidia_smi import SmiReader
 from oomwatch.engine.logs.pasted_command import CommandReader
 from oomwatch.engine.logs.pod_description import Container, PodReader
-from oomwatch.logs.failure_builder import Statement, Weight
+from oomwatch.logs.failure_builder import LoggedError, RootCauseRank
 from oomwatch.records.failure import Figures
 from oomwatch.records.launch import Launch
 from oomwatch.records.machine import GpuState, HostState
@@ -85,19 +85,19 @@ class Pastes:
             if failure.kind == "host_oom_kill" and run.host and failure.figures.host_limit_bytes is None:
                 failure.figures.host_limit_bytes = run.host.cgroup_limit_bytes
 
-    def ending(self) -> Statement | None:
+    def ending(self) -> LoggedError | None:
         """How Kubernetes says that the container ended, where that is more than an exit."""
         container, probe = self._pod.container(), self._pod.probe_kill
         code = container.exit_code if container else None
         figures = Figures(exit_status=None if code is None else status_of_exit_code(code))
         if container and (line := container.oom_killed):
-            return Statement(line, line.text, Error("host_oom_kill", figures=figures), Weight.HOST_KILL)
+            return LoggedError(line, line.text, Error("host_oom_kill", figures=figures), RootCauseRank.HOST_KILL)
         if probe:
-            return Statement(probe, probe.text, Error("probe_kill", figures=figures), Weight.PROBE)
+            return LoggedError(probe, probe.text, Error("probe_kill", figures=figures), RootCauseRank.PROBE)
         if container and (line := container.exited) and figures.exit_status not in (None, _SIGTERM):
             killed = (figures.exit_status or 0) < 0
             error = Error("process_died", figures=figures)
-            return Statement(line, line.text, error, Weight.CONSEQUENCE) if killed else None
+            return LoggedError(line, line.text, error, RootCauseRank.CONSEQUENCE) if killed else None
         return None
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from oomwatch.engine.logs.clock import elapsed
 from oomwatch.engine.logs.line import Line
-from oomwatch.logs.run_builder import Journal
+from oomwatch.logs.run_builder import RunBuilder
 from oomwatch.records.failure import Failure
 from oomwatch.records.machine import Workload
 from oomwatch.records.run import StatsLine
@@ -20,8 +20,8 @@ LazyLine = Callable[[], Line]
 
 
 class Pressure:
-    def __init__(self, journal: Journal) -> None:
-        self._journal = journal
+    def __init__(self, run_builder: RunBuilder) -> None:
+        self._run_builder = run_builder
         self._episode: Failure | None = None
         self._pressed_at: float | None = None
         self._latest: LazyLine | None = None
@@ -55,13 +55,13 @@ class Pressure:
 
     def on_oversized_prompt(self, line: Line) -> None:
         """One failure for the run: the pool stays the same size, however many prompts it turns away."""
-        if not any(each.kind == "context_too_long" for each in self._journal.run.failures):
-            failure = self._journal.new_failure(line, "context_too_long", line.text, fatal=False)
+        if not any(each.kind == "context_too_long" for each in self._run_builder.run.failures):
+            failure = self._run_builder.new_failure(line, "context_too_long", line.text, fatal=False)
             failure.serving, failure.end, failure.evidence = True, failure.time, [line.evidence()]
 
     def finish(self) -> None:
         """A log that ends on a full pool with requests waiting shows an episode, however few its lines."""
-        if self._spells and not self._journal.run.failures:
+        if self._spells and not self._run_builder.run.failures:
             first, line = next(iter(self._spells.values()))
             self._press(first.workload, first.clock, line)
         self._close()
@@ -69,7 +69,7 @@ class Pressure:
     def _press(self, workload: Workload, clock: float | None, line: LazyLine) -> None:
         if self._episode is None:
             first = line()
-            self._episode = self._journal.new_failure(first, "kv_pressure", first.text, fatal=False)
+            self._episode = self._run_builder.new_failure(first, "kv_pressure", first.text, fatal=False)
             self._episode.serving, self._episode.workload = True, Workload()
             self._spells.clear()
         episode, worst = self._episode, self._episode.workload or Workload()
@@ -83,7 +83,7 @@ class Pressure:
             worst.kv_usage = max(worst.kv_usage or 0, workload.kv_usage)
         if workload.preemptions:
             worst.preemptions = (worst.preemptions or 0) + workload.preemptions
-        self._journal.touch()
+        self._run_builder.touch()
 
     def _close_if_over(self, clock: float | None) -> None:
         if self._episode and (elapsed(self._pressed_at, clock) or 0) > _CLOSES_AFTER_SECONDS:
@@ -92,5 +92,5 @@ class Pressure:
     def _close(self) -> None:
         if self._episode and self._latest:
             self._episode.end = self._latest().time
-            self._journal.touch()
+            self._run_builder.touch()
         self._episode = self._latest = None

@@ -8,7 +8,7 @@ from oomwatch.records.run import Run
 MAX_FAILURES, _MAX_EVENTS, _MAX_EVIDENCE = 50, 40, 30
 
 
-class Journal:
+class RunBuilder:
     def __init__(self, keys: FailureKeys) -> None:
         self.run = Run()
         self.revision = 0

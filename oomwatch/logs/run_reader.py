@@ -10,9 +10,9 @@ from oomwatch.engine.logs.startup import could_be_of_start
 from oomwatch.engine.logs.stats import read_preemption, says_prompt_exceeds_pool
 from oomwatch.logs.failures import ONE_FAILURE_SECONDS, FailureWatch
 from oomwatch.logs.keys import FailureKeys
-from oomwatch.logs.logged_errors import Statements
+from oomwatch.logs.logged_errors import LoggedErrors
 from oomwatch.logs.pressure import LazyLine, Pressure
-from oomwatch.logs.run_builder import Journal
+from oomwatch.logs.run_builder import RunBuilder
 from oomwatch.logs.starts import StartWatch
 from oomwatch.logs.traces import OpenTraces
 from oomwatch.records.run import StatsLine
@@ -31,12 +31,12 @@ class Outcome(Enum):
 
 class RunReader:
     def __init__(self, keys: FailureKeys, traces: OpenTraces | None = None) -> None:
-        self.journal, self.traces = Journal(keys), traces or OpenTraces()
-        self.run = self.journal.run
-        self.failures = FailureWatch(self.journal, self.traces)
-        self.starts = StartWatch(self.journal, self.failures)
-        self.pressure = Pressure(self.journal)
-        self._statements = Statements(self.traces)
+        self.run_builder, self.traces = RunBuilder(keys), traces or OpenTraces()
+        self.run = self.run_builder.run
+        self.failures = FailureWatch(self.run_builder, self.traces)
+        self.starts = StartWatch(self.run_builder, self.failures)
+        self.pressure = Pressure(self.run_builder)
+        self._errors = LoggedErrors(self.traces)
         self._row_above = ""
         self.last_line: Line | None = None
 
@@ -49,10 +49,10 @@ class RunReader:
         if outcome is None:
             outcome = self._read_message(line)
         elif outcome is Outcome.RECOGNISED and not line.bare:
-            self._statements.interrupt()
+            self._errors.interrupt()
         if outcome is not Outcome.NEXT_RUN:
             self.last_line = line
-            self.journal.clock = line.clock if line.stamp else self.journal.clock
+            self.run_builder.clock = line.clock if line.stamp else self.run_builder.clock
         return outcome
 
     def _read_start(self, line: Line) -> Outcome | None:
@@ -62,24 +62,24 @@ class RunReader:
             return Outcome.NEXT_RUN
         if not self.starts.read(line):
             return None
-        self._statements.interrupt()
+        self._errors.interrupt()
         return Outcome.RECOGNISED
 
     @property
     def is_quiet(self) -> bool:
         """It serves, and stats lines that show no pressure can change nothing."""
-        return bool(self.run.serving) and not self.pressure.active and self.failures.draft is None
+        return bool(self.run.serving) and not self.pressure.active and self.failures.builder is None
 
     def outlives_failure(self, stats: StatsLine) -> bool:
         """Work long after a failure: the server recovered, or it is another one."""
-        draft = self.failures.draft
+        builder = self.failures.builder
         working = bool(stats.generated_tokens_per_second or stats.prompt_tokens_per_second)
-        return working and draft is not None and (elapsed(draft.clock, stats.clock) or 0) > ONE_FAILURE_SECONDS / 2
+        return working and builder is not None and (elapsed(builder.clock, stats.clock) or 0) > ONE_FAILURE_SECONDS / 2
 
     def on_stats(self, engine: str, stats: StatsLine, line: LazyLine) -> None:
-        if self.failures.draft and self.outlives_failure(stats):
-            self.failures.on_life()
-        self.on_work(line, proves_life=not self.failures.failed)
+        if self.failures.builder and self.outlives_failure(stats):
+            self.failures.on_server_recovered()
+        self.on_work(line, proves_running=not self.failures.failed)
         if not self.failures.failed:
             self.keep_stats([stats])
             self.pressure.on_stats(engine, stats, line)
@@ -87,28 +87,28 @@ class RunReader:
     def keep_stats(self, lines: list[StatsLine]) -> None:
         self.run.stats += lines
         del self.run.stats[:-KEPT_STATS]
-        self.journal.clock = lines[-1].clock if lines else self.journal.clock
-        self.journal.touch()
+        self.run_builder.clock = lines[-1].clock if lines else self.run_builder.clock
+        self.run_builder.touch()
 
-    def on_work(self, line: LazyLine | None, proves_life: bool = False) -> None:
+    def on_work(self, line: LazyLine | None, proves_running: bool = False) -> None:
         """A line that only a serving engine prints."""
         failures = self.failures
         if failures.failed:
-            failure = failures.draft.failure if failures.draft else None
+            failure = failures.builder.failure if failures.builder else None
             if failure and failure.serving is None:
                 failure.serving, failure.stage = True, None
-                self.journal.touch()
+                self.run_builder.touch()
             return
-        if proves_life and not failures.dead:
-            failures.on_life()
+        if proves_running and not failures.dead:
+            failures.on_server_recovered()
         if not self.run.serving:
-            if line and self.journal.started:
-                self.journal.event(line(), "Serving")
+            if line and self.run_builder.started:
+                self.run_builder.event(line(), "Serving")
             self.run.serving = True
-            self.journal.touch()
+            self.run_builder.touch()
 
     def on_request(self) -> None:
-        self._statements.interrupt()
+        self._errors.interrupt()
         self.on_work(None)
 
     def finish(self) -> None:
@@ -121,12 +121,12 @@ class RunReader:
         self._row_above = "" if frames and frames[-1].function else text
         header = tracebacks.is_header(text)
         if header and text.lstrip(" +|╭─-").startswith(("Traceback", "Exception Group")):
-            above = self._statements.above()
+            above = self._errors.above()
             handled = line.level not in ("ERROR", "CRITICAL") and line.level and lifecycle_lines.says_recovered(above)
             self.traces.begin(line, bool(handled) or above.startswith("Exception ignored"))
         elif not frames:
             return None
-        self._statements.interrupt()
+        self._errors.interrupt()
         if frames:
             self.traces.extend(line, frames)
             self.failures.on_frames(line, frames)
@@ -148,15 +148,15 @@ class RunReader:
             if not self.failures.failed:
                 self.pressure.on_oversized_prompt(line)
         elif text.startswith("Starting profile run for multi-modal") and "enc_dec" in line.origin:
-            self.journal.profiles_encoder = True
+            self.run_builder.profiles_encoder = True
         elif line.level != "DEBUG" and dump.is_dump(text, line.origin):
             settings.read_config(text, self.run.launch)
             self.failures.on_dump(line)
-            self._statements.interrupt()
+            self._errors.interrupt()
         elif xid := _XID.search(text, 0, 400):
-            self.journal.event(line, f"The driver reported Xid {xid[1]}")
+            self.run_builder.event(line, f"The driver reported Xid {xid[1]}")
         elif text.startswith("It took ") and (words := next((each for each in _SLEEP if each in text), None)):
-            self.journal.event(line, _SLEEP[words])
+            self.run_builder.event(line, _SLEEP[words])
         else:
             return None
         return Outcome.RECOGNISED
@@ -164,7 +164,7 @@ class RunReader:
     def _read_message(self, line: Line) -> Outcome:
         text = line.text[:2000]
         if lifecycle_lines.INFERENCE_ANSWERED.search(text):
-            self.on_work(None, proves_life=True)
+            self.on_work(None, proves_running=True)
             return Outcome.ORDINARY
         if text.startswith("Added request ") or (
             self.run.serving is None and lifecycle_lines.PROBE_ANSWERED.search(text)
@@ -176,26 +176,26 @@ class RunReader:
             self.traces.extend(line, [method])
             self.failures.on_frames(line, [method])
         sign = None if tracebacks.is_source_code(text) else lifecycle_lines.read_sign(text)
-        statement = self._statements.read(line)
-        if statement and self.failures.is_another_failure(statement):
-            self.traces.put_back(line, statement.trace)
+        logged = self._errors.read(line)
+        if logged and self.failures.is_another_failure(logged):
+            self.traces.put_back(line, logged.trace)
             return Outcome.NEXT_RUN
         if sign == "ready" and self.failures.failed and self.failures.dead and self.failures.is_late(line):
             return Outcome.NEXT_RUN
-        if statement:
-            self.failures.on_statement(statement)
+        if logged:
+            self.failures.on_error(logged)
         if sign:
             self._on_sign(line, sign)
-        return Outcome.RECOGNISED if sign or statement or method else Outcome.ORDINARY
+        return Outcome.RECOGNISED if sign or logged or method else Outcome.ORDINARY
 
     def _on_sign(self, line: Line, sign: lifecycle_lines.Sign) -> None:
         failures = self.failures
         if sign == "ready":
-            if failures.draft and not failures.dead and self.run.serving is False:
-                failures.on_life()
-            self.on_work(lambda: line, proves_life=not self.run.serving)
+            if failures.builder and not failures.dead and self.run.serving is False:
+                failures.on_server_recovered()
+            self.on_work(lambda: line, proves_running=not self.run.serving)
         elif sign != "stopping":
             failures.on_sign(line, sign)
         elif not failures.failed and not failures.dead:
             self.run.stopping = True
-            self.journal.event(line, "Asked to stop")
+            self.run_builder.event(line, "Asked to stop")

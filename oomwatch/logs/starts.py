@@ -5,7 +5,7 @@ from oomwatch.engine.logs.clock import elapsed
 from oomwatch.engine.logs.line import Line
 from oomwatch.engine.logs.startup import MILESTONES, Milestone, Reading
 from oomwatch.logs.failures import FailureWatch
-from oomwatch.logs.run_builder import Journal
+from oomwatch.logs.run_builder import RunBuilder
 from oomwatch.records.launch import Launch
 from oomwatch.records.units import format_bytes
 from oomwatch.records.vocabulary import STAGES, Stage
@@ -21,8 +21,8 @@ _STAGE_EVENTS: dict[Stage, str] = {
 
 
 class StartWatch:
-    def __init__(self, journal: Journal, failures: FailureWatch) -> None:
-        self._journal, self._run, self._failures = journal, journal.run, failures
+    def __init__(self, run_builder: RunBuilder, failures: FailureWatch) -> None:
+        self._run_builder, self._run, self._failures = run_builder, run_builder.run, failures
         self._furthest = -1
         # Who printed which milestone in the file being read.
         self._printed: set[tuple[Milestone, str]] = set()
@@ -33,7 +33,7 @@ class StartWatch:
 
     def begin_file(self) -> None:
         self._printed.clear()
-        self._read_until = self._journal.clock
+        self._read_until = self._run_builder.clock
 
     def begins_another(self, line: Line) -> bool:
         milestone = startup.read_milestone(line.text)
@@ -69,11 +69,11 @@ class StartWatch:
         if reading:
             self._on_reading(line, reading)
         if milestone or identity or reading:
-            self._journal.touch()
+            self._run_builder.touch()
         return bool(milestone or identity or reading)
 
     def _names_another_model(self, line: Line) -> bool:
-        if self._read_until is None or not self._journal.started:
+        if self._read_until is None or not self._run_builder.started:
             return False
         other = Launch()
         settings.read_arguments(line.text, other)
@@ -82,8 +82,8 @@ class StartWatch:
 
     def _was_printed_earlier(self, line: Line) -> bool:
         """A paste may show the error first, and another file may tell the same start."""
-        draft = self._failures.draft
-        until = draft.clock if draft and not self._journal.started else self._read_until
+        builder = self._failures.builder
+        until = builder.clock if builder and not self._run_builder.started else self._read_until
         before = elapsed(line.clock, until)
         return before is not None and before >= 0
 
@@ -92,29 +92,32 @@ class StartWatch:
             self._printed.add((milestone, line.writer))
         self._furthest = max(self._furthest, MILESTONES.index(milestone))
         self.is_server |= milestone == "banner"
-        if not self._journal.started and milestone != "load":
-            self._journal.started = True
-            self._journal.event(line, "Started")
+        if not self._run_builder.started and milestone != "load":
+            self._run_builder.started = True
+            self._run_builder.event(line, "Started")
         self._enter(line, "init")
 
     def _on_reading(self, line: Line, reading: Reading) -> None:
-        run, journal, figures = self._run, self._journal, reading.figures
+        run, run_builder, figures = self._run, self._run_builder, reading.figures
         run.launch.resolved.update(reading.settings)
         if startup.apply_figures(figures, run.memory):
-            journal.quote_figures(line)
+            run_builder.quote_figures(line)
         if "multimodal_tokens" in figures:
-            journal.multimodal_tokens = int(figures["multimodal_tokens"])
+            run_builder.multimodal_tokens = int(figures["multimodal_tokens"])
         if "CPU KV cache size" in line.text or "for KV cache on node" in line.text:
             run.launch.platform = "cpu"
         run.launch.engine = run.launch.engine or startup.engine_of(line.text)
         # V0 has nothing left to do once its graphs are captured.
-        journal.engine_ready |= "init engine (" in line.text or (reading.stage, run.launch.engine) == ("warmup", "V0")
+        run_builder.engine_ready |= "init engine (" in line.text or (reading.stage, run.launch.engine) == (
+            "warmup",
+            "V0",
+        )
         if reading.stage:
             # Some releases capture graphs once within the profile, before they size the pool.
             self._enter(line, reading.stage, back="Available KV" in line.text and not line.writer.startswith("Ray"))
         if "weights_bytes" in figures:
-            journal.event(line, f"Weights loaded: {format_bytes(run.memory.weights_bytes or 0)}", once=True)
-        if not run.serving and not self._failures.draft:
+            run_builder.event(line, f"Weights loaded: {format_bytes(run.memory.weights_bytes or 0)}", once=True)
+        if not run.serving and not self._failures.builder:
             self._imply_refusal(line, figures)
 
     def _imply_refusal(self, line: Line, figures: dict[str, float]) -> None:
@@ -130,17 +133,17 @@ class StartWatch:
         run, failures = self._run, self._failures
         if run.serving or (run.stage and STAGES.index(stage) <= STAGES.index(run.stage) and not back):
             return
-        if failures.draft:
+        if failures.builder:
             # Other ranks go on for a moment. But where the paste put the error first, these lines came before it.
-            failure = failures.draft.failure
-            quoted_first = failures.draft.clock is None and not self._saw_stage_first
-            if not failure.serving and (quoted_first or (elapsed(line.clock, failures.draft.clock) or 0) > 0):
+            failure = failures.builder.failure
+            quoted_first = failures.builder.clock is None and not self._saw_stage_first
+            if not failure.serving and (quoted_first or (elapsed(line.clock, failures.builder.clock) or 0) > 0):
                 failure.stage = run.stage = stage
             return
         implied = failures.suspect and failures.suspect.of_memory and stage == "kv_alloc"
         if not failures.dead and not implied and not failures.announced:
-            failures.on_life()
+            failures.on_server_recovered()
         run.stage, run.serving, self._saw_stage_first = stage, False, True
-        self._journal.stage_clock = line.clock
+        self._run_builder.stage_clock = line.clock
         if stage in _STAGE_EVENTS:
-            self._journal.event(line, _STAGE_EVENTS[stage], once=True)
+            self._run_builder.event(line, _STAGE_EVENTS[stage], once=True)

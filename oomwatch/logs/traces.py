@@ -20,7 +20,7 @@ class Trace:
     indent: int = 0
     # The message above it said that the error was handled.
     recovered: bool = False
-    # The server has shown life since its last line.
+    # The server has gone on working since its last line.
     stale: bool = False
 
     def evidence(self) -> list[Evidence]:

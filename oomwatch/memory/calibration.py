@@ -7,7 +7,7 @@ from oomwatch.engine.budget import inside_bytes
 from oomwatch.engine.model_config.families import UNUSUAL_CACHE_NAME
 from oomwatch.memory.checks import Step, run_checks
 from oomwatch.memory.figure import Figure, estimate
-from oomwatch.memory.model import Outlook, Precedent, Rank, estimate_outlook, make_rank
+from oomwatch.memory.model import MemoryModel, Precedent, Rank, estimate_model, make_rank
 from oomwatch.memory.parts import Parts
 from oomwatch.memory.setup import Setup
 from oomwatch.records.incident import Change
@@ -53,17 +53,17 @@ class Baseline:
 
 
 class WhatIf:
-    """A Forecaster. `before` is the setup of the real start."""
+    """An Estimator. `before` is the setup of the real start."""
 
     def __init__(self, baseline: Baseline, before: Setup) -> None:
         self._baseline, self._before = baseline, before
-        self._estimated = estimate_outlook(before).tightest
+        self._estimated = estimate_model(before).tightest
         self._block_scale = self._measured_block_scale()
         self._real = self._calibrated()
         self._precedents = self._read_precedents()
 
-    def __call__(self, setup: Setup) -> Outlook:
-        estimated = estimate_outlook(setup).tightest
+    def __call__(self, setup: Setup) -> MemoryModel:
+        estimated = estimate_model(setup).tightest
         parts = replace(self._real.parts, other_processes=self._neighbours(estimated.parts))
         for name in _PARTS:
             figures = (getattr(rank.parts, name) for rank in (self._real, self._estimated, estimated))
@@ -76,14 +76,14 @@ class WhatIf:
         same = (rank.pool.size, rank.layout) == (self._real.pool.size, self._real.layout)
         same = same and setup.max_model_len == self._before.max_model_len
         tokens = self._baseline.measured("kv_tokens") if same else None
-        return Outlook(setup, [rank], self._precedents, tokens, self._request_error(setup, rank))
+        return MemoryModel(setup, [rank], self._precedents, tokens, self._request_error(setup, rank))
 
     def _request_error(self, setup: Setup, rank: Rank) -> int:
         """A window or a state needn't follow the context, nor MLA the number of GPUs: the cache may stay as it was."""
         if not setup.stand_in or not UNUSUAL_CACHE_NAME.search(setup.launch.model or ""):
             return 0
         unchanged = setup.changed([Change("--tensor-parallel-size", to=self._before.tensor)])
-        layout = self._rank(unchanged, estimate_outlook(unchanged).tightest, rank.parts).layout
+        layout = self._rank(unchanged, estimate_model(unchanged).tightest, rank.parts).layout
         return abs(rank.layout.needed_bytes(setup.max_model_len) - layout.needed_bytes(self._before.max_model_len))
 
     def _rank(self, setup: Setup, estimated: Rank, parts: Parts) -> Rank:
@@ -157,14 +157,14 @@ class WhatIf:
         if baseline.served and baseline.cause in _SERVING_CAUSES:
             parts = replace(parts, serving_bytes=max(0, (rank.ledger.headroom_bytes or 0) + shortfall))
         elif not baseline.served and baseline.cause in ("cuda_graphs", "sampler_warmup"):
-            checks = run_checks(Outlook(self._before, [rank]))
+            checks = run_checks(MemoryModel(self._before, [rank]))
             margin = next((check.margin_bytes for check in checks if check.step == _FAILED_STEP[baseline.cause]), 0)
             hidden = max(0, parts.unattributed.size + margin + shortfall)
             parts = replace(parts, unattributed=estimate(hidden, shortfall + _USUAL_SHORTFALL_BYTES))
         return self._rank(self._before, self._estimated, parts)
 
     def _read_precedents(self) -> dict[str, Precedent]:
-        checks = run_checks(Outlook(self._before, [self._real]))
+        checks = run_checks(MemoryModel(self._before, [self._real]))
         if self._baseline.served:
             return {check.step: Precedent(True, check.margin_bytes) for check in checks}
         failed = _FAILED_STEP.get(self._baseline.cause or "undetermined")
@@ -182,7 +182,7 @@ def inferred_gpu(baseline: Baseline, before: Setup) -> GpuState | None:
     if weights is None or pool is None or before.rules.pinned:
         return None
     gpu = GpuState(0, total_bytes=int((weights + max(pool, 0)) / before.utilization) + 3 * GIB)
-    ledger = estimate_outlook(replace(before, gpu=gpu)).tightest.ledger
+    ledger = estimate_model(replace(before, gpu=gpu)).tightest.ledger
     for name in _PARTS:
         setattr(ledger, f"{name}_bytes", baseline.measured(f"{name}_bytes") or getattr(ledger, f"{name}_bytes"))
     budget = (pool + inside_bytes(before.rules, ledger)) / before.utilization

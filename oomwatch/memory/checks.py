@@ -7,7 +7,7 @@ from oomwatch.engine.weights import weight_bytes
 from oomwatch.memory.activations import sampler_bytes, workspace_bytes
 from oomwatch.memory.figure import Figure, joint_error
 from oomwatch.memory.holders import CONTEXT_OR_DESKTOP_BYTES
-from oomwatch.memory.model import Outlook, Precedent, Rank
+from oomwatch.memory.model import MemoryModel, Precedent, Rank
 from oomwatch.memory.setup import Setup
 from oomwatch.records.incident import Change
 from oomwatch.records.vocabulary import Cause
@@ -37,11 +37,11 @@ class Check:
         return False if self.margin_bytes < -self.error_bytes - self.slack_bytes else None
 
 
-def run_checks(outlook: Outlook) -> list[Check]:
+def run_checks(model: MemoryModel) -> list[Check]:
     """In the order of start-up, each for the GPU where it is tightest."""
-    per_rank = [_rank_checks(outlook, rank) for rank in outlook.ranks]
+    per_rank = [_rank_checks(model, rank) for rank in model.ranks]
     checks = [min(alike, key=lambda check: check.margin_bytes) for alike in zip(*per_rank, strict=True)]
-    return [_after_precedent(check, outlook.precedents.get(check.step)) for check in checks]
+    return [_after_precedent(check, model.precedents.get(check.step)) for check in checks]
 
 
 def deciding(checks: list[Check]) -> Check:
@@ -53,12 +53,15 @@ def deciding(checks: list[Check]) -> Check:
     return min(checks, key=lambda check: (bool(check.passes), check.margin_bytes))
 
 
-def starts(outlook: Outlook) -> bool | None:
-    return deciding(run_checks(outlook)).passes
+def starts(model: MemoryModel) -> bool | None:
+    return deciding(run_checks(model)).passes
 
 
 def _after_precedent(check: Check, precedent: Precedent | None) -> Check:
-    """What passed, passes with more room; what failed, fails with less, whatever the estimate says."""
+    """The check, corrected by a real start.
+
+    A step that passed there also passes with more room. One that failed there also fails with less.
+    """
     if precedent is None:
         return check
     gain = check.margin_bytes - precedent.margin_bytes
@@ -68,9 +71,9 @@ def _after_precedent(check: Check, precedent: Precedent | None) -> Check:
     return replace(check, error_bytes=0, slack_bytes=0) if certain else check
 
 
-def _rank_checks(outlook: Outlook, rank: Rank) -> list[Check]:
-    setup, parts = outlook.setup, rank.parts
-    pool_checks = _pool_checks(outlook, rank)
+def _rank_checks(model: MemoryModel, rank: Rank) -> list[Check]:
+    setup, parts = model.setup, rank.parts
+    pool_checks = _pool_checks(model, rank)
     if setup.total_bytes is None:
         return pool_checks
     free = setup.total_bytes - parts.context.size - parts.other_processes.size
@@ -113,10 +116,10 @@ def _rank_checks(outlook: Outlook, rank: Rank) -> list[Check]:
     return checks
 
 
-def _pool_checks(outlook: Outlook, rank: Rank) -> list[Check]:
-    setup, layout, pool = outlook.setup, rank.layout, rank.pool
+def _pool_checks(model: MemoryModel, rank: Rank) -> list[Check]:
+    setup, layout, pool = model.setup, rank.layout, rank.pool
     needed = layout.needed_bytes(1 if setup.fits_length_itself else setup.max_model_len)
-    error = pool.error + (needed // 4 if setup.shape.cache_doubts else 0) + outlook.request_error_bytes
+    error = pool.error + (needed // 4 if setup.shape.cache_doubts else 0) + model.request_error_bytes
     checks = [
         Check("budget", "no_kv_budget", 1, pool.size, pool.error, rank, pool.slack),
         Check("context", "context_exceeds_kv", needed, pool.size, error, rank, pool.slack),

@@ -4,9 +4,9 @@ from dataclasses import dataclass, replace
 
 from oomwatch.engine.budget import BudgetRules, budget_rules
 from oomwatch.engine.flags import effective, effective_bool, effective_float, effective_int, flag_exists
-from oomwatch.engine.frames import Site, locate
+from oomwatch.engine.frames import FrameHints, frame_hints
 from oomwatch.engine.version import engine_of, parse_version
-from oomwatch.memory.failure_point import Place, is_cpu_refusal, place_of, says
+from oomwatch.memory.failure_point import FailurePoint, failure_point, is_cpu_refusal, says
 from oomwatch.memory.holders import torch_bytes
 from oomwatch.memory.ledger import build_ledger, explain_unreached
 from oomwatch.records.case import Case
@@ -27,11 +27,11 @@ _LOWEST_DEFAULT_UTILIZATION = 0.9
 
 
 @dataclass(frozen=True, slots=True)
-class Scene:
+class FailureContext:
     case: Case
     # The case's launch, with the engine and platform that the failure itself gives away.
     launch: Launch
-    place: Place
+    point: FailurePoint
     ledger: Ledger
     rules: BudgetRules
     # Empty where the error had no figures.
@@ -89,13 +89,13 @@ class Scene:
 
     def failed_loading(self, *stages: Stage | None) -> bool:
         """Whether a GPU allocation failed in one of these stages of start-up."""
-        return self.failure.kind == "gpu_allocation" and self.place.serving is False and self.place.stage in stages
+        return self.failure.kind == "gpu_allocation" and self.point.serving is False and self.point.stage in stages
 
     def failed_serving(self) -> bool:
         """Whether a GPU allocation failed while serving, or in frames that can hardly be anything else."""
-        if self.failure.kind != "gpu_allocation" or self.place.serving is False:
+        if self.failure.kind != "gpu_allocation" or self.point.serving is False:
             return False
-        return bool(self.place.serving) or self.place.work in ("logprobs", "prefill", "decode", "encoder")
+        return bool(self.point.serving) or self.point.work in ("logprobs", "prefill", "decode", "encoder")
 
     def text(self, flag: str) -> str | None:
         return effective(self.launch, flag, self.total)
@@ -119,9 +119,9 @@ class Scene:
         return flag_exists(flag, parse_version(self.launch.version)) is not False
 
 
-def scene_of(case: Case) -> Scene:
-    site = locate(case.failure.frames)
-    launch, place = _launch(case, site), place_of(case, site)
+def failure_context(case: Case) -> FailureContext:
+    hints = frame_hints(case.failure.frames)
+    launch, point = _launch(case, hints), failure_point(case, hints)
     on_gpu = case.failure.kind in ("gpu_allocation", "free_memory_check")
     allocation = case.failure.allocation or Allocation()
     gpu = _failed_gpu(case, allocation if on_gpu else Allocation())
@@ -131,19 +131,19 @@ def scene_of(case: Case) -> Scene:
         memory = replace(memory, total_bytes=allocation.total_bytes, free_at_start_bytes=allocation.free_bytes)
     if memory.kv_pool_bytes is None and case.failure.figures.kv_available_bytes is not None:
         memory = replace(memory, kv_pool_bytes=case.failure.figures.kv_available_bytes)
-    if place.stage == "weights" and memory.weights_bytes is None and on_gpu and torch_bytes(allocation):
+    if point.stage == "weights" and memory.weights_bytes is None and on_gpu and torch_bytes(allocation):
         memory, estimated = replace(memory, weights_bytes=allocation.torch_allocated_bytes), ["weights_bytes"]
     peak = case.peak_used_bytes if case.gpus and gpu is case.gpus[0] else None
     ledger = build_ledger(launch, memory, gpu, peak, allocation if on_gpu else None)
     ledger.basis.update({part: "estimated" for part in estimated if part in ledger.basis})
-    if place.stage and case.failure.fatal and (place.certain or case.live):
-        explain_unreached(ledger, place.stage)
-    return Scene(case, launch, place, ledger, budget_rules(launch), allocation, gpu)
+    if point.stage and case.failure.fatal and (point.certain or case.live):
+        explain_unreached(ledger, point.stage)
+    return FailureContext(case, launch, point, ledger, budget_rules(launch), allocation, gpu)
 
 
-def _launch(case: Case, site: Site) -> Launch:
+def _launch(case: Case, hints: FrameHints) -> Launch:
     launch, failure = case.launch, case.failure
-    engine = engine_of(launch) if launch.engine or site.engine is None else site.engine
+    engine = engine_of(launch) if launch.engine or hints.engine is None else hints.engine
     if engine is None and (failure.step or failure.figures.kv_needed_bytes or failure.kind == "free_memory_check"):
         engine = "V1"
     if engine is None and says(case, "CPU swap space", "can be stored in KV cache"):

@@ -1,8 +1,8 @@
-"""Where in a server's life a failure happened, from the frames, the scheduler dump, the log and the timeline."""
+"""Where in a server's run a failure happened, from the frames, the scheduler dump, the log and the timeline."""
 
 from dataclasses import dataclass, replace
 
-from oomwatch.engine.frames import Site, Work
+from oomwatch.engine.frames import FrameHints, Work
 from oomwatch.engine.version import engine_of
 from oomwatch.records.case import Case
 from oomwatch.records.failure import Allocation, FailureKind
@@ -24,7 +24,7 @@ _SERVING_PHASES = ("prefill", "decode", "kv_growth", "idle")
 
 
 @dataclass(frozen=True, slots=True)
-class Place:
+class FailurePoint:
     phase: Phase
     serving: bool | None
     stage: Stage | None = None
@@ -37,26 +37,26 @@ class Place:
         return "high" if self.certain else "medium" if self.stage else "low"
 
 
-def place_of(case: Case, site: Site) -> Place:
+def failure_point(case: Case, hints: FrameHints) -> FailurePoint:
     failure = case.failure
     if failure.kind == "context_too_long" and failure.serving and not failure.fatal:
-        return Place("prefill", True, certain=True)
+        return FailurePoint("prefill", True, certain=True)
     if failure.kind in _REFUSALS:
-        return Place("load", False, _REFUSALS[failure.kind], certain=True)
+        return FailurePoint("load", False, _REFUSALS[failure.kind], certain=True)
     if is_cpu_refusal(case):
-        return Place("load", False, "init" if says(case, "on startup") else "kv_alloc", certain=True)
+        return FailurePoint("load", False, "init" if says(case, "on startup") else "kv_alloc", certain=True)
     if failure.kind == "kv_pressure":
-        return Place("kv_growth", True, certain=True)
+        return FailurePoint("kv_growth", True, certain=True)
     if says(case, "warming up sampler", "warming up pooler"):
-        return Place("load", False, "profile" if site.stage == "profile" else "warmup", "sampler", certain=True)
-    if site.stage == "weights" and has_graphs(failure.allocation):
-        site = replace(site, serving=None, stage=None)  # a trainer is updating the weights of a running engine
-    serving = _serving(case, site)
+        return FailurePoint("load", False, "profile" if hints.stage == "profile" else "warmup", "sampler", certain=True)
+    if hints.stage == "weights" and has_graphs(failure.allocation):
+        hints = replace(hints, serving=None, stage=None)  # a trainer is updating the weights of a running engine
+    serving = _serving(case, hints)
     if serving is False:
-        if site.stage is None and says(case, *_LOADING_ERRORS):
-            return Place("load", False, "weights", certain=True)
-        return Place("load", False, _stage(case, site), site.work, certain=site.stage is not None)
-    return Place(_serving_phase(case, site), serving, work=site.work)
+        if hints.stage is None and says(case, *_LOADING_ERRORS):
+            return FailurePoint("load", False, "weights", certain=True)
+        return FailurePoint("load", False, _stage(case, hints), hints.work, certain=hints.stage is not None)
+    return FailurePoint(_serving_phase(case, hints), serving, work=hints.work)
 
 
 def says(case: Case, *phrases: str) -> bool:
@@ -76,44 +76,46 @@ def has_graphs(allocation: Allocation | None) -> bool:
     return allocation.private_pool_bytes < (allocation.torch_allocated_bytes or 0) / 4
 
 
-def _serving(case: Case, site: Site) -> bool | None:
+def _serving(case: Case, hints: FrameHints) -> bool | None:
     if case.failure.step is not None or (case.failure.serving and case.phase in _SERVING_PHASES):
         return True
-    if site.stage is not None or site.serving:
-        return site.serving
+    if hints.stage is not None or hints.serving:
+        return hints.serving
     if says(case, *_LOADING_ERRORS):
         return False
-    if site.serving is None and case.failure.stage == "warmup" and engine_of(case.launch) == "V0":
+    if hints.serving is None and case.failure.stage == "warmup" and engine_of(case.launch) == "V0":
         return True  # capturing graphs is the last thing that V0 does
-    if case.failure.serving is not None and (site.serving is None or case.live):
+    if case.failure.serving is not None and (hints.serving is None or case.live):
         return case.failure.serving
-    if site.serving is not None:
-        return site.serving
-    if case.failure.stage == "weights" and site.work is None and not has_graphs(case.failure.allocation):
+    if hints.serving is not None:
+        return hints.serving
+    if case.failure.stage == "weights" and hints.work is None and not has_graphs(case.failure.allocation):
         return False  # standard error overtook the loader's progress bar
     return True if case.phase in _SERVING_PHASES else False if case.phase == "load" else None
 
 
-def _stage(case: Case, site: Site) -> Stage | None:
+def _stage(case: Case, hints: FrameHints) -> Stage | None:
     logged, allocation = case.failure.stage, case.failure.allocation
-    if site.work in _MODEL_WORK and (site.stage == "kv_alloc" or (site.stage, logged) == ("warmup", "graph_capture")):
+    if hints.work in _MODEL_WORK and (
+        hints.stage == "kv_alloc" or (hints.stage, logged) == ("warmup", "graph_capture")
+    ):
         return "graph_capture"
-    if site.stage is not None:
-        return site.stage
+    if hints.stage is not None:
+        return hints.stage
     if logged in ("graph_capture", "warmup"):
         return logged
     if has_graphs(allocation):
-        return "warmup" if site.work == "sampler" else "graph_capture"
+        return "warmup" if hints.work == "sampler" else "graph_capture"
     if logged == "kv_alloc":
-        return logged if site.work is None else "warmup" if site.work == "sampler" else "graph_capture"
-    if logged == "weights" and (site.work is not None or case.memory.weights_bytes is not None):
-        return "profile" if site.work is not None else logged
+        return logged if hints.work is None else "warmup" if hints.work == "sampler" else "graph_capture"
+    if logged == "weights" and (hints.work is not None or case.memory.weights_bytes is not None):
+        return "profile" if hints.work is not None else logged
     if logged == "init" and allocation and (allocation.torch_allocated_bytes or 0) > GIB:
         return None  # lines are missing
     return logged
 
 
-def _serving_phase(case: Case, site: Site) -> Phase:
+def _serving_phase(case: Case, hints: FrameHints) -> Phase:
     step = case.failure.step
     if case.phase == "kv_growth" and case.failure.kind not in ("gpu_allocation", "host_allocation"):
         return "kv_growth"
@@ -121,9 +123,9 @@ def _serving_phase(case: Case, site: Site) -> Phase:
         return "prefill"
     if step and step.decode_tokens:
         return "decode"
-    if site.work in ("prefill", "encoder"):
+    if hints.work in ("prefill", "encoder"):
         return "prefill"
-    if site.work == "decode":
+    if hints.work == "decode":
         return "decode"
     # A failed allocation is never the pool's doing.
     return case.phase if case.phase in ("prefill", "decode", "idle") else "unknown"

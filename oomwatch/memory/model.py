@@ -35,7 +35,7 @@ class Precedent:
 
 
 @dataclass(frozen=True, slots=True)
-class Outlook:
+class MemoryModel:
     setup: Setup
     ranks: list[Rank]
     # By step, what a real start showed.
@@ -69,13 +69,13 @@ class Outlook:
         return self.logged_kv_tokens or rank.layout.logged_tokens(rank.pool.size, self.max_model_len)
 
 
-Forecaster = Callable[[Setup], Outlook]
+Estimator = Callable[[Setup], MemoryModel]
 
 
-def estimate_outlook(setup: Setup) -> Outlook:
+def estimate_model(setup: Setup) -> MemoryModel:
     stages = pipeline_stages(setup.shape, setup.launch)
     ranks = [make_rank(setup, stage, estimate_parts(setup, stage), layout_of(setup, stage)) for stage in stages]
-    return Outlook(setup, ranks)
+    return MemoryModel(setup, ranks)
 
 
 def make_rank(setup: Setup, stage: range, parts: Parts, layout: KvLayout) -> Rank:

@@ -3,7 +3,7 @@
 import re
 
 from oomwatch.memory.expectation import expected
-from oomwatch.memory.failure_context import TENSOR_PARALLEL, Scene
+from oomwatch.memory.failure_context import TENSOR_PARALLEL, FailureContext
 from oomwatch.records.units import format_bytes
 
 # A size may follow a word, as in "llama7b", but not a hash's digits or the "a" of a count of active parameters.
@@ -17,59 +17,59 @@ _EXPERT_SHARE = 0.8
 _NAME_UNDERSTATES_BY = 1.15
 
 
-def parameter_bytes(scene: Scene) -> float:
+def parameter_bytes(ctx: FailureContext) -> float:
     """By the name and the flags. Below 2, the checkpoint is already quantized."""
-    if scene.case.shape and scene.case.shape.quantization:
-        return 1 if scene.case.shape.quantization.bits > 6 else 0.5
-    quantization = scene.text("--quantization") or ""
-    words = f"{_name(scene)} {quantization.lower()}"
+    if ctx.case.shape and ctx.case.shape.quantization:
+        return 1 if ctx.case.shape.quantization.bits > 6 else 0.5
+    quantization = ctx.text("--quantization") or ""
+    words = f"{_name(ctx)} {quantization.lower()}"
     if _EIGHT_BITS.search(words):
         return 1
     if _FOUR_BITS.search(words) or quantization:
         return 0.5
-    return 4 if in_full_precision(scene) else 2
+    return 4 if in_full_precision(ctx) else 2
 
 
-def in_full_precision(scene: Scene) -> bool:
-    return (scene.text("--dtype") or "").removeprefix("torch.") in ("float", "float32")
+def in_full_precision(ctx: FailureContext) -> bool:
+    return (ctx.text("--dtype") or "").removeprefix("torch.") in ("float", "float32")
 
 
-def named_parameters(scene: Scene) -> float | None:
-    match = _PARAMETERS.search(_name(scene))
+def named_parameters(ctx: FailureContext) -> float | None:
+    match = _PARAMETERS.search(_name(ctx))
     if not match:
         return None
     return float(match[2]) * 1e9 * (int(match[1]) * _EXPERT_SHARE if match[1] else 1) or None
 
 
-def gpu_count(scene: Scene) -> int:
-    return (scene.count(TENSOR_PARALLEL) or 1) * (scene.count("--pipeline-parallel-size") or 1)
+def gpu_count(ctx: FailureContext) -> int:
+    return (ctx.count(TENSOR_PARALLEL) or 1) * (ctx.count("--pipeline-parallel-size") or 1)
 
 
-def weights_per_gpu(scene: Scene) -> int | None:
-    if scene.case.memory.weights_bytes is not None:
-        return scene.case.memory.weights_bytes
-    if rank := expected(scene):
+def weights_per_gpu(ctx: FailureContext) -> int | None:
+    if ctx.case.memory.weights_bytes is not None:
+        return ctx.case.memory.weights_bytes
+    if rank := expected(ctx):
         return rank.parts.weights.size
-    parameters = named_parameters(scene)
-    if parameters is None or scene.count(TENSOR_PARALLEL) is None or scene.text("--cpu-offload-gb") not in (None, "0"):
+    parameters = named_parameters(ctx)
+    if parameters is None or ctx.count(TENSOR_PARALLEL) is None or ctx.text("--cpu-offload-gb") not in (None, "0"):
         return None
-    spread = scene.count("--data-parallel-size") or 1 if scene.switch("--enable-expert-parallel") else 1
-    by_name = round(parameters * parameter_bytes(scene) / gpu_count(scene) / spread)
-    loaded = (scene.allocation.torch_allocated_bytes or 0) if scene.place.stage == "weights" else 0
+    spread = ctx.count("--data-parallel-size") or 1 if ctx.switch("--enable-expert-parallel") else 1
+    by_name = round(parameters * parameter_bytes(ctx) / gpu_count(ctx) / spread)
+    loaded = (ctx.allocation.torch_allocated_bytes or 0) if ctx.point.stage == "weights" else 0
     return None if loaded > _NAME_UNDERSTATES_BY * by_name else by_name
 
 
-def likely_size(scene: Scene) -> str | None:
-    parameters, weights = named_parameters(scene), weights_per_gpu(scene)
-    if weights is None or scene.case.memory.weights_bytes is not None:
+def likely_size(ctx: FailureContext) -> str | None:
+    parameters, weights = named_parameters(ctx), weights_per_gpu(ctx)
+    if weights is None or ctx.case.memory.weights_bytes is not None:
         return None
-    size = f"about {format_bytes(weights)}" + (f" on each of {gpu_count(scene)} GPUs" if gpu_count(scene) > 1 else "")
-    if parameters is None or expected(scene):
+    size = f"about {format_bytes(weights)}" + (f" on each of {gpu_count(ctx)} GPUs" if gpu_count(ctx) > 1 else "")
+    if parameters is None or expected(ctx):
         return f"By the model's config they come to {size}."
-    bits = 8 * parameter_bytes(scene)
+    bits = 8 * parameter_bytes(ctx)
     return f"Going by its name, the model has {parameters / 1e9:g} billion parameters: at {bits:g} bits, {size}."
 
 
-def _name(scene: Scene) -> str:
+def _name(ctx: FailureContext) -> str:
     """The last parts of the path: a cached snapshot has the name two levels up."""
-    return "/".join((scene.launch.model or "").lower().rstrip("/").split("/")[-3:])[-200:]
+    return "/".join((ctx.launch.model or "").lower().rstrip("/").split("/")[-3:])[-200:]

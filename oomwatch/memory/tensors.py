@@ -7,7 +7,7 @@ where the frames or the dump narrow the candidates, the size is precise enough, 
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from oomwatch.memory.failure_context import BATCH, CONTEXT, SEQUENCES, TENSOR_PARALLEL, Scene
+from oomwatch.memory.failure_context import BATCH, CONTEXT, SEQUENCES, TENSOR_PARALLEL, FailureContext
 from oomwatch.records.units import GIB, MIB
 
 # Used without a config.json, and only where the frames show that the tensor is a batch of logits.
@@ -30,14 +30,14 @@ class _Tensor:
     width: int
 
 
-def name_tensor(scene: Scene) -> str | None:
-    size = scene.allocation.requested_bytes
-    exact = scene.failure.kind == "host_allocation"
+def name_tensor(ctx: FailureContext) -> str | None:
+    size = ctx.allocation.requested_bytes
+    exact = ctx.failure.kind == "host_allocation"
     if not size or (size < _SMALLEST_NAMED_BYTES and not exact):
         return None
     printing = 0 if exact else GIB / 200 if size >= GIB else MIB / 200
     low, high = size - printing - (0 if exact else _SEGMENT_BYTES), size + printing
-    fitting = [each for each in _candidates(scene) if low <= each.rows * each.columns * each.width <= high]
+    fitting = [each for each in _candidates(ctx) if low <= each.rows * each.columns * each.width <= high]
     if not fitting:
         return None
     first = fitting[0]
@@ -48,16 +48,16 @@ def name_tensor(scene: Scene) -> str | None:
     return f"{first.rows:,} {first.row_name} x {columns} {first.column_name} x {first.width} bytes"
 
 
-def _candidates(scene: Scene) -> Iterator[_Tensor]:
-    shape, work, step = scene.case.shape, scene.place.work, scene.failure.step
+def _candidates(ctx: FailureContext) -> Iterator[_Tensor]:
+    shape, work, step = ctx.case.shape, ctx.point.work, ctx.failure.step
     if step:
         tokens, sequences = step.prefill_tokens + step.decode_tokens, step.prefill_requests + step.decode_requests
-    elif scene.place.serving:
+    elif ctx.point.serving:
         # A full batch is only the likeliest size, so without the model's dimensions too much would be guessed.
-        tokens, sequences = (scene.count(BATCH) or 0) if shape else 0, 0
+        tokens, sequences = (ctx.count(BATCH) or 0) if shape else 0, 0
     else:
-        tokens = scene.count(BATCH) or (scene.count(CONTEXT) if scene.on_v0 else None) or 0
-        sequences = scene.failure.figures.warmup_requests or scene.count(SEQUENCES) or 0
+        tokens = ctx.count(BATCH) or (ctx.count(CONTEXT) if ctx.on_v0 else None) or 0
+        sequences = ctx.failure.figures.warmup_requests or ctx.count(SEQUENCES) or 0
 
     if work in ("sampler", "logprobs"):
         rows = [(sequences, "sequences")] if work == "sampler" else [(tokens, "tokens"), (sequences, "sequences")]
@@ -66,8 +66,8 @@ def _candidates(scene: Scene) -> Iterator[_Tensor]:
             for vocabulary in (shape.vocab_size,) if shape else _COMMON_VOCABULARIES:
                 for width in (2, 4, 8) if shape else (4,):
                     yield _Tensor(count, name, vocabulary, "vocabulary", width)
-    elif shape and work != "encoder" and scene.place.stage in (None, "profile"):
-        intermediate = shape.intermediate_size // (scene.count(TENSOR_PARALLEL) or 1)
+    elif shape and work != "encoder" and ctx.point.stage in (None, "profile"):
+        intermediate = shape.intermediate_size // (ctx.count(TENSOR_PARALLEL) or 1)
         yield _Tensor(tokens, "tokens", shape.hidden_size, "hidden size", shape.dtype_bytes)
         yield _Tensor(tokens, "tokens", intermediate, "MLP width", shape.dtype_bytes)
         yield _Tensor(tokens, "tokens", 2 * intermediate, "MLP gate and up width", shape.dtype_bytes)

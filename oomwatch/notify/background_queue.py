@@ -11,7 +11,7 @@ from typing import TextIO
 MAX_JOBS = 100
 
 
-class Outlet:
+class BackgroundQueue:
     """Runs jobs in order on a thread that lives only while there are any. When it is full, the oldest is dropped."""
 
     def __init__(self, name: str, on_error: Callable[[Exception], None]) -> None:

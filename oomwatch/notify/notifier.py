@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import TextIO
 
-from oomwatch.notify.background_queue import MAX_JOBS, Outlet, same_file, write_whole
+from oomwatch.notify.background_queue import MAX_JOBS, BackgroundQueue, same_file, write_whole
 from oomwatch.notify.webhook import Webhook
 from oomwatch.records.incident import Incident
 from oomwatch.records.json_stream import chunks
@@ -44,10 +44,12 @@ class Notifier:
     ) -> None:
         self._data_dir, self._store, self._public_url = Path(data_dir), store, public_url
         self._out, self._err = out, err
-        self._summaries = Outlet("summaries", on_error=lambda error: None)
-        self._files = Outlet("report-files", self._note_fault)
+        self._summaries = BackgroundQueue("summaries", on_error=lambda error: None)
+        self._files = BackgroundQueue("report-files", self._note_fault)
         # On one terminal or pipe, a summary must not land in the middle of a long line.
-        self._lines = self._summaries if out and same_file(out, err) else Outlet("incident-lines", self._note_fault)
+        self._lines = (
+            self._summaries if out and same_file(out, err) else BackgroundQueue("incident-lines", self._note_fault)
+        )
         self._verdicts: dict[str, tuple[str, str]] = {}
         self._unwritten: dict[str, None] = {}
         self._retry: threading.Timer | None = None

@@ -8,8 +8,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from urllib.parse import quote
 
-from oomwatch.notify.webhook_client import Failure, Receiver
-from oomwatch.notify.webhook_schedule import Group, Outbox
+from oomwatch.notify.webhook_client import DeliveryError, WebhookClient
+from oomwatch.notify.webhook_schedule import Group, WebhookSchedule
 from oomwatch.records.batch import Batch
 from oomwatch.records.codec import from_json, to_json
 from oomwatch.records.errors import UserError
@@ -26,8 +26,8 @@ CATCH_UP_SECONDS = 86400
 
 @dataclass(slots=True)
 class Saved:
-    outbox: Outbox
-    # Unix time minus the outbox's clock.
+    outbox: WebhookSchedule
+    # Unix time minus the schedule's clock.
     offset: float
 
 
@@ -37,7 +37,7 @@ class Webhook:
     ) -> None:
         if format not in FORMATS:
             raise UserError(f"--webhook-format must be one of: {', '.join(FORMATS)}")
-        self._receiver = Receiver(url)
+        self._client = WebhookClient(url)
         self._format, self._public_url, self._store, self._note = format, public_url, store, note
         self._outbox = self._restore()
         # The waiting groups' incidents, where this daemon has seen them.
@@ -92,9 +92,11 @@ class Webhook:
         if incident is None and (report := self._store.report(id_, with_timeline=False)):
             incident = report.incident
         try:
-            failure = self._post(incident, count) if incident else Failure("its incident is no longer stored", True)
+            failure = (
+                self._post(incident, count) if incident else DeliveryError("its incident is no longer stored", True)
+            )
         except Exception as error:  # a fault of ours must not end delivery, and its text might quote the URL
-            failure = Failure(f"internal {type(error).__name__}", refused=True)
+            failure = DeliveryError(f"internal {type(error).__name__}", refused=True)
         with self._changed:
             self._unsaved = True
             if failure is None:
@@ -115,7 +117,7 @@ class Webhook:
         if sent and latest and (latest.cause, latest.phase) != (sent.cause, sent.phase):
             self.add(latest, first=False, revised=True)
 
-    def _post(self, incident: Incident, count: int) -> Failure | None:
+    def _post(self, incident: Incident, count: int) -> DeliveryError | None:
         link = report_url(self._public_url, incident.id) if self._public_url else None
         if self._format == "slack":
             from oomwatch.report.slack import slack_message
@@ -123,7 +125,7 @@ class Webhook:
             message = slack_message(incident, link, count)
         else:
             message = {**to_json(incident), "report_url": link, "grouped": count}
-        return self._receiver.post(message, key=quote(f"{incident.id}-{incident.cause}-{incident.phase}"))
+        return self._client.post(message, key=quote(f"{incident.id}-{incident.cause}-{incident.phase}"))
 
     def _save(self) -> None:
         with self._changed:
@@ -131,7 +133,7 @@ class Webhook:
             self._unsaved = False
         self._store.write(Batch(memos={MEMO: text}))
 
-    def _restore(self) -> Outbox:
+    def _restore(self) -> WebhookSchedule:
         recent = self._store.incidents(CATCH_UP)[::-1]
         with suppress(ValueError):
             saved = from_json(Saved, json.loads(self._store.memo(MEMO) or "null"))
@@ -142,4 +144,4 @@ class Webhook:
                     saved.outbox.add(incident.id, incident.fingerprint, now)
             return saved.outbox
         # A webhook that is new to this store announces nothing from before its time.
-        return Outbox(known=[incident.id for incident in recent])
+        return WebhookSchedule(known=[incident.id for incident in recent])

@@ -18,14 +18,14 @@ _TRY_AGAIN = (408, 425, 429)
 
 
 @dataclass(frozen=True, slots=True)
-class Failure:
+class DeliveryError:
     reason: str
     # The receiver answered that the request itself is wrong.
     refused: bool = False
     retry_after: float | None = None
 
 
-class Receiver:
+class WebhookClient:
     def __init__(self, url: str) -> None:
         try:
             self._url = parse_url(url.strip())
@@ -36,7 +36,7 @@ class Receiver:
         # urllib3's own warnings quote the URL.
         logging.getLogger("urllib3").setLevel(logging.CRITICAL)
 
-    def post(self, message: object, key: str) -> Failure | None:
+    def post(self, message: object, key: str) -> DeliveryError | None:
         """Redirects are not followed and the answer's body is not read."""
         headers = {"Content-Type": "application/json", "User-Agent": f"oomwatch/{__version__}", "Idempotency-Key": key}
         if self._url.auth:
@@ -55,11 +55,11 @@ class Receiver:
                 )
                 response.close()
         except (urllib3.exceptions.HTTPError, OSError, ValueError) as error:
-            return Failure(_reason(error))
+            return DeliveryError(_reason(error))
         if 200 <= response.status < 300:
             return None
         refused = response.status < 500 and response.status not in _TRY_AGAIN
-        return Failure(f"HTTP {response.status}", refused, _retry_after(response.headers.get("Retry-After")))
+        return DeliveryError(f"HTTP {response.status}", refused, _retry_after(response.headers.get("Retry-After")))
 
     def _pool(self) -> urllib3.PoolManager:
         from urllib.request import getproxies, proxy_bypass

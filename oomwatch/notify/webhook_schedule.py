@@ -27,7 +27,7 @@ class Group:
 
 
 @dataclass(slots=True)
-class Outbox:
+class WebhookSchedule:
     groups: dict[str, Group] = field(default_factory=dict)
     # The ids that have been taken in, oldest first.
     known: list[str] = field(default_factory=list)

@@ -6,7 +6,7 @@ from oomwatch.engine.placement import pipeline_parallel
 from oomwatch.engine.version import NEWEST, format_version
 from oomwatch.engine.weights import NEEDS_CHECKPOINT, takes_media
 from oomwatch.memory.activations import first_start_bytes
-from oomwatch.memory.model import Outlook
+from oomwatch.memory.model import MemoryModel
 from oomwatch.memory.parts import has_unknown_method
 from oomwatch.memory.setup import Setup
 from oomwatch.records.units import MIB, format_bytes
@@ -44,20 +44,20 @@ def flag_notes(setup: Setup) -> list[str]:
     return notes + [f"The memory that {flag} takes or frees isn't modelled." for flag in _NOT_MODELLED if flag in flags]
 
 
-def model_notes(outlook: Outlook) -> list[str]:
-    setup, parts = outlook.setup, outlook.tightest.parts
+def model_notes(model: MemoryModel) -> list[str]:
+    setup, parts = model.setup, model.tightest.parts
     shape, method = setup.shape, setup.launch.flags.get("--quantization", "")
     notes = [*(() if shape.checkpoint or parts.weights.measured else shape.weight_doubts), *shape.cache_doubts]
     if NEEDS_CHECKPOINT.fullmatch(method) and shape.quantization is None and shape.checkpoint is None:
         notes.append(f"--quantization {method} needs a checkpoint in that format; it was counted as one, with 4 bits.")
     if has_unknown_method(setup):
         notes.append(f"--quantization {method[:40]} isn't modelled; the weights were counted as unquantized.")
-    notes += _compilation_notes(outlook)
+    notes += _compilation_notes(model)
     if setup.fits_length_itself:
-        notes.append(f"vLLM will settle on a --max-model-len of about {outlook.max_model_len:,}.")
+        notes.append(f"vLLM will settle on a --max-model-len of about {model.max_model_len:,}.")
     if pipeline_parallel(setup.launch) > 1:
         notes.append("The ledger is that of the pipeline stage with the fewest KV blocks; vLLM logs the first stage's.")
-    if parts.activation.measured or outlook.tightest.pool.measured or setup.total_bytes is None:
+    if parts.activation.measured or model.tightest.pool.measured or setup.total_bytes is None:
         return notes
     if takes_media(shape, setup.launch):
         notes.append(
@@ -65,7 +65,7 @@ def model_notes(outlook: Outlook) -> list[str]:
         )
     if setup.speculation and "ngram" not in setup.speculation:
         notes.append("The draft's weights and cache are counted from its shape, and were never compared with a server.")
-    if parts.unattributed.size and not outlook.precedents:
+    if parts.unattributed.size and not model.precedents:
         notes.append("Unattributed: gaps in PyTorch's allocator, as gpt-oss-20b had with vLLM 0.19 on H100s.")
     if not parts.weights.measured and (setup.version[:2] != _MEASURED_SERIES or not _like_an_h100(setup)):
         notes.append(
@@ -75,13 +75,13 @@ def model_notes(outlook: Outlook) -> list[str]:
     return notes
 
 
-def _compilation_notes(outlook: Outlook) -> list[str]:
-    setup, rank = outlook.setup, outlook.tightest
+def _compilation_notes(model: MemoryModel) -> list[str]:
+    setup, rank = model.setup, model.tightest
     size = first_start_bytes(setup, rank.layers)
     if size < _WORTH_A_NOTE_BYTES or setup.rules.pinned:
         return []
     cost = f"about {format_bytes(size)}"
-    if outlook.precedents or rank.parts.weights.measured:
+    if model.precedents or rank.parts.weights.measured:
         return [f"A start that compiles, as the first with new flags may, has {cost} less pool than one that doesn't."]
     return [f"This is a first start, which compiles. Later ones that find the compile cache get {cost} more pool."]
 

@@ -3,7 +3,7 @@
 from oomwatch.advice.goals import SERVING_ROOM_BYTES
 from oomwatch.memory.activations import first_start_bytes
 from oomwatch.memory.checks import Check
-from oomwatch.memory.model import Outlook
+from oomwatch.memory.model import MemoryModel
 from oomwatch.records.units import format_bytes
 
 _AFTER_THE_POOL = {
@@ -13,37 +13,37 @@ _AFTER_THE_POOL = {
 }
 
 
-def summarize(outlook: Outlook, check: Check) -> str:
-    sentences = [_arithmetic(outlook, check)]
-    headroom = outlook.tightest.ledger.headroom_bytes
+def summarize(model: MemoryModel, check: Check) -> str:
+    sentences = [_arithmetic(model, check)]
+    headroom = model.tightest.ledger.headroom_bytes
     if check.passes and headroom is None:
         sentences.append("Whether the rest fits depends on the GPU: give --gpu-memory.")
     elif check.passes and headroom is not None and headroom < SERVING_ROOM_BYTES:
-        seen = outlook.tightest.parts.serving_bytes
+        seen = model.tightest.parts.serving_bytes
         load = "the load that ended the measured server" if seen else "a full batch"
         sentences.append(f"But there is no room to spare for {load}: expect it to run out of memory while serving.")
     elif check.passes:
-        sentences = [_capacity(outlook), f"Start-up's tightest step: {sentences[0][0].lower()}{sentences[0][1:]}"]
+        sentences = [_capacity(model), f"Start-up's tightest step: {sentences[0][0].lower()}{sentences[0][1:]}"]
     elif check.passes is None and check.margin_bytes < 0 and check.step in ("budget", "context"):
-        sentences += _second_start(outlook, check)
-    if check.step == "context" and not check.passes and outlook.setup.stand_in:
+        sentences += _second_start(model, check)
+    if check.step == "context" and not check.passes and model.setup.stand_in:
         sentences.append("A model with sliding windows needs less for a long context; only its config would tell.")
     return " ".join(sentences)
 
 
-def _capacity(outlook: Outlook) -> str:
-    rank, length = outlook.tightest, outlook.max_model_len
+def _capacity(model: MemoryModel) -> str:
+    rank, length = model.tightest, model.max_model_len
     requests = rank.layout.concurrency(rank.pool.size, length)
     return f"The KV pool gets {format_bytes(rank.pool.size)}, enough for {requests:,.1f} requests of {length:,} tokens."
 
 
-def _second_start(outlook: Outlook, check: Check) -> list[str]:
-    gain = min(check.slack_bytes, first_start_bytes(outlook.setup, check.rank.layers))
+def _second_start(model: MemoryModel, check: Check) -> list[str]:
+    gain = min(check.slack_bytes, first_start_bytes(model.setup, check.rank.layers))
     return ["The first start may fail and a second, with its kernels compiled, succeed."] * (gain > -check.margin_bytes)
 
 
-def _arithmetic(outlook: Outlook, check: Check) -> str:
-    setup, parts = outlook.setup, check.rank.parts
+def _arithmetic(model: MemoryModel, check: Check) -> str:
+    setup, parts = model.setup, check.rank.parts
     needed, available = format_bytes(check.needed_bytes), format_bytes(max(0, check.available_bytes))
     others = parts.other_processes.size
     beside = f" beside the {format_bytes(others)} that other processes hold" if others else ""

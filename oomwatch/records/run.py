@@ -1,4 +1,4 @@
-"""One life of a server, as its log tells it."""
+"""One run of a server, as its log tells it."""
 
 from dataclasses import dataclass, field
 

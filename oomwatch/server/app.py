@@ -1,4 +1,4 @@
-"""The HTTP application: API, exporter, page and docs, behind the token and the lanes."""
+"""The HTTP application: API, exporter, page and docs, behind the token and the request limits."""
 
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
@@ -10,7 +10,7 @@ from oomwatch.server.api import api_router
 from oomwatch.server.backend import Backend
 from oomwatch.server.exporter import CONTENT_TYPE, render_metrics
 from oomwatch.server.page import page_router
-from oomwatch.server.request_limits import Lanes, Pace
+from oomwatch.server.request_limits import RateLimit, RequestQueues
 
 
 def create_app(backend: Backend, token: str | None = None) -> FastAPI:
@@ -48,8 +48,8 @@ def create_app(backend: Backend, token: str | None = None) -> FastAPI:
 
     app.include_router(api_router(backend))
     app.include_router(page_router(backend), include_in_schema=False)
-    app.add_middleware(Lanes)
+    app.add_middleware(RequestQueues)
     if token:
         app.add_middleware(RequireToken, token=token)
-    app.add_middleware(Pace)
+    app.add_middleware(RateLimit)
     return app

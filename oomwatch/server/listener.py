@@ -18,7 +18,7 @@ from oomwatch.records.units import KIB
 from oomwatch.server.request_limits import ABORT
 
 MAX_CONNECTIONS = 128
-# For one request: to send it, to wait in its lane and to read the answer.
+# For one request: to send it, to wait in its queue and to read the answer.
 REQUEST_SECONDS = 60.0
 # The kernel's buffers count against a container's memory limit, and would grow to megabytes for each slow client.
 SEND_BUFFER_BYTES, RECEIVE_BUFFER_BYTES = 64 * KIB, 16 * KIB

@@ -1,7 +1,7 @@
 """Keeps clients, however many and however slow, from taking the sampler's CPU or the daemon's memory.
 
-Requests queue in lanes. Each lane builds one response at a time, for all who were waiting with the same request. The
-response is sent outside the lane, so a slow reader delays nobody.
+Requests wait in queues. Each queue builds one response at a time, for all who were waiting with the same request. The
+response is sent outside the queue, so a slow reader delays nobody.
 """
 
 import asyncio
@@ -17,7 +17,7 @@ from oomwatch.records.units import MIB
 from oomwatch.server.held_response import HeldResponse
 
 WAIT_SECONDS = 30.0
-# A lane may use the CPU without rest for a burst, and then for this share of the time.
+# A queue may use the CPU without rest for a burst, and then for this share of the time.
 BURST_SECONDS = 2.0
 WORK_SHARE = 0.2
 # Even the cheapest answers cost something. Beyond this rate requests are delayed, by a second at most.
@@ -28,16 +28,16 @@ MAX_UNSENT_BYTES = 2 * MIB
 ABORT = "abort_connection"
 
 
-def lane_of(path: str) -> str | None:
+def queue_of(path: str) -> str | None:
     if path == "/healthz":
         return None
     if path in ("/metrics", "/api/v1/status"):
         return "present"
-    # Timelines, reports and pages share a lane, because each takes megabytes to build.
+    # Timelines, reports and pages share a queue, because each takes megabytes to build.
     return "incidents" if path.startswith("/api/v1/incidents") and not path.endswith("/report") else "large"
 
 
-class Allowance:
+class TokenBucket:
     """Time that is spent in bursts and paid off as the clock runs."""
 
     def __init__(self, credit_seconds: float) -> None:
@@ -51,15 +51,15 @@ class Allowance:
         return max(self._paid_at - time.monotonic() - self._credit_seconds, 0)
 
 
-class Pace:
+class RateLimit:
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
-        self._allowance = Allowance(credit_seconds=1)
+        self._bucket = TokenBucket(credit_seconds=1)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        delay = self._allowance.overdrawn_seconds()
+        delay = self._bucket.overdrawn_seconds()
         if delay < 1:
-            self._allowance.spend(1 / REQUESTS_PER_SECOND)
+            self._bucket.spend(1 / REQUESTS_PER_SECOND)
         await asyncio.sleep(delay)
         await self._app(scope, receive, send)
 
@@ -70,11 +70,11 @@ class Job:
     clients: int = 0
 
 
-class Lane:
+class RequestQueue:
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
         self._lock = asyncio.Lock()
-        self._allowance = Allowance(credit_seconds=BURST_SECONDS / WORK_SHARE)
+        self._bucket = TokenBucket(credit_seconds=BURST_SECONDS / WORK_SHARE)
         # Only jobs that haven't begun are shared, so nobody gets an answer older than their request.
         self._waiting: dict[object, Job] = {}
 
@@ -98,34 +98,34 @@ class Lane:
 
     async def _build(self, key: object, scope: Scope) -> HeldResponse:
         async with self._lock:
-            await asyncio.sleep(self._allowance.overdrawn_seconds())
+            await asyncio.sleep(self._bucket.overdrawn_seconds())
             del self._waiting[key]
             response, began = HeldResponse(), time.process_time()
             try:
                 await self._app(scope, _nothing, response.collect)
             finally:
                 # CPU time, so that a slow disk or a busy host isn't paid for several times over.
-                self._allowance.spend(min(time.process_time() - began, BURST_SECONDS) / WORK_SHARE)
+                self._bucket.spend(min(time.process_time() - began, BURST_SECONDS) / WORK_SHARE)
             return response
 
 
-class Lanes:
+class RequestQueues:
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
-        self._lanes: dict[str, Lane] = {}
+        self._queues: dict[str, RequestQueue] = {}
         # By client, oldest first: its response, and the way to drop it.
         self._unsent: dict[object, tuple[HeldResponse, Callable[[], None] | None]] = {}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        name = lane_of(scope["path"]) if scope["type"] == "http" else None
+        name = queue_of(scope["path"]) if scope["type"] == "http" else None
         if name is None:
             await self._app(scope, receive, send)
             return
-        if name not in self._lanes:
-            self._lanes[name] = Lane(self._app)
+        if name not in self._queues:
+            self._queues[name] = RequestQueue(self._app)
         gone = asyncio.ensure_future(_disconnect(receive))
         try:
-            if response := await self._lanes[name].respond(scope, gone):
+            if response := await self._queues[name].respond(scope, gone):
                 self._make_room(response)
                 self._unsent[gone] = (response, scope.get("state", {}).get(ABORT))
                 await response.send(scope, send, gone.done)

@@ -1,10 +1,10 @@
-"""Whom else a signal must reach: a start-up script that dies of it can't pass it on, and would orphan vLLM."""
+"""The descendants that a signal must also reach. A start-up script that dies of it would leave vLLM running."""
 
 import contextlib
 import os
 
 
-def heirs_of(pid: int, number: int) -> list[int]:
+def descendants_to_signal(pid: int, number: int) -> list[int]:
     """The children of a process that the signal ends outright, and so on down."""
     try:
         # A /proc of another PID namespace names other processes.
@@ -15,7 +15,7 @@ def heirs_of(pid: int, number: int) -> list[int]:
         return []
     children = [child for child, status in statuses.items() if status.get("PPid") == str(pid)]
     children = [child for child in children if not _in_mask(statuses[child], number, "SigIgn")]
-    return children + [heir for child in children for heir in heirs_of(child, number)]
+    return children + [descendant for child in children for descendant in descendants_to_signal(child, number)]
 
 
 def is_running(pid: int) -> bool:

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from oomwatch.supervisor.channel import REFUSED, SERVER_FAILED, Kind
 from oomwatch.supervisor.output import Pump, open_outlets
-from oomwatch.supervisor.signal_targets import heirs_of, is_running
+from oomwatch.supervisor.signal_targets import descendants_to_signal, is_running
 from oomwatch.supervisor.spawn import spawn
 from oomwatch.supervisor.watcher import Watcher
 
@@ -20,7 +20,7 @@ SIGNALS = {*STOP_SIGNALS, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM, signal
 SENT_BY_KERNEL = 0x80
 LONGEST_RESTART_PAUSE_SECONDS = 300
 DIAGNOSIS_SECONDS = 20
-HEIRS_STOP_SECONDS = 60
+DESCENDANTS_STOP_SECONDS = 60
 
 
 class Supervisor:
@@ -29,7 +29,7 @@ class Supervisor:
         self._outlets = open_outlets()
         self._watcher = Watcher(self._outlets)
         self._pid = 0
-        self._heirs: list[int] = []
+        self._descendants: list[int] = []
         self._status: int | None = None
         self._watcher_status: int | None = None
         self._restart_at: float | None = None
@@ -50,7 +50,7 @@ class Supervisor:
             self._await_signal(None if self._restart_at is None else self._restart_at - time.monotonic())
             if self._restart_at is not None and time.monotonic() >= self._restart_at:
                 self._start_watcher()
-        self._await_heirs()
+        self._await_descendants()
         self._drain(pumps)
         self._await_diagnosis(self._status)
         if self._status == 0:
@@ -95,8 +95,8 @@ class Supervisor:
         receivers = [self._pid]
         if number in STOP_SIGNALS:
             self._watcher.send(Kind.STOP_REQUESTED)
-            self._heirs = heirs_of(self._pid, number)
-            receivers += self._heirs
+            self._descendants = descendants_to_signal(self._pid, number)
+            receivers += self._descendants
         by_key = by_kernel and number in (signal.SIGINT, signal.SIGQUIT)
         for pid in receivers:
             with contextlib.suppress(PermissionError, ProcessLookupError):
@@ -104,10 +104,10 @@ class Supervisor:
                 if not by_key or os.getpgid(pid) != os.getpgrp():
                     os.kill(pid, number)
 
-    def _await_heirs(self) -> None:
+    def _await_descendants(self) -> None:
         """A script dies at once, and the vLLM that it started needs time. As PID 1, leaving would kill it."""
-        deadline = time.monotonic() + HEIRS_STOP_SECONDS
-        while any(map(is_running, self._heirs)) and time.monotonic() < deadline:
+        deadline = time.monotonic() + DESCENDANTS_STOP_SECONDS
+        while any(map(is_running, self._descendants)) and time.monotonic() < deadline:
             if self._await_signal(0.1):
                 return
 

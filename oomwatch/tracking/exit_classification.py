@@ -5,7 +5,7 @@ import signal
 
 from oomwatch.records.failure import Evidence, Failure, FailureKind
 from oomwatch.records.observation import ProcessExit
-from oomwatch.tracking.server_run import Ending, Life
+from oomwatch.tracking.server_run import Ending, ServerRun
 
 # As a parent sees them, and as a shell or Kubernetes reports them.
 ASKED_TO_STOP = {
@@ -13,58 +13,58 @@ ASKED_TO_STOP = {
 }
 
 
-def failure_of(life: Life, ending: Ending) -> Failure | None:
+def failure_of(server_run: ServerRun, ending: Ending) -> Failure | None:
     """None for a clean stop, and for an end that nothing shows to be anything else."""
-    logged, kind = life.logged_failure, _outside_kind(ending)
-    asked = life.was_asked_to_stop(by=ending.time) or bool(ending.termination and ending.termination.requested)
+    logged, kind = server_run.logged_failure, _outside_kind(ending)
+    asked = server_run.was_asked_to_stop(by=ending.time) or bool(ending.termination and ending.termination.requested)
     # Processes that are stopped together take each other's exits for failures.
     if asked and logged and logged.kind in ("process_died", "other_error"):
         logged = None
-    if logged and _is_not_of_vllm(logged, life, ending):
+    if logged and _is_not_of_vllm(logged, server_run, ending):
         logged = None
-    if logged is None and kind is None and (asked or not _died_silently(life, ending)):
+    if logged is None and kind is None and (asked or not _died_silently(server_run, ending)):
         return None
 
     evidence = _outside_evidence(ending)
     if logged:
         failure = copy.deepcopy(logged)
-        if not life.historical and not failure.stamp and not failure.stage:
+        if not server_run.historical and not failure.stamp and not failure.stage:
             # Without the log's clock, its key is the same in every start that fails alike.
-            failure.key += _key(life, ending)
+            failure.key += _key(server_run, ending)
         # An error of its own says more than the kill that followed. Being interrupted by the kubelet doesn't.
         if kind and (failure.kind == "process_died" or (kind == "probe_kill" and failure.kind == "other_error")):
             failure.kind, failure.message = kind, evidence[0].text
     else:
-        failure = Failure(kind or "process_died", evidence[0].text, key=_key(life, ending))
-        failure.stage = life.run.stage if life.run else None
+        failure = Failure(kind or "process_died", evidence[0].text, key=_key(server_run, ending))
+        failure.stage = server_run.run.stage if server_run.run else None
     failure.evidence += evidence
     if failure.figures.exit_status is None and failure.kind in ("process_died", "host_oom_kill", "probe_kill"):
         failure.figures.exit_status = _status(ending, ending.exits) or None
-    if life.historical:
+    if server_run.historical:
         failure.time = ending.termination.finished if ending.termination else None
     else:
         failure.time = ending.time
     failure.end = failure.time
     if failure.serving is None:
-        failure.serving = _was_serving(life)
+        failure.serving = _was_serving(server_run)
     return failure
 
 
-def _is_not_of_vllm(logged: Failure, life: Life, ending: Ending) -> bool:
+def _is_not_of_vllm(logged: Failure, server_run: ServerRun, ending: Ending) -> bool:
     """An ordinary error of a command in which nothing of vLLM has shown."""
-    process_in_view = life.pid is not None or bool(ending.exits)
-    has_started = life.is_api_server or life.began_to_load
+    process_in_view = server_run.pid is not None or bool(ending.exits)
+    has_started = server_run.is_api_server or server_run.began_to_load
     in_its_code = any(frame.file.startswith("vllm") for frame in logged.frames)
     return logged.kind == "other_error" and process_in_view and not has_started and not in_its_code
 
 
-def _was_serving(life: Life) -> bool | None:
-    if life.served_at is not None:
+def _was_serving(server_run: ServerRun) -> bool | None:
+    if server_run.served_at is not None:
         return True
     # An application that embeds vLLM opens no port, so nothing but its log tells when its load was over.
-    if life.loading_at is not None and life.is_api_server:
+    if server_run.loading_at is not None and server_run.is_api_server:
         return False
-    return life.run.serving if life.run and not life.logged_failure else None
+    return server_run.run.serving if server_run.run and not server_run.logged_failure else None
 
 
 def _outside_kind(ending: Ending) -> FailureKind | None:
@@ -76,34 +76,38 @@ def _outside_kind(ending: Ending) -> FailureKind | None:
     return None
 
 
-def _died_silently(life: Life, ending: Ending) -> bool:
+def _died_silently(server_run: ServerRun, ending: Ending) -> bool:
     # Only the server's own status counts: in an orderly stop too, it kills its engine and workers.
     status = _status(ending, [exit for exit in ending.exits if exit.member.role == "server"])
-    if life.logged_stop or life.may_have_failed_earlier or status in ASKED_TO_STOP:
+    if server_run.logged_stop or server_run.may_have_failed_earlier or status in ASKED_TO_STOP:
         return False
     if status:
-        return _status_is_a_death(life, ending, status)
-    if life.historical:
+        return _status_is_a_death(server_run, ending, status)
+    if server_run.historical:
         return False
     if ending.unhealthy:
-        return life.served_at is not None
-    if life.scrape is None:
+        return server_run.served_at is not None
+    if server_run.scrape is None:
         # An application may drop its engine, and end, without a word. A server says that it stops.
-        if life.run is None or not ending.server_exited or status is not None:
+        if server_run.run is None or not ending.server_exited or status is not None:
             return False
-        return life.is_api_server or (life.run.serving is False and life.run.stage != "warmup")
+        return server_run.is_api_server or (server_run.run.serving is False and server_run.run.stage != "warmup")
     if not (ending.server_exited or ending.gone):
         return False
     # With a log, the lack of shutdown lines is the sign. Without one, only lost requests tell it from a stop.
-    return life.run is not None or bool(life.serving.workload.running)
+    return server_run.run is not None or bool(server_run.serving.workload.running)
 
 
-def _status_is_a_death(life: Life, ending: Ending, status: int) -> bool:
+def _status_is_a_death(server_run: ServerRun, ending: Ending, status: int) -> bool:
     """Not where a command refused its arguments, an application chose its status, or vLLM never ran."""
-    if ending.termination or life.scrape:
+    if ending.termination or server_run.scrape:
         return True
     by_signal = status < 0 or status > 128
-    return (life.is_api_server or life.began_to_load) if by_signal else (life.is_api_server and life.began_to_load)
+    return (
+        (server_run.is_api_server or server_run.began_to_load)
+        if by_signal
+        else (server_run.is_api_server and server_run.began_to_load)
+    )
 
 
 def _status(ending: Ending, exits: list[ProcessExit]) -> int | None:
@@ -112,10 +116,10 @@ def _status(ending: Ending, exits: list[ProcessExit]) -> int | None:
     return next((status for status in statuses if status), 0 if 0 in statuses else None)
 
 
-def _key(life: Life, ending: Ending) -> str:
-    if life.historical and ending.termination:
+def _key(server_run: ServerRun, ending: Ending) -> str:
+    if server_run.historical and ending.termination:
         return ending.termination.key
-    return f"ended {life.pid} {ending.time:.3f}"
+    return f"ended {server_run.pid} {ending.time:.3f}"
 
 
 def _outside_evidence(ending: Ending) -> list[Evidence]:

@@ -26,7 +26,7 @@ def host_use(host: HostState) -> tuple[int | None, int | None]:
 
 
 class Forecaster:
-    """One server's life."""
+    """The warnings of one server run."""
 
     def __init__(self) -> None:
         self._own: defaultdict[int, Series] = defaultdict(Series)

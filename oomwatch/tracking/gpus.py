@@ -13,7 +13,7 @@ from oomwatch.records.timeline import GpuSample, Peak, Trace
 from oomwatch.records.units import MIB
 from oomwatch.records.vocabulary import Confidence, Phase, Stage
 from oomwatch.tracking.attribution import owner_of
-from oomwatch.tracking.rises import Climb, ClimbFinder
+from oomwatch.tracking.rises import Rise, RiseFinder
 from oomwatch.tracking.window import WindowMaximum
 
 LEAST_RISE_BYTES = 64 * MIB
@@ -21,14 +21,14 @@ LEAST_RISE_BYTES = 64 * MIB
 STALE_SECONDS = 2.5
 TRACE_SECONDS = 10
 
-PhaseOf = Callable[[Climb], tuple[Phase, Stage | None, Confidence]]
+PhaseOf = Callable[[Rise], tuple[Phase, Stage | None, Confidence]]
 
 
 @dataclass(slots=True)
-class _Rise:
+class _OpenPeak:
     """Judged again as scrapes and process lists come in."""
 
-    climb: Climb
+    rise: Rise
     before: GpuState | None
     after: GpuState | None = None
     peak: Peak | None = None
@@ -45,10 +45,10 @@ class Gpu:
         self._own_mark: int | None = None
         self._added: Counter[Phase] = Counter()
         self._window = WindowMaximum()
-        self._finder = ClimbFinder(LEAST_RISE_BYTES, rest_seconds=0.5, longest_seconds=5)
+        self._finder = RiseFinder(LEAST_RISE_BYTES, rest_seconds=0.5, longest_seconds=5)
         self._surveys: deque[tuple[float, GpuState]] = deque(maxlen=24)
         self._points: deque[tuple[float, int]] = deque(maxlen=50 * TRACE_SECONDS)
-        self._rises: list[_Rise] = []
+        self._open_peaks: list[_OpenPeak] = []
         self._traces: list[Trace] = []
         self._ranges: dict[int, tuple[int, int]] = {}
 
@@ -91,14 +91,14 @@ class Gpu:
 
     def collect(self, now: float, phase_of: PhaseOf, batch: Batch) -> None:
         self._note(self._finder.settle(now))
-        for rise in self._rises:
-            rise.after = rise.after or next((s for time, s in self._surveys if time >= rise.climb.top_time), None)
-            peak = self._judge(rise, phase_of)
-            if peak != rise.peak:
-                rise.peak = peak
+        for opened in self._open_peaks:
+            opened.after = opened.after or next((s for time, s in self._surveys if time >= opened.rise.top_time), None)
+            peak = self._judge(opened, phase_of)
+            if peak != opened.peak:
+                opened.peak = peak
                 batch.peaks.append(peak)
-        while self._rises and self._rises[0].climb.top_time < now - REVISION_SECONDS:
-            self._own_mark = _charge(self._rises.pop(0), self._own_mark, self._added)
+        while self._open_peaks and self._open_peaks[0].rise.top_time < now - REVISION_SECONDS:
+            self._own_mark = _charge(self._open_peaks.pop(0), self._own_mark, self._added)
         batch.traces += self._traces
         self._traces = []
 
@@ -116,8 +116,8 @@ class Gpu:
 
     def status(self, now: float) -> GpuStatus:
         added, mark = self._added.copy(), self._own_mark
-        for rise in self._rises:
-            mark = _charge(rise, mark, added)
+        for opened in self._open_peaks:
+            mark = _charge(opened, mark, added)
         state, total = self.state, self.state.total_bytes
         if now - self.seen_at > STALE_SECONDS:
             note = state.note or "NVML has stopped answering"
@@ -126,54 +126,54 @@ class Gpu:
         headroom = max(0, (total or 0) - (self.peak_used or 0)) if fresh else None
         return GpuStatus(state, self._window.bytes_at(now), headroom, dict(added), self.xid_errors)
 
-    def begin_life(self) -> None:
-        self._rises, self._added = [], Counter()
+    def begin_run(self) -> None:
+        self._open_peaks, self._added = [], Counter()
         # What the last server may still hold is not this one's peak.
         self.peak_used, self._own_mark = None, 0
 
     def forget_rises(self) -> None:
-        while self._rises:
-            self._own_mark = _charge(self._rises.pop(0), self._own_mark, self._added)
+        while self._open_peaks:
+            self._own_mark = _charge(self._open_peaks.pop(0), self._own_mark, self._added)
 
     def _lose(self) -> None:
         self.used = None
         self._finder.forget()
 
-    def _note(self, climb: Climb | None) -> None:
-        if climb:
-            before = next((state for time, state in reversed(self._surveys) if time < climb.start), None)
-            self._rises.append(_Rise(climb, before))
-            self.keep_trace(since=climb.start - 1)
+    def _note(self, rise: Rise | None) -> None:
+        if rise:
+            before = next((state for time, state in reversed(self._surveys) if time < rise.start), None)
+            self._open_peaks.append(_OpenPeak(rise, before))
+            self.keep_trace(since=rise.start - 1)
 
-    def _judge(self, rise: _Rise, phase_of: PhaseOf) -> Peak:
-        climb = rise.climb
-        phase, stage, confidence = phase_of(climb)
-        owner = owner_of(climb.rise, rise.before, rise.after)
+    def _judge(self, opened: _OpenPeak, phase_of: PhaseOf) -> Peak:
+        rise = opened.rise
+        phase, stage, confidence = phase_of(rise)
+        owner = owner_of(rise.size, opened.before, opened.after)
         if owner == "unknown" and confidence == "high":
             confidence = "medium"
         return Peak(
-            climb.top_time,
+            rise.top_time,
             "gpu",
             phase,
             confidence,
             gpu=self.state.gpu,
             uuid=self.uuid,
-            used_bytes=int(climb.top),
-            rise_bytes=int(climb.rise),
+            used_bytes=int(rise.top),
+            rise_bytes=int(rise.size),
             stage=stage,
             owner=owner,
         )
 
 
-def _charge(rise: _Rise, mark: int | None, added: Counter[Phase]) -> int | None:
+def _charge(opened: _OpenPeak, mark: int | None, added: Counter[Phase]) -> int | None:
     """Add what a rise put on vLLM's high-water mark to its phase, and return the new mark."""
-    if rise.peak is None or rise.peak.owner == "neighbour" or rise.peak.phase == "down" or mark is None:
+    if opened.peak is None or opened.peak.owner == "neighbour" or opened.peak.phase == "down" or mark is None:
         return mark
-    others = (rise.before.other_bytes or 0) if rise.before else 0
-    own = int(rise.climb.top) - others
+    others = (opened.before.other_bytes or 0) if opened.before else 0
+    own = int(opened.rise.top) - others
     if own > mark:
         # Where the load went unseen, the mark lags behind by more than this rise.
-        added[rise.peak.phase] += min(own - mark, int(rise.climb.rise))
+        added[opened.peak.phase] += min(own - mark, int(opened.rise.size))
     return max(mark, own)
 
 
@@ -199,7 +199,7 @@ class Gpus:
                 gpu.xid_errors += 1
 
     def tightest_first(self, time: float, latest: bool = False) -> list[tuple[GpuState, int | None]]:
-        """Each GPU that was readable at `time`, with its greatest use in this life."""
+        """Each GPU that was readable at `time`, with its greatest use in this run."""
         readable = [gpu for gpu in self.all() if time - gpu.seen_at <= 2 * STALE_SECONDS]
         pairs = [(gpu.state if latest else gpu.before_release(time), gpu.peak_used) for gpu in readable]
         return sorted(pairs, key=lambda pair: (pair[0].total_bytes or math.inf) - (pair[1] or 0))

@@ -8,7 +8,7 @@ from oomwatch.records.units import MIB
 from oomwatch.records.vocabulary import Confidence, Phase, Stage
 from oomwatch.tracking.forecasts import host_use
 from oomwatch.tracking.phases import PhaseTrack
-from oomwatch.tracking.rises import Climb, ClimbFinder
+from oomwatch.tracking.rises import Rise, RiseFinder
 from oomwatch.tracking.window import WindowMaximum
 
 HOST_STALE_SECONDS = 5
@@ -17,8 +17,8 @@ HOST_STALE_SECONDS = 5
 class PoolLevel:
     def __init__(self) -> None:
         self.window = WindowMaximum()
-        self._finder = ClimbFinder(least_rise=0.1, rest_seconds=30, longest_seconds=60, fall=0.25)
-        self._climbs: list[Climb | None] = []
+        self._finder = RiseFinder(least_rise=0.1, rest_seconds=30, longest_seconds=60, fall=0.25)
+        self._rises: list[Rise | None] = []
         self._was_bound = False
 
     def add(self, time: float, usage: float | None, pool_bound: bool) -> None:
@@ -26,21 +26,21 @@ class PoolLevel:
             return
         self.window.add(time, usage)
         # A pool that became the constraint is worth a peak, however little it rose.
-        self._climbs.append(self._finder.add(time, usage, notable=pool_bound and not self._was_bound))
+        self._rises.append(self._finder.add(time, usage, notable=pool_bound and not self._was_bound))
         self._was_bound = pool_bound
 
-    def end_life(self) -> None:
-        self._climbs.append(self._finder.finish())
+    def end_run(self) -> None:
+        self._rises.append(self._finder.finish())
         self._finder.forget()
 
     def collect(self, now: float, track: PhaseTrack, pool_bytes: int | None) -> list[Peak]:
-        climbs, self._climbs = [*self._climbs, self._finder.settle(now)], []
+        rises, self._rises = [*self._rises, self._finder.settle(now)], []
         peaks = []
-        for climb in filter(None, climbs):
-            phase, _, confidence = _phase_at(track, climb.top_time)
-            used, rise = (int(share * pool_bytes) if pool_bytes else None for share in (climb.top, climb.rise))
+        for rise in filter(None, rises):
+            phase, _, confidence = _phase_at(track, rise.top_time)
+            used, size = (int(share * pool_bytes) if pool_bytes else None for share in (rise.top, rise.size))
             peaks.append(
-                Peak(climb.top_time, "kv", phase, confidence, used_bytes=used, rise_bytes=rise, kv_usage=climb.top)
+                Peak(rise.top_time, "kv", phase, confidence, used_bytes=used, rise_bytes=size, kv_usage=rise.top)
             )
         return peaks
 
@@ -48,8 +48,8 @@ class PoolLevel:
 class HostLevel:
     def __init__(self) -> None:
         self.window = WindowMaximum()
-        self._finder = ClimbFinder(least_rise=256 * MIB, rest_seconds=3, longest_seconds=30)
-        self._climbs: list[Climb | None] = []
+        self._finder = RiseFinder(least_rise=256 * MIB, rest_seconds=3, longest_seconds=30)
+        self._rises: list[Rise | None] = []
         self._readings: deque[tuple[float, HostState]] = deque(maxlen=12)
 
     def add(self, time: float, host: HostState) -> None:
@@ -59,7 +59,7 @@ class HostLevel:
             self._finder.forget()
         else:
             self.window.add(time, used)
-            self._climbs.append(self._finder.add(time, used))
+            self._rises.append(self._finder.add(time, used))
 
     def latest(self, now: float) -> HostState | None:
         return next((host for time, host in reversed(self._readings) if now - time < HOST_STALE_SECONDS), None)
@@ -69,14 +69,14 @@ class HostLevel:
         return max(recent, key=lambda host: host_use(host)[0] or 0, default=None)
 
     def collect(self, now: float, track: PhaseTrack) -> list[Peak]:
-        climbs, self._climbs = [*self._climbs, self._finder.settle(now)], []
+        rises, self._rises = [*self._rises, self._finder.settle(now)], []
         peaks = []
-        for climb in filter(None, climbs):
+        for rise in filter(None, rises):
             # The rise came at some time in the second before the reading.
-            phase, stage, _ = _phase_at(track, climb.top_time - 0.5)
+            phase, stage, _ = _phase_at(track, rise.top_time - 0.5)
             confidence: Confidence = "high" if phase == "load" else "low" if phase == "unknown" else "medium"
-            used, rise = int(climb.top), int(climb.rise)
-            peaks.append(Peak(climb.top_time, "host", phase, confidence, used_bytes=used, rise_bytes=rise, stage=stage))
+            used, size = int(rise.top), int(rise.size)
+            peaks.append(Peak(rise.top_time, "host", phase, confidence, used_bytes=used, rise_bytes=size, stage=stage))
         return peaks
 
 

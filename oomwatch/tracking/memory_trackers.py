@@ -9,11 +9,11 @@ from oomwatch.records.machine import HostState
 from oomwatch.records.vocabulary import Phase
 from oomwatch.tracking.gpus import TRACE_SECONDS, Gpus
 from oomwatch.tracking.levels import HostLevel, PoolLevel
-from oomwatch.tracking.server_run import Life
-from oomwatch.tracking.state_at_failure import Scene
+from oomwatch.tracking.server_run import ServerRun
+from oomwatch.tracking.state_at_failure import StateAtFailure
 
 
-class Memories:
+class MemoryTrackers:
     def __init__(self) -> None:
         self.gpus, self.pool, self.host = Gpus(), PoolLevel(), HostLevel()
         # From the pod, for when the cgroup can't be read.
@@ -25,31 +25,31 @@ class Memories:
     def host_at(self, now: float) -> HostState:
         return self.host.latest(now) or HostState(cgroup_limit_bytes=self.host_limit)
 
-    def begin_life(self) -> None:
+    def begin_run(self) -> None:
         for gpu in self.gpus.all():
-            gpu.begin_life()
+            gpu.begin_run()
 
-    def end_life(self, time: float) -> None:
-        self.pool.end_life()
+    def end_run(self, time: float) -> None:
+        self.pool.end_run()
         for gpu in self.gpus.all():
             gpu.keep_trace(since=time - TRACE_SECONDS)
 
-    def scene(self, life: Life, time: float, phase: Phase) -> Scene:
+    def at_failure(self, server_run: ServerRun, time: float, phase: Phase) -> StateAtFailure:
         gpus, host = self.gpus.tightest_first(time), self.host.fullest_before(time)
         if host is None and self.host_limit:
             host = HostState(cgroup_limit_bytes=self.host_limit)
-        return Scene(
+        return StateAtFailure(
             gpus,
             host,
-            workload=None if life.serving.is_blind(time) else life.serving.workload,
+            workload=None if server_run.serving.is_blind(time) else server_run.serving.workload,
             phase=phase,
-            trends=life.forecaster.trends(time, [state for state, _ in gpus], host or HostState()),
+            trends=server_run.forecaster.trends(time, [state for state, _ in gpus], host or HostState()),
         )
 
-    def ledger(self, life: Life, launch: Launch, now: float) -> Ledger:
+    def ledger(self, server_run: ServerRun, launch: Launch, now: float) -> Ledger:
         tightest, peak_used = next(iter(self.gpus.tightest_first(now, latest=True)), (None, None))
-        if not life.ending:
-            return build_ledger(launch, life.memory(), tightest, peak_used)
+        if not server_run.ending:
+            return build_ledger(launch, server_run.memory(), tightest, peak_used)
         # What a dead server printed no longer describes the GPU. Its incident keeps that.
         ledger = build_ledger(Launch(), StartupMemory(), tightest)
         return replace(ledger, unknown=dict.fromkeys(ledger.unknown, "no server is running"))

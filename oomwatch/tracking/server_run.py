@@ -1,4 +1,4 @@
-"""One life of the watched server, from process start to exit, as all sources together tell it."""
+"""One run of the watched server, from process start to exit, from all sources together."""
 
 import copy
 from collections import deque
@@ -36,7 +36,7 @@ STOP_LAG_SECONDS = 0.5
 
 @dataclass(slots=True)
 class Ending:
-    """The signs that a life is over. Whether that was a failure is judged once they have come in."""
+    """The signs that a run is over. Whether that was a failure is judged once they have come in."""
 
     time: float
     exits: list[ProcessExit] = field(default_factory=list)
@@ -52,7 +52,7 @@ class Ending:
 
 
 @dataclass(slots=True, eq=False)
-class Life:
+class ServerRun:
     began: float
     serving: Serving
     forecaster: Forecaster = field(default_factory=Forecaster)

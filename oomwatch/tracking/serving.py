@@ -20,7 +20,7 @@ PRECEDENCE: tuple[Activity, ...] = ("prefill", "decode", "unknown", "idle")
 
 
 class Serving:
-    """One server's life. Each interval is painted in hindsight, when the reading that ends it arrives."""
+    """The phases of one server run. Each interval is painted in hindsight, when the reading that ends it arrives."""
 
     def __init__(self, track: PhaseTrack) -> None:
         self.intervals: deque[Interval] = deque(maxlen=64)

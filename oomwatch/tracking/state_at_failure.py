@@ -9,16 +9,16 @@ from oomwatch.records.incident import Event
 from oomwatch.records.machine import GpuState, HostState, Workload
 from oomwatch.records.shape import ModelShape
 from oomwatch.records.vocabulary import Phase
-from oomwatch.tracking.server_run import Life
+from oomwatch.tracking.server_run import ServerRun
 
 ShapeOf = Callable[[str | None], ModelShape | None]
 
 
 @dataclass(frozen=True, slots=True)
-class Scene:
+class StateAtFailure:
     """Taken at the first sign, since a dying server soon frees everything."""
 
-    # Tightest first, each with its greatest use in this life.
+    # Tightest first, each with its greatest use in this run.
     gpus: list[tuple[GpuState, int | None]] = field(default_factory=list)
     host: HostState | None = None
     workload: Workload | None = None
@@ -26,25 +26,25 @@ class Scene:
     trends: list[Trend] = field(default_factory=list)
 
 
-def case_of(failure: Failure, life: Life, scene: Scene, shape_of: ShapeOf) -> Case:
-    launch = life.launch()
+def case_of(failure: Failure, server_run: ServerRun, at_failure: StateAtFailure, shape_of: ShapeOf) -> Case:
+    launch = server_run.launch()
     return Case(
         failure,
         launch,
-        life.memory(),
-        memory_evidence=list(life.run.evidence) if life.run else [],
+        server_run.memory(),
+        memory_evidence=list(server_run.run.evidence) if server_run.run else [],
         shape=shape_of(launch.model),
-        gpus=[state for state, _ in scene.gpus],
-        host=scene.host,
-        live=not life.historical,
-        phase=scene.phase,
-        peak_used_bytes=scene.gpus[0][1] if scene.gpus else None,
-        trends=scene.trends,
-        log_followed=life.run is not None,
+        gpus=[state for state, _ in at_failure.gpus],
+        host=at_failure.host,
+        live=not server_run.historical,
+        phase=at_failure.phase,
+        peak_used_bytes=at_failure.gpus[0][1] if at_failure.gpus else None,
+        trends=at_failure.trends,
+        log_followed=server_run.run is not None,
     )
 
 
-def events_of(life: Life, more: list[Event]) -> list[Event]:
+def events_of(server_run: ServerRun, more: list[Event]) -> list[Event]:
     """In order. Lines from the backlog have no time and come first."""
-    events = [*(life.run.events if life.run else []), *life.events, *more]
+    events = [*(server_run.run.events if server_run.run else []), *server_run.events, *more]
     return sorted(events, key=lambda event: event.time or 0)

@@ -59,7 +59,7 @@ class Interval:
     start: float
     end: float
     work: Work
-    # Than any before in this server's life.
+    # Whether the prompt, or the batch, is larger than any before in this server's run.
     larger_prompt: bool = False
     larger_batch: bool = False
 

@@ -56,11 +56,11 @@ def test_one_full_engine_among_idle_ones_counts():
 
 
 def test_a_quiet_minute_closes_an_episode():
-    book = follow("")
+    log_parser = follow("")
     for second in range(0, 300, 10):
         pressed = second in (0, 10, 50, 200, 210)
-        book.feed(stats(second, 95 if pressed else 10, 3).encode(), time=1000.0 + second)
-    assert [(each.time, each.end) for each in book.run.failures] == [(1000, 1050), (1200, 1210)]
+        log_parser.feed(stats(second, 95 if pressed else 10, 3).encode(), time=1000.0 + second)
+    assert [(each.time, each.end) for each in log_parser.run.failures] == [(1000, 1050), (1200, 1210)]
 
 
 def test_v0_counts_preemptions_in_its_warnings():

@@ -55,28 +55,28 @@ def test_interleaved_ranks_keep_their_own_frames():
 
 
 def test_a_failure_is_there_at_its_root_error_and_keeps_its_key():
-    book = follow(serving())
+    log_parser = follow(serving())
     head, _, root = logs.rank_crash(0).rstrip("\n").rpartition("\n")
-    book.feed(head.encode() + b"\n", time=5.0)
-    assert book.run.failures == []
-    revision = book.revision
-    book.feed(root.encode() + b"\n", time=6.0)
-    [failure] = book.run.failures
+    log_parser.feed(head.encode() + b"\n", time=5.0)
+    assert log_parser.run.failures == []
+    revision = log_parser.revision
+    log_parser.feed(root.encode() + b"\n", time=6.0)
+    [failure] = log_parser.run.failures
     key = failure.key
     assert (failure.time, failure.step) == (6.0, None)
-    assert book.revision > revision
-    book.feed(logs.engine_crash().encode(), time=7.0)
-    assert book.run.failures[0] is failure
-    assert (failure.key, failure.time, failure.step.prefill_tokens, book.run.stopping) == (key, 6.0, 2046, False)
+    assert log_parser.revision > revision
+    log_parser.feed(logs.engine_crash().encode(), time=7.0)
+    assert log_parser.run.failures[0] is failure
+    assert (failure.key, failure.time, failure.step.prefill_tokens, log_parser.run.stopping) == (key, 6.0, 2046, False)
     assert only_failure(ACCESS * 3 + crash()).key == key
 
 
 def test_a_log_rotated_in_mid_traceback_still_shows_the_error():
     lines = crash().splitlines(keepends=True)
     for lost in range(11):
-        book = follow(serving() + ACCESS * 2000 + "".join(lines[:lost]))
-        book.feed(lines[lost][:30].encode() + "".join(lines[min(lost + 3, 11) :]).encode())
-        assert [(each.kind, each.allocation.gpu) for each in book.run.failures] == [("gpu_allocation", 0)]
+        log_parser = follow(serving() + ACCESS * 2000 + "".join(lines[:lost]))
+        log_parser.feed(lines[lost][:30].encode() + "".join(lines[min(lost + 3, 11) :]).encode())
+        assert [(each.kind, each.allocation.gpu) for each in log_parser.run.failures] == [("gpu_allocation", 0)]
 
 
 @pytest.mark.parametrize("pause", [0, 100])
@@ -197,30 +197,34 @@ def test_engines_of_one_server_are_one_run():
 
 
 def test_begin_run_is_the_run_of_the_next_start():
-    book = follow(serving() + crash())
-    book.begin_run()
-    book.feed(serving(200).encode())
-    assert [len(run.failures) for run in book.take_finished()] == [1]
-    assert (book.run.serving, book.take_finished()) == (True, [])
+    log_parser = follow(serving() + crash())
+    log_parser.begin_run()
+    log_parser.feed(serving(200).encode())
+    assert [len(run.failures) for run in log_parser.take_finished()] == [1]
+    assert (log_parser.run.serving, log_parser.take_finished()) == (True, [])
 
 
 def test_flush_takes_a_last_line_and_feeding_goes_on():
-    book = follow(logs.torch_oom())
-    assert book.run.failures == []
-    book.flush()
-    assert len(book.run.failures) == 1
-    book.feed(b"\n" + logs.start().encode())
-    assert len(book.take_finished()) == 1
+    log_parser = follow(logs.torch_oom())
+    assert log_parser.run.failures == []
+    log_parser.flush()
+    assert len(log_parser.run.failures) == 1
+    log_parser.feed(b"\n" + logs.start().encode())
+    assert len(log_parser.take_finished()) == 1
 
 
 @pytest.mark.parametrize("before", [0, 5000])
 def test_steps_and_stats_are_counted_among_ordinary_lines(before):
     step = "Iteration(7): 1 context requests, 200 context tokens, 3 generation requests, 3 generation tokens, iteration elapsed time: 50.00 ms"
-    book = follow(ACCESS * before + logged(step) + "".join(stats(second) for second in range(500)))
-    assert (book.stats_seen, book.run.serving, book.take_steps()) == (500, True, [Step(200, 3, 0.05, 1)])
-    assert book.run.stats[-1].workload == Workload(4, 0, 0.2)
-    assert len(book.run.stats) < 500
-    assert book.take_steps() == []
+    log_parser = follow(ACCESS * before + logged(step) + "".join(stats(second) for second in range(500)))
+    assert (log_parser.stats_seen, log_parser.run.serving, log_parser.take_steps()) == (
+        500,
+        True,
+        [Step(200, 3, 0.05, 1)],
+    )
+    assert log_parser.run.stats[-1].workload == Workload(4, 0, 0.2)
+    assert len(log_parser.run.stats) < 500
+    assert log_parser.take_steps() == []
 
 
 def test_a_long_crash_loop_keeps_the_latest_starts_and_says_so():

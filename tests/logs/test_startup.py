@@ -31,10 +31,10 @@ def test_a_whole_start():
 
 
 def test_the_stage_follows_the_lines():
-    book, stages = follow(""), []
+    log_parser, stages = follow(""), []
     for line in (start() + sized() + ready()).split("\n")[:-1]:
-        book.feed(line.encode() + b"\n")
-        stages.append("serving" if book.run.serving else book.run.stage)
+        log_parser.feed(line.encode() + b"\n")
+        stages.append("serving" if log_parser.run.serving else log_parser.run.stage)
     assert list(dict.fromkeys(stages)) == [
         "init",
         "weights",

@@ -12,8 +12,8 @@ from oomwatch.notify import notifier as notifier_module
 from oomwatch.notify import webhook_client as receiver_module
 from oomwatch.notify import webhook_schedule
 from oomwatch.notify.notifier import Notifier
-from oomwatch.notify.webhook_client import Receiver
-from oomwatch.notify.webhook_schedule import Outbox
+from oomwatch.notify.webhook_client import WebhookClient
+from oomwatch.notify.webhook_schedule import WebhookSchedule
 from oomwatch.records.batch import Batch
 from oomwatch.records.codec import to_json
 from oomwatch.records.errors import UserError
@@ -105,7 +105,7 @@ def test_a_hanging_receiver_delays_nothing_else(tmp_path):
 def test_a_hanging_receiver_is_timed_out(monkeypatch):
     monkeypatch.setattr(receiver_module, "TIMEOUT_SECONDS", 0.2)
     with WebhookReceiver("hang") as receiver:
-        assert Receiver(receiver.url).post({}, "key").reason.startswith("no answer in")
+        assert WebhookClient(receiver.url).post({}, "key").reason.startswith("no answer in")
 
 
 def test_retry_after_holds_back_every_message(tmp_path):
@@ -119,9 +119,9 @@ def test_retry_after_holds_back_every_message(tmp_path):
 def test_retry_after_may_be_a_date_or_nonsense():
     headers = [formatdate(time.time() + 1000, usegmt=True), "soon", "-5", "9" * 400]
     with WebhookReceiver(*[(503, {"Retry-After": header}) for header in headers]) as receiver:
-        waits = [Receiver(receiver.url).post({}, "key").retry_after for _ in headers]
+        waits = [WebhookClient(receiver.url).post({}, "key").retry_after for _ in headers]
     assert 900 < waits[0] <= 1000 and waits[1:3] == [None, None]
-    box = Outbox()
+    box = WebhookSchedule()
     box.add("a", "f", 0)
     box.failed(box.groups["f"], 0, retry_after=waits[3])
     assert box.next_due()[1] <= webhook_schedule.MAX_RETRY_AFTER_SECONDS
@@ -210,14 +210,14 @@ def test_a_damaged_memo_is_ignored(tmp_path):
 )
 def test_a_bad_url_is_refused_without_being_quoted(url):
     with pytest.raises(UserError, match="--webhook-url must be") as refusal:
-        Receiver(url)
+        WebhookClient(url)
     assert SECRET not in str(refusal.value) and refusal.value.__context__ is None
 
 
 def test_no_failure_logs_the_url(caplog):
     caplog.set_level(logging.DEBUG)
     with WebhookReceiver((500, {"bad header": "x"})) as receiver:
-        failures = [Receiver(url).post({}, "key") for url in (receiver.url, receiver.url.replace("http", "https"))]
+        failures = [WebhookClient(url).post({}, "key") for url in (receiver.url, receiver.url.replace("http", "https"))]
     assert [failure.reason for failure in failures] == ["HTTP 500", "its TLS certificate or handshake failed"]
     assert SECRET not in caplog.text
 
@@ -226,12 +226,16 @@ def test_the_environment_s_proxy_is_used_except_for_loopback(monkeypatch):
     with WebhookReceiver() as proxy, WebhookReceiver() as local:
         monkeypatch.setenv("http_proxy", proxy.url.partition("/hooks")[0])
         monkeypatch.setenv("no_proxy", "")
-        assert Receiver("http://receiver.invalid/hook").post({}, "key") is Receiver(local.url).post({}, "key") is None
+        assert (
+            WebhookClient("http://receiver.invalid/hook").post({}, "key")
+            is WebhookClient(local.url).post({}, "key")
+            is None
+        )
     assert [request.path for request in proxy.requests] == ["http://receiver.invalid/hook"]
 
 
 def test_the_outbox_is_bounded_and_back_off_has_a_ceiling():
-    box = Outbox()
+    box = WebhookSchedule()
     for number in range(1000):
         box.add(str(number), str(number), 0)
     assert (len(box.groups), len(box.known)) == (webhook_schedule.MAX_GROUPS, webhook_schedule.MAX_KNOWN)
@@ -241,7 +245,7 @@ def test_the_outbox_is_bounded_and_back_off_has_a_ceiling():
 
 
 def test_a_clock_set_back_between_two_daemons_lengthens_no_wait():
-    box = Outbox()
+    box = WebhookSchedule()
     box.add("a", "f", 0)
     box.delivered(box.groups["f"], 1, 0)
     box.add("b", "f", 1)

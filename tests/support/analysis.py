@@ -17,7 +17,7 @@ from oomwatch.records.observation import (
 )
 from oomwatch.records.units import GIB
 from oomwatch.tracking.analysis import LiveAnalysis
-from oomwatch.tracking.reporting import Memos
+from oomwatch.tracking.reporting import SavedState
 
 SERVER, ENGINE = Member(10, "vllm", "server"), Member(11, "VLLM::EngineCore", "engine")
 POOL = {"block_size": "16", "num_gpu_blocks": "6250"}
@@ -38,7 +38,7 @@ UNTOUCHED = EngineMetrics(
 class Records:
     def __init__(self, now=0.0, memos=None, shape=None):
         self.now, self.memos = now, dict(memos or {})
-        self.analysis = LiveAnalysis(now, Memos(**self.memos), lambda model: shape)
+        self.analysis = LiveAnalysis(now, SavedState(**self.memos), lambda model: shape)
         self.reports, self.traces = [], []
         self._samples, self._phases, self._peaks = {}, {}, {}
 

@@ -29,7 +29,7 @@ def rfc3339(seconds):
 
 
 @dataclass
-class Life:
+class ServerRun:
     id: str
     started: float
     # (nanoseconds, text), and how many of them a rotation has taken away.
@@ -88,7 +88,7 @@ class FakeCluster:
 
     def start(self, ago=0):
         with self.changed:
-            self.lives.append(Life(f"containerd://run{len(self.lives)}", self.clock() - ago))
+            self.lives.append(ServerRun(f"containerd://run{len(self.lives)}", self.clock() - ago))
             self.backing_off = self.probe_passed = False
 
     def write(self, text, at=None):

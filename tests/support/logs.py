@@ -4,7 +4,7 @@ import tempfile
 from pathlib import Path
 
 from oomwatch.cli.log_input import read_runs
-from oomwatch.logs.parser import LogBook
+from oomwatch.logs.parser import LogParser
 
 PACKAGES = "/opt/env/lib/python3.12/site-packages"
 API, ENGINE = "APIServer pid=1", "EngineCore_DP0 pid=40"
@@ -155,11 +155,11 @@ def request_error(second, error="ValueError: Cannot identify the image file"):
 
 
 def follow(log, size=None):
-    """The book of a daemon that has been fed `log`, in chunks of `size` bytes."""
-    book, data = LogBook(), log.encode() if isinstance(log, str) else log
+    """The log parser of a daemon that has been fed `log`, in chunks of `size` bytes."""
+    log_parser, data = LogParser(), log.encode() if isinstance(log, str) else log
     for offset in range(0, len(data), size or len(data) or 1):
-        book.feed(data[offset : offset + (size or len(data))])
-    return book
+        log_parser.feed(data[offset : offset + (size or len(data))])
+    return log_parser
 
 
 def read(*logs):

@@ -6,7 +6,7 @@ import pytest
 
 from oomwatch.records.observation import PodSurvey, ProcessExit, StopRequest, Termination
 from oomwatch.records.units import GIB
-from oomwatch.tracking.server_run import Life
+from oomwatch.tracking.server_run import ServerRun
 from tests.support import vllm_log
 from tests.support.analysis import ENGINE, Scripted
 
@@ -177,6 +177,6 @@ def test_an_old_life_is_let_go_once_its_report_has_the_time_down():
     starts = [
         life.began
         for life in gc.get_objects()
-        if isinstance(life, Life) and life.serving._track is server.analysis._track
+        if isinstance(life, ServerRun) and life.serving._track is server.analysis._track
     ]
     assert min(starts) > 700

@@ -4,11 +4,11 @@ import itertools
 from dataclasses import replace
 
 import pytest
-from tests.live.test_incidents import OOM, busy, logging_server
 
 from oomwatch.records.observation import Member, ProcessExit, Scrape, ScrapeFailed, StopRequest
 from tests.support import vllm_log
 from tests.support.analysis import ENGINE, POOL, UNTOUCHED, Scripted
+from tests.tracking.test_incidents import OOM, busy, logging_server
 
 UVICORN_READY = "INFO:     Application startup complete.\n"
 UNSTAMPED_OOM = "".join(line.partition("] ")[2] for line in vllm_log.prefill_oom().splitlines(keepends=True))

@@ -40,7 +40,7 @@ def is_request(text: str) -> bool:
     return _REQUEST.search(text, 0, 400) is not None
 
 
-class Undresser:
+class EnvelopeDecoder:
     """Remembers the first parts of a line that a container runtime split."""
 
     def __init__(self) -> None:
@@ -117,7 +117,7 @@ class Undresser:
 
 @functools.lru_cache(maxsize=1024)
 def _is_plain(message: str) -> bool:
-    """It needs no undressing. A flood repeats its messages, so the answer is remembered."""
+    """Whether the line has nothing to decode. A flood repeats its messages, so the answer is remembered."""
     return not (_NOT_PLAIN.search(message) or is_request(message) or OWN_INCIDENT in message)
 
 

@@ -9,7 +9,7 @@ from itertools import pairwise
 from oomwatch.engine.logs import tracebacks
 from oomwatch.engine.logs.blocks import MAX_LINE_BYTES
 from oomwatch.engine.logs.clock import STAMP, clock_of, elapsed
-from oomwatch.engine.logs.envelopes import Undresser, without_colour
+from oomwatch.engine.logs.envelopes import EnvelopeDecoder, without_colour
 from oomwatch.engine.logs.line import Line
 from oomwatch.engine.logs.prefixes import has_outer_prefix
 from oomwatch.engine.logs.startup import read_startup
@@ -119,10 +119,10 @@ def _continuation(above: str, line: str) -> str | None:
 
 
 def _lines(sample: bytes) -> Iterator[Line]:
-    undresser = Undresser()
+    decoder = EnvelopeDecoder()
     for stored in sample.split(b"\n", _SAMPLE_LINES)[:_SAMPLE_LINES]:
         # A record that holds many lines keeps their order, whatever the order of the records.
-        yield from undresser.lines(stored[:4000])[:1]
+        yield from decoder.lines(stored[:4000])[:1]
 
 
 def _part_of_traceback(line: Line) -> str:

@@ -89,14 +89,14 @@ _MAIN_FUNCTIONS = frozenset(
         "run_server",
     ]
 )
-_OF_THE_FIELD = re.compile(
+_MENTIONS_VLLM = re.compile(
     r"vllm|cuda|nccl|nvidia|nvrm|torch|gpu|triton|rocm|engine ?core|kv.cache|huggingface|transformers|safetensors"
     r"|tensor.parallel|max.model.len|tokeniz|/v1/(?:chat|completions)|\bray(?:let)?\b|context length|quantiz"
     r"|flashinfer|flash.att|xformers|cublas|\[rank\d|shared memory broadcast|processed prompts|seq.len",
     re.I,
 )
 # Any Python server may print these, and a short excerpt of vLLM's log may hold nothing else.
-_COULD_BE_OF_IT = re.compile(
+_COULD_BE_FROM_VLLM = re.compile(
     r"memory|\boom|/dev/shm|\btokens\b|\.py\b|uvicorn|server process \[|application (?:startup|shutdown)|^INFO: {2}",
     re.I,
 )
@@ -159,10 +159,10 @@ def is_logged_while_serving(origin: str) -> bool:
     return _SERVING_ORIGIN.search(origin) is not None
 
 
-def could_be_of_the_field(text: str) -> bool:
-    return _COULD_BE_OF_IT.search(text, 0, 2000) is not None
+def could_be_from_vllm(text: str) -> bool:
+    return _COULD_BE_FROM_VLLM.search(text, 0, 2000) is not None
 
 
-def is_of_the_field(text: str) -> bool:
-    """It names vLLM, or something that vLLM runs on."""
-    return _OF_THE_FIELD.search(text, 0, 2000) is not None
+def mentions_vllm(text: str) -> bool:
+    """Whether the text names vLLM, or something that vLLM runs on."""
+    return _MENTIONS_VLLM.search(text, 0, 2000) is not None

@@ -7,7 +7,7 @@ from oomwatch.records.errors import UserError
 from oomwatch.sources.kubernetes.api import PodApi, own_namespace
 from oomwatch.sources.kubernetes.log import PodLogSource
 from oomwatch.sources.kubernetes.position import Position
-from oomwatch.sources.kubernetes.shared_state import Handover
+from oomwatch.sources.kubernetes.shared_state import SharedState
 from oomwatch.sources.kubernetes.status import PodStatusSource
 from oomwatch.sources.source import Clock, Source
 
@@ -30,5 +30,5 @@ def pod_sources(
             raise UserError(f"{flag}: {name[:80]!r} is not a Kubernetes name")
     api = PodApi(names["--namespace"], names["--pod"])
     saved = Position.decode(cursor)
-    handover = Handover(resumed_run=saved.run if saved else None)
-    return [PodStatusSource(api, container, handover, clock), PodLogSource(api, container, handover, saved, clock)]
+    shared = SharedState(resumed_run=saved.run if saved else None)
+    return [PodStatusSource(api, container, shared, clock), PodLogSource(api, container, shared, saved, clock)]

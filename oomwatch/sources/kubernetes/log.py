@@ -9,7 +9,7 @@ from oomwatch.sources.kubernetes.api import RETRY_SECONDS, TIMEOUT_SECONDS, Deni
 from oomwatch.sources.kubernetes.formats import NANOSECONDS
 from oomwatch.sources.kubernetes.pod import ContainerRun, PodView
 from oomwatch.sources.kubernetes.position import Overlap, Position
-from oomwatch.sources.kubernetes.shared_state import Handover
+from oomwatch.sources.kubernetes.shared_state import SharedState
 from oomwatch.sources.kubernetes.stream import LogStream
 from oomwatch.sources.source import Clock, Emit, Unavailable
 
@@ -35,8 +35,8 @@ class PodLogSource:
     name: SourceName = "log"
     deadline_seconds = 2 * TIMEOUT_SECONDS
 
-    def __init__(self, api: PodApi, container: str, handover: Handover, saved: Position | None, clock: Clock) -> None:
-        self._api, self._container, self._handover, self._clock = api, container, handover, clock
+    def __init__(self, api: PodApi, container: str, shared: SharedState, saved: Position | None, clock: Clock) -> None:
+        self._api, self._container, self._shared, self._clock = api, container, shared, clock
         self._started = int(clock() * NANOSECONDS)
         self._saved = saved
         self._position = Position("")
@@ -46,9 +46,9 @@ class PodLogSource:
         self._doubted_since: float | None = None
 
     def poll(self, emit: Emit) -> float:
-        view, self._handover.log_followed = self._handover.view, True
+        view, self._shared.log_followed = self._shared.view, True
         if view is None:
-            problem = self._handover.pod_problem
+            problem = self._shared.pod_problem
             if problem is None:
                 raise Unavailable("the pod has not been read yet", state="waiting", retry_seconds=POLL_SECONDS)
             raise Unavailable(problem.reason, problem.remedy, retry_seconds=RECONNECT_SECONDS)
@@ -57,15 +57,15 @@ class PodLogSource:
 
     def _open(self, view: PodView) -> Reading | None:
         """Begin on the oldest run with lines to come. None while it must wait, as for the last one's termination."""
-        handover = self._handover
-        earlier = handover.dealt_with_earlier(view)
+        shared = self._shared
+        earlier = shared.dealt_with_earlier(view)
         for run in view.runs:
             if run.id in earlier:
                 continue
-            if run.id not in handover.fully_read:
-                pausing = run == self._broken_run and self._clock() - handover.log_broke_time < RECONNECT_SECONDS
+            if run.id not in shared.fully_read:
+                pausing = run == self._broken_run and self._clock() - shared.log_broke_time < RECONNECT_SECONDS
                 return None if pausing else self._request(run, view)
-            if run.id not in handover.reported:
+            if run.id not in shared.reported:
                 return None
         raise Unavailable(f"container {self._container} is not running", state="waiting", retry_seconds=POLL_SECONDS)
 
@@ -78,17 +78,17 @@ class PodLogSource:
                 self._container, follow=not run.ended, previous=run.previous, since=self._position.since()
             )
         except Unavailable as problem:
-            self._handover.log_denied = isinstance(problem, Denied)
+            self._shared.log_denied = isinstance(problem, Denied)
             self._give_up_if_over(run, view)
             raise
-        self._handover.log_denied = False
+        self._shared.log_denied = False
         doubt_cleared = self._doubted_since is not None and view.time >= self._doubted_since + STATUS_LAG_SECONDS
         return Reading(LogStream(response), run, Overlap(self._position), trusted=run.previous or doubt_cleared)
 
     def _give_up_if_over(self, run: ContainerRun, view: PodView) -> None:
         """The kubelet may have removed a dead run's log, and the next run must not wait for it for ever."""
-        if run.id in self._handover.reported or view.deletion_requested is not None:
-            self._handover.fully_read.append(run.id)
+        if run.id in self._shared.reported or view.deletion_requested is not None:
+            self._shared.fully_read.append(run.id)
 
     def _read(self, reading: Reading, view: PodView, emit: Emit) -> float:
         stream, run = reading.stream, reading.run
@@ -104,7 +104,7 @@ class PodLogSource:
             self._doubted_since = None
             self._deliver(lines, emit)
         if complete:
-            self._handover.fully_read.append(run.id)
+            self._shared.fully_read.append(run.id)
             self._reading = None
             return BUSY_POLL_SECONDS
         if stream.ending and run.ended:
@@ -118,7 +118,7 @@ class PodLogSource:
     def _break_off(self, reading: Reading) -> float:
         reading.stream.close()
         self._reading, self._broken_run = None, reading.run
-        self._handover.log_broke_time = self._clock()
+        self._shared.log_broke_time = self._clock()
         return POLL_SECONDS
 
     def _deliver(self, lines: list[tuple[int, bytes]], emit: Emit) -> None:
@@ -130,5 +130,5 @@ class PodLogSource:
                 texts.append(text)
             # While lines are read a second time, the cursor must not fall back.
             cursor = self._saved if seen and self._saved else self._position
-            self._handover.last_lines_time = self._clock()
+            self._shared.last_lines_time = self._clock()
             emit(LogChunk(self._clock(), b"".join(texts), backlog or seen, seen, cursor.encode()))

@@ -13,7 +13,7 @@ VARIABLE = re.compile(r"\$\$|\$\(([^)]+)\)")
 
 @dataclass(frozen=True, slots=True)
 class ContainerRun:
-    """One life of the container."""
+    """One run of the container."""
 
     id: str
     started: float | None
@@ -86,7 +86,7 @@ def _read_pod(pod: Json, container: str, time: float) -> PodView:
         restarts=int(status.get("restartCount", 0)),
         runs=_runs(status, uid),
         starting=status.get("started") is False,
-        startup_allowance=_allowance(spec.get("startupProbe")),
+        startup_allowance=_bucket(spec.get("startupProbe")),
         deletion_requested=_deletion_requested(pod["metadata"]),
     )
 
@@ -136,7 +136,7 @@ def _runs(status: Json, uid: str) -> list[ContainerRun]:
     return list(runs.values())
 
 
-def _allowance(probe: Json | None) -> float | None:
+def _bucket(probe: Json | None) -> float | None:
     if not probe:
         return None
     waits = probe.get("failureThreshold", 3) - 1

@@ -10,7 +10,7 @@ REMEMBERED_RUNS = 8
 
 
 @dataclass(slots=True)
-class Handover:
+class SharedState:
     # The run that an earlier daemon was reading. It had dealt with those before.
     resumed_run: str | None = None
 

@@ -7,7 +7,7 @@ from oomwatch.records.vocabulary import SourceName
 from oomwatch.sources.kubernetes.api import TIMEOUT_SECONDS, Denied, Json, NotFound, PodApi
 from oomwatch.sources.kubernetes.pod import ContainerRun, PodView, read_pod
 from oomwatch.sources.kubernetes.probes import inferred_probe_kill, reported_probe_kill
-from oomwatch.sources.kubernetes.shared_state import Handover
+from oomwatch.sources.kubernetes.shared_state import SharedState
 from oomwatch.sources.source import Clock, Emit, Unavailable
 
 POLL_SECONDS = 0.25
@@ -24,8 +24,8 @@ class PodStatusSource:
     name: SourceName = "kubernetes"
     deadline_seconds = 2 * TIMEOUT_SECONDS
 
-    def __init__(self, api: PodApi, container: str, handover: Handover, clock: Clock) -> None:
-        self._api, self._container, self._handover, self._clock = api, container, handover, clock
+    def __init__(self, api: PodApi, container: str, shared: SharedState, clock: Clock) -> None:
+        self._api, self._container, self._shared, self._clock = api, container, shared, clock
         self._started = clock()
         self._ended_since: dict[str, float] = {}
         # By run, whether it was still starting when last seen running.
@@ -35,7 +35,7 @@ class PodStatusSource:
         self._events_work = self._stop_announced = False
 
     def poll(self, emit: Emit) -> float:
-        view = self._handover.view
+        view = self._shared.view
         fresh = view is None or self._is_due(view)
         if view is None or fresh:
             view = self._fetch()
@@ -51,16 +51,16 @@ class PodStatusSource:
 
     def _is_due(self, view: PodView) -> bool:
         now = self._clock()
-        eager = now - self._handover.log_broke_time < EAGER_FOR_SECONDS
+        eager = now - self._shared.log_broke_time < EAGER_FOR_SECONDS
         return now - view.time >= (EAGER_STATUS_SECONDS if eager else STATUS_SECONDS)
 
     def _fetch(self) -> PodView:
-        asked, known = self._clock(), self._handover.view
+        asked, known = self._clock(), self._shared.view
         try:
             view = read_pod(self._api.pod(), self._container, asked)
         except Unavailable as problem:
             if known is None or not isinstance(problem, NotFound):
-                self._handover.pod_problem = problem
+                self._shared.pod_problem = problem
                 raise
             # Deleted by force: the object goes at once, and the containers a moment later.
             view = replace(known, time=asked, deletion_requested=known.deletion_requested or known.time)
@@ -68,24 +68,24 @@ class PodStatusSource:
             run.id: self._starting.get(run.id, False) if run.ended else view.starting for run in view.runs
         }
         self._ended_since = {run.id: self._ended_since.get(run.id, asked) for run in view.runs if run.ended}
-        self._handover.view, self._handover.pod_problem = view, None
+        self._shared.view, self._shared.pod_problem = view, None
         return view
 
     def _ended_runs(self, view: PodView) -> list[ContainerRun]:
         """The status of a pod under deletion changes only once its sidecars are gone, so there the log must tell."""
-        done = [*self._handover.reported, *self._handover.dealt_with_earlier(view)]
-        stopped = self._handover.fully_read if view.deletion_requested is not None else ()
+        done = [*self._shared.reported, *self._shared.dealt_with_earlier(view)]
+        stopped = self._shared.fully_read if view.deletion_requested is not None else ()
         return [run for run in view.runs if run.id not in done and (run.ended or run.id in stopped)]
 
     def _log_is_coming(self, run: ContainerRun) -> bool:
-        handover = self._handover
-        has_reader = handover.log_followed or self._clock() - self._started < PATIENCE_SECONDS
-        return has_reader and not handover.log_denied and run.id not in handover.fully_read
+        shared = self._shared
+        has_reader = shared.log_followed or self._clock() - self._started < PATIENCE_SECONDS
+        return has_reader and not shared.log_denied and run.id not in shared.fully_read
 
     def _report(self, run: ContainerRun, view: PodView, emit: Emit) -> bool:
         """Emit the run's termination, unless it has to wait."""
-        handover, now = self._handover, self._clock()
-        patient = now - max(self._ended_since.get(run.id, now), handover.last_lines_time) < PATIENCE_SECONDS
+        shared, now = self._shared, self._clock()
+        patient = now - max(self._ended_since.get(run.id, now), shared.last_lines_time) < PATIENCE_SECONDS
         if patient and self._log_is_coming(run):
             return False
         requested = view.deletion_requested is not None and (run.finished or now) >= int(view.deletion_requested)
@@ -100,11 +100,11 @@ class PodStatusSource:
                 probe_failure = inferred_probe_kill(run, self._container, view.startup_allowance)
         termination = Termination(run.id, run.exit_code, run.reason, run.finished, probe_failure, requested)
         emit(self._survey(view, termination))
-        handover.reported.append(run.id)
+        shared.reported.append(run.id)
         return True
 
     def _survey(self, view: PodView, termination: Termination | None = None) -> PodSurvey:
-        over = [*self._handover.reported, termination.key if termination else None]
+        over = [*self._shared.reported, termination.key if termination else None]
         running = view.running is not None and view.running.id not in over
         limit = view.memory_limit_bytes
         return PodSurvey(self._clock(), view.argv, view.env, limit, running, view.restarts, termination)

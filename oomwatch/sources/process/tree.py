@@ -1,4 +1,4 @@
-"""One life of one server: its processes, their roles and their exits."""
+"""One run of one server: its processes, their roles and their exits."""
 
 from oomwatch.engine.processes import Role, display_name, is_oomwatch, is_spawned
 from oomwatch.records.observation import Member
@@ -13,7 +13,7 @@ UNTITLED_AGE_SECONDS, UNTITLED_THREADS = 3, 4
 class Tree:
     def __init__(self, server: Entry, procfs: Procfs, table: ProcessTable, exits: ExitWatch) -> None:
         self.server = server
-        # The process by which this life is known: a launcher's stays when it gives way to the server itself.
+        # The process by which this run is known: a launcher's stays when it gives way to the server itself.
         self.first = server.process
         self._procfs, self._table, self._exits = procfs, table, exits
         # By PID, parents first. A member stays one when its parent dies.
