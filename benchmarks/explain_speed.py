@@ -18,7 +18,7 @@ from pathlib import Path
 
 from oomwatch.logs.parser import LogParser
 from tests.support import logs
-from tests.support.envelopes import DRESSINGS
+from tests.support.envelopes import ENVELOPES
 
 MIN_MEGABYTES_PER_SECOND, MAX_RESIDENT_MIB, MIN_LINES_PER_SECOND = 50, 150, 50_000
 WORDS = "the of memory error model please write a short story about killed ships and their loading docks".split()  # noqa: SIM905
@@ -60,12 +60,12 @@ def filler(piece: Callable[[int], str], size: int) -> str:
     return "".join(pieces)
 
 
-def blocks(piece: Callable[[int], str], size: int, dressing: str | None = None) -> Iterator[bytes]:
+def blocks(piece: Callable[[int], str], size: int, envelope: str | None = None) -> Iterator[bytes]:
     """A start, the same two megabytes again and again, and a crash."""
-    dress = DRESSINGS[dressing] if dressing else str
-    start, middle, end = (dress(text).encode() for text in (logs.serving(), filler(piece, 2**21), logs.crash(80_000)))
+    enclose = ENVELOPES[envelope] if envelope else str
+    start, middle, end = (enclose(text).encode() for text in (logs.serving(), filler(piece, 2**21), logs.crash(80_000)))
     parts = [start, *[middle] * (size // len(middle)), end]
-    return iter(parts[::-1] if dressing == "newest first" else parts)
+    return iter(parts[::-1] if envelope == "newest first" else parts)
 
 
 def one_line(size: int) -> Iterator[bytes]:

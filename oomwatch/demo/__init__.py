@@ -1,1 +1,1 @@
-"""`oomwatch demo`: a real recording and three constructed stories, through the same pipeline as a live server."""
+"""`oomwatch demo`: recorded drills on the simulated GPU, replayed through the same pipeline as a live server."""

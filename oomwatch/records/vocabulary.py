@@ -32,7 +32,7 @@ Cause = Literal[
 Memory = Literal["gpu", "kv", "host"]
 SourceName = Literal["nvml", "vllm_metrics", "log", "process", "kubernetes"]
 Basis = Literal["measured", "estimated"]
-# Where data came from: a watched server or its log, a replay of a real recording, or a constructed story.
+# Where data came from: a watched server or its log, the demo's default story, or any other run on the simulated GPU.
 Provenance = Literal["real", "replay", "simulated"]
 WarningKind = Literal["low_headroom", "neighbour_growing", "gpu_creep", "host_creep", "kv_filling"]
 

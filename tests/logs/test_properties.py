@@ -11,7 +11,7 @@ from oomwatch.records.errors import UserError
 from oomwatch.report.render import render_explanation
 from oomwatch.tracking.explanation import explain_runs
 from tests.support import logs
-from tests.support.envelopes import DRESSINGS, TIME
+from tests.support.envelopes import ENVELOPES, TIME
 from tests.support.logs import ACCESS, crash, follow, read, serving, stats
 
 V0_FRAMES = "vllm/engine/llm_engine.py:__init__ vllm/worker/worker.py:determine_num_available_blocks"
@@ -51,10 +51,10 @@ def test_the_clean_logs_differ():
     ]
 
 
-@pytest.mark.parametrize("dressing", DRESSINGS)
-def test_every_dressing_gives_the_verdict_of_the_clean_log(dressing):
+@pytest.mark.parametrize("envelope", ENVELOPES)
+def test_every_envelope_gives_the_verdict_of_the_clean_log(envelope):
     for name, log in LOGS.items():
-        assert verdict(DRESSINGS[dressing](log)) == clean_verdict(name), name
+        assert verdict(ENVELOPES[envelope](log)) == clean_verdict(name), name
 
 
 @settings(max_examples=40)
@@ -66,21 +66,21 @@ def test_every_dressing_gives_the_verdict_of_the_clean_log(dressing):
     ),
     st.sampled_from(["crlf", "powershell", "gzip", "utf-8 mark"]),
 )
-def test_dressings_combine(name, printed, collected, saved):
-    assert verdict(DRESSINGS[saved](DRESSINGS[collected](DRESSINGS[printed](LOGS[name])))) == clean_verdict(name)
+def test_envelopes_combine(name, printed, collected, saved):
+    assert verdict(ENVELOPES[saved](ENVELOPES[collected](ENVELOPES[printed](LOGS[name])))) == clean_verdict(name)
 
 
-@pytest.mark.parametrize("dressing", ["newest first", "wrapped at 133", "crlf"])
-def test_evidence_names_the_line_in_the_file_as_it_is(dressing):
-    log = DRESSINGS[dressing](serving() + crash())
+@pytest.mark.parametrize("envelope", ["newest first", "wrapped at 133", "crlf"])
+def test_evidence_names_the_line_in_the_file_as_it_is(envelope):
+    log = ENVELOPES[envelope](serving() + crash())
     number = logs.only_failure(log).evidence[0].line
     assert "torch.OutOfMemoryError" in log.split("\n")[number - 1]
 
 
 def test_a_collector_stamp_with_year_and_zone_gives_the_time():
     assert TIME.startswith("2026-03-04T09:00:00.123")
-    for dressing in ("docker", "cri", "journald iso"):
-        assert logs.only_failure(DRESSINGS[dressing](crash())).time == pytest.approx(1772614800, abs=0.2)
+    for envelope in ("docker", "cri", "journald iso"):
+        assert logs.only_failure(ENVELOPES[envelope](crash())).time == pytest.approx(1772614800, abs=0.2)
     assert logs.only_failure("2026-03-04T11:30:00+02:30 " + logs.torch_oom()).time == 1772614800
     assert logs.only_failure("2026-03-04 09:00:00 " + logs.torch_oom()).time is None
 

@@ -56,12 +56,12 @@ def _word_wrapped(width):
 
 
 def _then(*steps):
-    def dress(log):
+    def enclose(log):
         for step in steps:
             log = step(log)
         return log
 
-    return dress
+    return enclose
 
 
 def _reversed(log):
@@ -70,7 +70,7 @@ def _reversed(log):
 
 _docker = _each(lambda line: json.dumps({"log": line + "\n", "stream": "stderr", "time": TIME}, separators=(",", ":")))
 
-DRESSINGS = {
+ENVELOPES = {
     "crlf": lambda log: log.replace("\n", "\r\n"),
     "cr": lambda log: log.replace("\n", "\r"),
     "no last newline": lambda log: log.rstrip("\n"),
