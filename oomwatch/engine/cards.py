@@ -111,9 +111,10 @@ def gpu_from_text(text: str) -> GpuState:
     wanted = _plain(text).replace("a10g", "a10")
     for name, card in CARDS.items():
         if wanted in (_plain(name), _plain(card.product), _plain(name) + f"{card.sold_as_gib}g"):
-            return _variants(name)[0]
+            return _card(name)
         if card.ecc is not None and wanted in (_plain(f"{name}-ECC"), _plain(f"{name}-no-ECC")):
-            return _variants(name)[wanted.endswith("noecc") == card.ecc]
+            ecc = not wanted.endswith("noecc")
+            return _card(name) if ecc == card.ecc else _with_ecc_switched(name)
     match = _SIZE.fullmatch(text.strip().lower())
     total = int(float(match[1]) * _UNITS[match[2]]) if match and match[2] in _UNITS else 0
     if GIB <= total <= 1024 * GIB:
@@ -127,17 +128,18 @@ def cards_sold_as(gpu: GpuState) -> list[GpuState]:
     """For a size that was typed as a card's box has it."""
     if gpu.name or gpu.used_bytes is not None:
         return []
-    return [_variants(name)[0] for name, card in CARDS.items() if card.sold_as_gib * GIB == gpu.total_bytes]
+    return [_card(name) for name, card in CARDS.items() if card.sold_as_gib * GIB == gpu.total_bytes]
 
 
-def _variants(name: str) -> list[GpuState]:
-    """Return the card as it comes, and then with ECC switched over, where that changes its size."""
+def _card(name: str) -> GpuState:
+    return GpuState(0, name=name, total_bytes=int(CARDS[name].gib * GIB))
+
+
+def _with_ecc_switched(name: str) -> GpuState:
     card = CARDS[name]
-    sizes = {name: card.gib}
-    if card.ecc is not None:
-        suffix, sign = ("no-ECC", 1) if card.ecc else ("ECC", -1)
-        sizes[f"{name}-{suffix}"] = card.gib + sign * card.sold_as_gib * _ECC_SHARE
-    return [GpuState(0, name=label, total_bytes=int(gib * GIB)) for label, gib in sizes.items()]
+    check_bits_gib = card.sold_as_gib * _ECC_SHARE
+    suffix, gib = ("no-ECC", card.gib + check_bits_gib) if card.ecc else ("ECC", card.gib - check_bits_gib)
+    return GpuState(0, name=f"{name}-{suffix}", total_bytes=int(gib * GIB))
 
 
 def _plain(name: str) -> str:
