@@ -79,6 +79,8 @@ class Pressure:
         if workload.running is not None:
             worst.running = max(worst.running or 0, workload.running)
             worst.waiting = max(worst.waiting or 0, workload.waiting or 0)
+        if workload.running and (workload.kv_usage or 0) >= FULL:
+            episode.figures.fewest_running = min(workload.running, episode.figures.fewest_running or workload.running)
         if workload.kv_usage is not None:
             worst.kv_usage = max(worst.kv_usage or 0, workload.kv_usage)
         if workload.preemptions:

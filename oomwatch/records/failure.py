@@ -87,6 +87,8 @@ class Figures:
     multimodal_tokens: int | None = None
     # V0 announced the profile of an encoder-decoder model's pictures or audio.
     profiles_encoder: bool = False
+    # For `kv_pressure`: the fewest requests that one engine ran at a full pool, with others waiting or preempted.
+    fewest_running: int | None = None
     swap_bytes: int | None = None
     host_used_bytes: int | None = None
     host_limit_bytes: int | None = None

@@ -42,8 +42,21 @@ class StartupMemory:
     activation_bytes: int | None = None
     cuda_graph_estimate_bytes: int | None = None
     cuda_graph_bytes: int | None = None
-    # Negative where the budget was overdrawn.
+    # Negative where the budget was overdrawn. An extensible pool's is provisional until `pool_committed`.
     kv_pool_bytes: int | None = None
     kv_tokens: int | None = None
     kv_blocks: int | None = None
     max_concurrency: float | None = None
+    # The budget: the utilization's share of the total.
+    requested_bytes: int | None = None
+    # An extensible pool was sized again after the warm-up. The figures below are known only then.
+    pool_committed: bool = False
+    # What `kv_pool_bytes` was before.
+    provisional_pool_bytes: int | None = None
+    free_after_warmup_bytes: int | None = None
+    # The few blocks that the pool held during the warm-up.
+    warmup_pool_bytes: int | None = None
+    # Kept free for transient activations.
+    transient_bytes: int | None = None
+    # The cap on PyTorch's allocator.
+    torch_limit_bytes: int | None = None

@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 
 from oomwatch.records.case import Case
 from oomwatch.records.codec import from_json, to_json
-from oomwatch.records.failure import Evidence, Failure
+from oomwatch.records.failure import Evidence, Failure, Figures
 from oomwatch.records.incident import Event
 from oomwatch.records.machine import Workload
+from oomwatch.tracking.work import POOL_FULL
 
 OPENS_AFTER_SECONDS = 10
 CLOSES_AFTER_SECONDS = 60
@@ -27,6 +28,7 @@ class Episode:
     events: list[Event] = field(default_factory=list)
     reported_at: float | None = None
     closed: bool = False
+    fewest_running: int | None = None
 
     def failure(self) -> Failure:
         worst = self.worst
@@ -43,6 +45,7 @@ class Episode:
             end=self.last_pressure if self.closed else None,
             serving=True,
             workload=Workload(worst.running, worst.waiting, worst.kv_usage, worst.preemptions),
+            figures=Figures(fewest_running=self.fewest_running),
             evidence=[Evidence(self.source, None, text)],
         )
 
@@ -66,6 +69,8 @@ class Episodes:
         episode = self.open or self._candidate
         worst = episode.worst
         episode.last_pressure = time
+        if workload.running and (workload.kv_usage or 0) >= POOL_FULL:
+            episode.fewest_running = min(workload.running, episode.fewest_running or workload.running)
         worst.running = max(worst.running or 0, workload.running or 0)
         worst.waiting = max(worst.waiting or 0, workload.waiting or 0)
         worst.kv_usage = max(worst.kv_usage or 0, workload.kv_usage or 0)
@@ -96,7 +101,8 @@ class Episodes:
 def _is_due(episode: Episode, now: float, final: bool) -> bool:
     if episode.reported_at is None or episode.case is None:
         return True
-    if episode.case.failure.workload == episode.worst:
+    reported = episode.case.failure
+    if (reported.workload, reported.figures.fewest_running) == (episode.worst, episode.fewest_running):
         return False
     pause = min(RAREST_REVISION_SECONDS, max(FIRST_REVISION_SECONDS, (episode.reported_at - episode.start) / 2))
     return final or now - episode.reported_at >= pause or now - episode.last_pressure >= FIRST_REVISION_SECONDS / 2

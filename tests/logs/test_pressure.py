@@ -55,6 +55,11 @@ def test_one_full_engine_among_idle_ones_counts():
     assert [each.kind for each in follow("".join(lines)).run.failures] == ["kv_pressure"]
 
 
+def test_the_fewest_running_are_those_at_a_full_pool():
+    lines = stats(50, 95, 3, running=9) + stats(60, 75, 3, running=2) + stats(70, 99, 3, running=5) + stats(80)
+    assert only_failure(lines).figures.fewest_running == 5
+
+
 def test_a_quiet_minute_closes_an_episode():
     log_parser = follow("")
     for second in range(0, 300, 10):

@@ -75,7 +75,17 @@ def test_the_profile_of_v0():
         "model weights take 5.20GiB; non_torch_memory takes 0.10GiB; PyTorch activation peak memory takes 1.40GiB; "
         "the rest of the memory reserved for KV Cache is 0.50GiB.",
         "# cuda blocks: 585, # CPU blocks: 4681",
-    ) == StartupMemory(None, 8 * GIB, None, gib(5.2), gib(0.1), gib(1.4), kv_pool_bytes=gib(0.5), kv_blocks=585)
+    ) == StartupMemory(
+        None,
+        8 * GIB,
+        None,
+        gib(5.2),
+        gib(0.1),
+        gib(1.4),
+        kv_pool_bytes=gib(0.5),
+        kv_blocks=585,
+        requested_bytes=gib(7.2),
+    )
 
 
 def test_the_profile_of_0_6_4_counts_the_weights_in_its_peak():
@@ -99,16 +109,47 @@ def test_both_wordings_of_the_summary_give_the_same_figures(usage):
         "Estimated CUDA graph memory: 0.75 GiB total",
         "Free memory on device (23.0/23.5 GiB) on startup. Desired GPU memory utilization is (0.9, 21.15 GiB). "
         f"Actual usage is {usage} and 0.5 GiB for CUDAGraph memory. Replace it with `--kv-cache-memory=99` (4 GiB)",
-    ) == StartupMemory(None, gib(23.5), 23 * GIB, 15 * GIB, gib(0.25), GIB, gib(0.75), gib(0.5))
+    ) == StartupMemory(
+        None, gib(23.5), 23 * GIB, 15 * GIB, gib(0.25), GIB, gib(0.75), gib(0.5), requested_bytes=gib(21.15)
+    )
+
+
+def after_warmup(free, blocks, pool):
+    return (
+        f"Memory after warmup: {free} GiB free, 0.25 GiB committed to the KV cache, 0.5 GiB kept for transient activations "
+        f"(0.25 GiB allocated at peak, 0.5 GiB of torch reservation growth); {blocks} KV cache blocks ({pool} GiB) fit within "
+        "the requested 23.5 GiB. Torch may reserve up to 17.0 GiB."
+    )
 
 
 def test_the_pool_after_warm_up_replaces_the_provisional_one():
-    memory = memory_of(
-        "Available KV cache memory: 4.00 GiB",
-        "Memory after warmup: 6.0 GiB free, 1.0 GiB committed to the KV cache, 0.5 GiB kept for transient activations "
-        "(peak 0.5 GiB); 2,560 KV cache blocks (5.0 GiB) fit within the requested 23.5 GiB.",
+    before = ("Available KV cache memory: 4.00 GiB", "GPU KV cache size: 32,768 tokens")
+    after = (
+        after_warmup(7.0, 3072, 6.0),
+        after_warmup(6.0, 2560, 5.0),
+        "GPU KV cache size: 40,960 tokens",
+        "Extended KV cache to 2560 blocks (5.00 GiB).",
     )
-    assert (memory.kv_pool_bytes, memory.kv_blocks, memory.activation_bytes) == (5 * GIB, 2560, GIB // 2)
+    assert memory_of(*before) == StartupMemory(kv_pool_bytes=4 * GIB, kv_tokens=32768)
+    assert memory_of(*before, *after) == StartupMemory(
+        activation_bytes=GIB // 2,
+        kv_pool_bytes=5 * GIB,
+        kv_tokens=40960,
+        kv_blocks=2560,
+        requested_bytes=gib(23.5),
+        pool_committed=True,
+        provisional_pool_bytes=4 * GIB,
+        free_after_warmup_bytes=6 * GIB,
+        warmup_pool_bytes=GIB // 4,
+        transient_bytes=GIB // 2,
+        torch_limit_bytes=17 * GIB,
+    )
+    assert memory_of(*after[2:]).kv_tokens == 40960
+
+
+def test_a_pool_that_cannot_be_extensible_says_so():
+    launch = follow(logged("Disabling the extensible KV cache: the driver lacks VMM.", level="WARNING")).run.launch
+    assert launch.resolved == {"--enable-extensible-kv-cache": "false"}
 
 
 def test_of_ranks_that_differ_the_tightest_counts():

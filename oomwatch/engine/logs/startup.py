@@ -32,10 +32,15 @@ class _Template:
     names: tuple[str, ...]
     # The stage that has begun once this line is printed.
     stage: Stage | None
+    # What the line shows just by being there, as `name=value`.
+    implies: dict[str, str]
 
 
-def _template(mark: str, pattern: str = "", names: str = "", stage: Stage | None = None) -> _Template:
-    return _Template(mark, phrase(pattern), tuple(names.split()), stage)
+def _template(
+    mark: str, pattern: str = "", names: str = "", stage: Stage | None = None, implies: str = ""
+) -> _Template:
+    implied = dict(pair.split("=") for pair in implies.split())
+    return _Template(mark, phrase(pattern), tuple(names.split()), stage, implied)
 
 
 _UTILIZATION = "--gpu-memory-utilization"
@@ -44,6 +49,7 @@ _TEMPLATES = (
     _template("Auto-fit", r"reduced from \d+ to (\d{1,10})", "--max-model-len"),
     _template("auto reduced", r"from \d+ to (\d{1,10})", "--max-model-len"),
     _template("Chunked prefill is en", r"max_num_batched_tokens = (\d{1,10})\.", "--max-num-batched-tokens", "init"),
+    _template("Chunked prefill is en", implies="--enable-chunked-prefill=true"),
     _template("Defaulting max_num_seqs", r"to (\d{1,10}) for", "--max-num-seqs"),
     _template("init memory snap", "free_memory = {size}, total_memory = {size}", "free_at_start_bytes total_bytes"),
     _template("Starting to load model", stage="weights"),
@@ -69,6 +75,9 @@ _TEMPLATES = (
         f"total_bytes {_UTILIZATION}",
         "kv_alloc",
     ),
+    _template("instance can use", r"gpu_memory_utilization \([\d.]+\) = {size}", "requested_bytes"),
+    _template("worker requested memory", "memory: {size}", "requested_bytes"),
+    _template("Desired GPU memory", r"utilization is \([\d.]+, {size}", "requested_bytes"),
     _template("model weights take", "model weights take {size}", "weights_bytes", "kv_alloc"),
     _template("non_torch_memory takes", "non_torch_memory takes {size}", "non_torch_bytes"),
     _template("peak memory takes", "peak memory takes {size}", "activation_bytes"),
@@ -122,6 +131,11 @@ _TEMPLATES = (
         "activation_bytes kv_blocks final_pool",
         "warmup",
     ),
+    _template("Memory after warmup", "{size} free, {size} committed", "free_after_warmup_bytes warmup_pool_bytes"),
+    _template("Memory after warmup", "{size} kept for transient", "transient_bytes"),
+    _template("Memory after warmup", "within the requested {size}", "requested_bytes"),
+    _template("Memory after warmup", "may reserve up to {size}", "torch_limit_bytes"),
+    _template("Disabling the extensible KV cache", implies="--enable-extensible-kv-cache=false"),
     _template("Extended KV cache", r"to {count} blocks \({size}\)", "kv_blocks final_pool", "warmup"),
     _template("init engine (", stage="warmup"),
 )
@@ -129,7 +143,15 @@ _MARKS = {template.mark for template in _TEMPLATES} | {
     *("ersion", "args: ", "Initializing a", " model ", "architecture", "detected platform")
 }
 # Where ranks differ, the tightest GPU has the least of these and the most of the others.
-_LEAST = ("total_bytes", "free_at_start_bytes", "kv_pool_bytes", "kv_blocks", "kv_tokens", "max_concurrency")
+_LEAST: tuple[str, ...] = (
+    "total_bytes",
+    "free_at_start_bytes",
+    "kv_pool_bytes",
+    "kv_blocks",
+    "kv_tokens",
+    "max_concurrency",
+)
+_LEAST += ("requested_bytes", "free_after_warmup_bytes", "torch_limit_bytes")
 
 
 @dataclass(slots=True)
@@ -186,6 +208,7 @@ def read_startup(text: str) -> Reading | None:
         if match := template.pattern.search(squeeze(text)):
             reading = reading or Reading()
             reading.stage = template.stage or reading.stage
+            reading.settings.update(template.implies)
             for name, value in zip(template.names, match.groups(), strict=True):
                 if name.startswith("--"):
                     reading.settings[name] = value.replace(",", "")
@@ -193,8 +216,6 @@ def read_startup(text: str) -> Reading | None:
                     reading.figures[name] = count(value)
                 else:
                     reading.figures[name] = float(value) if name == "max_concurrency" else size_bytes(value)
-    if reading and "Chunked prefill is en" in text:
-        reading.settings["--enable-chunked-prefill"] = "true"
     return reading
 
 
@@ -210,10 +231,13 @@ def apply_figures(figures: dict[str, float], memory: StartupMemory) -> bool:
         estimate = memory.cuda_graph_estimate_bytes or 0
         figures["activation_bytes"] = max(0, figures["activation_and_estimate"] - estimate)
     if "final_pool" in figures:
-        # What was printed before the warm-up was provisional.
         figures["kv_pool_bytes"] = figures["final_pool"]
-        if memory.kv_blocks is None:
-            memory.kv_pool_bytes = memory.kv_tokens = memory.max_concurrency = None
+        if not memory.pool_committed:
+            memory.pool_committed, memory.provisional_pool_bytes = True, memory.kv_pool_bytes
+            memory.kv_pool_bytes = None
+            # "Extended KV cache" follows the final token count; "Memory after warmup" comes before it.
+            if "transient_bytes" in figures:
+                memory.kv_blocks = memory.kv_tokens = memory.max_concurrency = None
     changed = False
     for name, value in figures.items():
         if hasattr(memory, name):
