@@ -30,6 +30,8 @@ class Case:
     shape: ModelShape | None = None
     # vLLM's GPUs just before the failure, tightest first. From a pasted `nvidia-smi`, their moment is unknown.
     gpus: list[GpuState] = field(default_factory=list)
+    # How many GPUs vLLM could use: its own, and the idle ones that it can see. None where they weren't counted.
+    usable_gpus: int | None = None
     host: HostState | None = None
     # Whether a daemon saw it happen. The fields below are filled only then.
     live: bool = False

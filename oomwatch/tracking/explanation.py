@@ -73,7 +73,7 @@ def _last_start(
 
 
 def _case(run: Run, failure: Failure, shape: ModelShape | None) -> Case:
-    return Case(failure, run.launch, run.memory, run.evidence, shape, _own_gpus(run, failure.gpus), run.host)
+    return Case(failure, run.launch, run.memory, run.evidence, shape, _own_gpus(run, failure.gpus), host=run.host)
 
 
 def _own_gpus(run: Run, failed: list[int]) -> list[GpuState]:
