@@ -1,13 +1,11 @@
 """From a log's runs to its explanation: a post-mortem for each failure, and the last start's ledger."""
 
-import re
 from collections.abc import Callable
 from dataclasses import replace
-from math import prod
 
 from oomwatch.causes.diagnosis import diagnose
-from oomwatch.engine.flags import effective_int
 from oomwatch.engine.logs.clock import clock_of, elapsed
+from oomwatch.engine.placement import gpu_count
 from oomwatch.logs.failures import HANDLED
 from oomwatch.memory.ledger import build_ledger
 from oomwatch.records.case import Case
@@ -21,6 +19,7 @@ from oomwatch.records.shape import ModelShape
 from oomwatch.tracking.changes import changed_flags
 from oomwatch.tracking.headroom_warnings import headroom_warnings
 from oomwatch.tracking.log_timeline import draw_timeline
+from oomwatch.tracking.visible_gpus import usable_gpus, visible_gpus
 
 ShapeOf = Callable[[str | None], ModelShape | None]
 _MAX_TIMELINES = 20
@@ -73,18 +72,15 @@ def _last_start(
 
 
 def _case(run: Run, failure: Failure, shape: ModelShape | None) -> Case:
-    return Case(failure, run.launch, run.memory, run.evidence, shape, _own_gpus(run, failure.gpus), host=run.host)
+    gpus, usable = _own_gpus(run, failure.gpus), usable_gpus(run.launch, run.gpus)
+    return Case(failure, run.launch, run.memory, run.evidence, shape, gpus, usable, run.host)
 
 
 def _own_gpus(run: Run, failed: list[int]) -> list[GpuState]:
-    """Of a pasted `nvidia-smi`, those that vLLM used, by CUDA's index as in its errors. The tightest is first."""
-    visible = run.launch.env.get("CUDA_VISIBLE_DEVICES", "")
-    order = [int(index) for index in visible.split(",")] if re.fullmatch(r"[0-9]{1,2}(,[0-9]{1,2})*", visible) else None
-    sizes = (effective_int(run.launch, f"--{kind}-parallel-size") for kind in ("tensor", "pipeline", "data"))
-    used = failed or range(min(64, prod(size or 1 for size in sizes)))
-    by_index = {gpu.gpu: gpu for gpu in run.gpus if gpu.total_bytes}
-    order = sorted(by_index) if order is None else order
-    own = [replace(by_index[order[index]], gpu=index) for index in used if order[index:] and order[index] in by_index]
+    """Return the GPUs of a pasted `nvidia-smi` that vLLM used, by CUDA's index as in its errors, tightest first."""
+    used = failed or range(gpu_count(run.launch))
+    visible = enumerate(visible_gpus(run.launch, [gpu for gpu in run.gpus if gpu.total_bytes]))
+    own = [replace(gpu, gpu=index) for index, gpu in visible if gpu and index in used]
     return sorted(own, key=lambda gpu: (gpu.total_bytes or 0) - (gpu.used_bytes or 0))
 
 

@@ -182,12 +182,15 @@ class Gpus:
 
     def __init__(self) -> None:
         self._by_uuid: dict[str, Gpu] = {}
+        # Every GPU of the latest survey, whoever uses it.
+        self.machine: list[GpuState] = []
 
     def all(self) -> list[Gpu]:
         return list(self._by_uuid.values())
 
     def observe(self, observation: GpuUse | GpuSurvey | Xid) -> None:
         if isinstance(observation, GpuSurvey):
+            self.machine = observation.gpus
             watched = {state.uuid: state for state in observation.gpus if state.watched and state.uuid}
             self._by_uuid = {uuid: self._by_uuid.get(uuid) or Gpu(state, uuid) for uuid, state in watched.items()}
             for uuid, state in watched.items():

@@ -44,6 +44,7 @@ class MemoryTrackers:
             workload=None if server_run.serving.is_blind(time) else server_run.serving.workload,
             phase=phase,
             trends=server_run.forecaster.trends(time, [state for state, _ in gpus], host or HostState()),
+            machine_gpus=self.gpus.machine,
         )
 
     def ledger(self, server_run: ServerRun, launch: Launch, now: float) -> Ledger:

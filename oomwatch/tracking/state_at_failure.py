@@ -10,6 +10,7 @@ from oomwatch.records.machine import GpuState, HostState, Workload
 from oomwatch.records.shape import ModelShape
 from oomwatch.records.vocabulary import Phase
 from oomwatch.tracking.server_run import ServerRun
+from oomwatch.tracking.visible_gpus import usable_gpus
 
 ShapeOf = Callable[[str | None], ModelShape | None]
 
@@ -24,6 +25,7 @@ class StateAtFailure:
     workload: Workload | None = None
     phase: Phase | None = None
     trends: list[Trend] = field(default_factory=list)
+    machine_gpus: list[GpuState] = field(default_factory=list)
 
 
 def case_of(failure: Failure, server_run: ServerRun, at_failure: StateAtFailure, shape_of: ShapeOf) -> Case:
@@ -35,6 +37,7 @@ def case_of(failure: Failure, server_run: ServerRun, at_failure: StateAtFailure,
         memory_evidence=list(server_run.run.evidence) if server_run.run else [],
         shape=shape_of(launch.model),
         gpus=[state for state, _ in at_failure.gpus],
+        usable_gpus=usable_gpus(launch, at_failure.machine_gpus),
         host=at_failure.host,
         live=not server_run.historical,
         phase=at_failure.phase,
