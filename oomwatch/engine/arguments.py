@@ -94,7 +94,7 @@ def _read_flag(words: list[Word], index: int) -> Argument:
 def _completed(flag: str) -> str:
     """vLLM's parser takes any unambiguous beginning of a flag."""
     longer = [] if flag in LIFETIMES else [known for known in LIFETIMES if known.startswith(flag)]
-    return longer[0] if len(longer) == 1 else flag
+    return canonical(longer[0]) if len(longer) == 1 else flag
 
 
 def _put(mapping: dict[str, Any], path: list[str], text: str) -> None:

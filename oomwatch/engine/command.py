@@ -6,21 +6,31 @@ from dataclasses import replace
 
 from oomwatch.engine.arguments import Argument, flag_values, is_switch, read_arguments, value_text
 from oomwatch.engine.flag_table import LISTS
-from oomwatch.engine.flags import canonical, default
+from oomwatch.engine.flags import canonical, default, parse_mapping
 from oomwatch.engine.invocation import Invocation, find_invocation
 from oomwatch.engine.redaction import memory_env
 from oomwatch.engine.shell import Edit, Word, apply_edits, is_assignment, join_words, quote_assignment
-from oomwatch.engine.version import engine_of, parse_version
+from oomwatch.engine.version import NEWEST, engine_of, parse_version
 from oomwatch.records.incident import Change
-from oomwatch.records.launch import Launch
+from oomwatch.records.launch import UNREADABLE, Launch
 
 MAX_COMMAND_CHARACTERS = 200_000
 _ON_BY_DEFAULT = ("--enable-chunked-prefill", "--enable-prefix-caching", "--async-scheduling")
-# Defaults that follow another flag.
-_FOLLOWERS: dict[str, tuple[str, ...]] = {"--max-num-seqs": ("--max-cudagraph-capture-size",)}
-_V0_FOLLOWERS: dict[str, tuple[str, ...]] = {
-    "--max-model-len": ("--max-num-batched-tokens", "--enable-chunked-prefill"),
-    "--enable-chunked-prefill": ("--max-num-batched-tokens",),
+# The first release in which a switch has a `--no-` form. The others got theirs by 0.9.0.
+_NEGATED_SINCE = {"--enable-prefix-caching": (0, 6, 5), "--enable-chunked-prefill": (0, 8, 5)}
+_SPECULATIVE = re.compile(r"--(spec|speculative|num-speculative|ngram-prompt-lookup)-.*")
+# Values that vLLM derives, unless they are set, and the flags that it derives them from.
+_PINNED = "--kv-cache-memory-bytes --num-gpu-blocks-override"
+_DERIVED = {
+    "--max-cudagraph-capture-size": "--max-num-seqs --max-num-batched-tokens --enforce-eager --speculative-config"
+    " --compilation-config --cudagraph-capture-sizes --cuda-graph-sizes",
+    "--max-num-batched-tokens": "--enable-chunked-prefill --performance-mode",
+    "--enable-extensible-kv-cache": _PINNED,
+    "--gpu-memory-utilization": f"--enable-extensible-kv-cache {_PINNED}",
+}
+_V0_DERIVED = {
+    "--max-num-batched-tokens": "--max-model-len --enable-chunked-prefill",
+    "--enable-chunked-prefill": "--max-model-len",
 }
 _FLAG_NAME = re.compile(r"--[a-z0-9][a-z0-9.-]*")
 
@@ -50,7 +60,7 @@ def parse_command(argv: list[str]) -> Launch | None:
 def corrected_command(launch: Launch, changes: list[Change]) -> str | None:
     """The command with these changes and nothing else touched, for a POSIX shell.
 
-    None where the command isn't known, where no change is one to a command, or where one lacks its value.
+    None where the command isn't known in full, where no change is one to a command, or where one can't be typed.
     """
     changes = [change for change in changes if not change.name.startswith("action:")]
     if not changes or any(change.to is None and change.direction != "unset" for change in changes):
@@ -61,6 +71,8 @@ def corrected_command(launch: Launch, changes: list[Change]) -> str | None:
             script = _with_program(script, found)
             found = find_invocation(script)
         if found is not None:
+            if any(_cannot_unset(found, launch, change) for change in changes):
+                return None
             return _edit(script, found, launch, list({change.name: change for change in changes}.values()))
     return None
 
@@ -72,13 +84,37 @@ def with_changes(launch: Launch, changes: list[Change]) -> Launch:
         if change.name.startswith("action:"):
             continue
         values, name = (env, change.name[4:]) if change.name.startswith("env:") else (flags, canonical(change.name))
+        for replaced in [each for each in values if _replaces(change, each)]:
+            del values[replaced]
         if change.to is not None:
             values[name] = value_text(change.to)
-        elif change.direction == "unset":
-            values.pop(name, None)
-        for outdated in (name, *(_V0_FOLLOWERS if engine_of(launch) == "V0" else _FOLLOWERS).get(name, ())):
-            resolved.pop(outdated, None)
+        resolved = {flag: value for flag, value in resolved.items() if not _outdates(launch, name, flag)}
     return replace(launch, flags=flags, resolved=resolved, env=env)
+
+
+def _replaces(change: Change, name: str) -> bool:
+    """Whether the change takes the place of this flag or variable. A draft model's flags go together."""
+    changed = change.name[4:] if change.name.startswith("env:") else canonical(change.name)
+    whole_draft = changed == "--speculative-config" or (changed == "--speculative-model" and change.to is None)
+    is_made = change.to is not None or change.direction == "unset"
+    return is_made and (name == changed or (whole_draft and _SPECULATIVE.fullmatch(name) is not None))
+
+
+def _outdates(launch: Launch, changed: str, reported: str) -> bool:
+    if reported == changed or (reported == "--speculative-config" and _SPECULATIVE.fullmatch(changed)):
+        return True
+    # A utilization in a fragment of a log is more likely the user's than the default.
+    if reported == "--gpu-memory-utilization" and not launch.flags_complete:
+        return False
+    return changed in (_V0_DERIVED if engine_of(launch) == "V0" else _DERIVED).get(reported, "").split()
+
+
+def _cannot_unset(found: Invocation, launch: Launch, change: Change) -> bool:
+    """Whether the value comes from a file or a shell variable, where no edit of the command removes it."""
+    if found.inner:
+        return _cannot_unset(found.inner[1], launch, change)
+    typed = any(_replaces(change, argument.flag) for argument in read_arguments(found.arguments))
+    return change.to is None and not typed and any(_replaces(change, f) and not is_switch(f) for f in launch.flags)
 
 
 def _has_loose_variable(found: Invocation) -> bool:
@@ -90,15 +126,19 @@ def _has_loose_variable(found: Invocation) -> bool:
 
 
 def _rebuilt(launch: Launch) -> str:
+    """The command that a server's log describes; empty where it would lack a setting, or there was no server."""
     model = launch.model or launch.flags.get("--model")
-    if not model or model.startswith("-"):
+    lacking = not launch.flags_complete or UNREADABLE in (model, *launch.flags.values())
+    if not model or model.startswith("-") or lacking or launch.embedded:
         return ""
+    has_serve = (parse_version(launch.version) or NEWEST) >= (0, 5, 2)
+    program = "vllm serve" if has_serve else "python -m vllm.entrypoints.openai.api_server --model"
     flags = [
-        _spell(flag, value, launch)
+        _spell(flag, value, launch, overriding=True)
         for flag, value in launch.flags.items()
         if _FLAG_NAME.fullmatch(flag) and flag not in ("--model", "--model-tag") and value != "None"
     ]
-    return " ".join(filter(None, ["vllm serve", shlex.quote(model), *flags]))
+    return " ".join(filter(None, [program, shlex.quote(model), *flags]))
 
 
 def _with_program(script: str, found: Invocation) -> str:
@@ -137,12 +177,12 @@ def _assigns(found: Invocation, name: str) -> bool:
 
 def _flag_edits(script: str, found: Invocation, launch: Launch, change: Change) -> list[Edit]:
     flag = canonical(change.name)
-    present = [argument for argument in read_arguments(found.arguments) if argument.flag == flag]
+    present = [argument for argument in read_arguments(found.arguments) if _replaces(change, argument.flag)]
     value = None if change.to is None else value_text(change.to)
     if value is None and is_switch(flag) and (default(launch, flag) == "true" or _from_file(launch, flag, present)):
         value = "false"
     text = "" if value is None else _spell(flag, value, launch, _from_file(launch, flag, present))
-    if value is not None and text and present and not present[-1].key:
+    if value is not None and text and present and present[-1].flag == flag and not present[-1].key:
         kept = present.pop()
         return [*(_removal(script, argument.words) for argument in present), _new_value(kept, value, text)]
     end = found.command[-1].end
@@ -168,16 +208,19 @@ def _new_value(argument: Argument, value: str, whole: str) -> Edit:
 def _spell(flag: str, value: str, launch: Launch, overriding: bool = False) -> str:
     """A flag and its value as typed. Empty for a switch that is off anyway."""
     name = shlex.quote(flag)
+    # A build without a version number that runs V0 is most likely an old one.
+    version = parse_version(launch.version) or ((0, 6, 3) if launch.engine == "V0" else NEWEST)
+    if flag == "--limit-mm-per-prompt" and version < (0, 8, 5):
+        value = ",".join(f"{kind}={limit}" for kind, limit in parse_mapping(value).items()) or value
     if value == "true":
         return name
     if value != "false":
         return " ".join([name, *map(shlex.quote, value.split() if flag in LISTS else [value])])
     if not overriding and default(launch, flag) != "true" and flag not in _ON_BY_DEFAULT:
         return ""
-    version = parse_version(launch.version)
-    if flag == "--enable-chunked-prefill" and version is not None and version < (0, 8, 5):
-        return f"{name}=False"
-    return shlex.quote(f"--no-{flag[2:]}")
+    if version >= _NEGATED_SINCE.get(flag, (0, 9, 0)):
+        return shlex.quote(f"--no-{flag[2:]}")
+    return f"{name}=False" if flag == "--enable-chunked-prefill" and version >= (0, 5, 3) else ""
 
 
 def _env_edits(script: str, found: Invocation, change: Change) -> list[Edit]:

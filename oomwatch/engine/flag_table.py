@@ -168,9 +168,13 @@ ALIASES = {
     "-sc": "--speculative-config",
     "-dpm": "--data-parallel-multi-port-external-lb",
     "-dc": "--diffusion-config",
+    "--device-memory-utilization": "--gpu-memory-utilization",
     # vLLM's own log suggests this abbreviation.
     "--kv-cache-memory": "--kv-cache-memory-bytes",
 }
+
+# Each of these sets one key of --speculative-config.
+SPECULATIVE_KEYS = {"--spec-method": "method", "--spec-model": "model", "--spec-tokens": "num_speculative_tokens"}
 
 # Often recommended, and in no release.
 INVENTED = ("--enable-flash-attn", "--disable-continuous-batching")

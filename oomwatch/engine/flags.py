@@ -7,7 +7,7 @@ import math
 import re
 from typing import Any
 
-from oomwatch.engine.flag_table import ALIASES, INVENTED, LIFETIMES, RELEASES
+from oomwatch.engine.flag_table import ALIASES, INVENTED, LIFETIMES, RELEASES, SPECULATIVE_KEYS
 from oomwatch.engine.version import Version, engine_of, parse_version
 from oomwatch.records.launch import Launch
 from oomwatch.records.units import GIB
@@ -48,7 +48,8 @@ def canonical(name: str) -> str:
 @functools.lru_cache(maxsize=256)
 def flag_exists(flag: str, version: Version | None) -> bool | None:
     """None where that can't be told: a flag of no known release, or one that came or went around this version."""
-    flag = canonical(flag)
+    # An alias may be younger than its flag.
+    flag = flag if flag in LIFETIMES else canonical(flag)
     flag = f"--{flag[5:]}" if flag.startswith("--no-") else flag
     if flag not in LIFETIMES:
         return False if flag in INVENTED else None
@@ -70,6 +71,9 @@ def effective(launch: Launch, flag: str, total_bytes: int | None = None) -> str 
     """
     flag = canonical(flag)
     given = _given(launch, flag)
+    if flag == "--speculative-config" and SPECULATIVE_KEYS.keys() & launch.flags.keys():
+        parts = {key: launch.flags[name] for name, key in SPECULATIVE_KEYS.items() if name in launch.flags}
+        return json.dumps(parse_mapping(given) | {key: parse_int(text) or text for key, text in parts.items()})
     if given is not None or not launch.flags_complete:
         return given
     return default(launch, flag, total_bytes)

@@ -92,6 +92,7 @@ class StartWatch:
             self._printed.add((milestone, line.writer))
         self._furthest = max(self._furthest, MILESTONES.index(milestone))
         self.is_server |= milestone == "banner"
+        self._run.launch.embedded &= not self.is_server
         if not self._run_builder.started and milestone != "load":
             self._run_builder.started = True
             self._run_builder.event(line, "Started")

@@ -3,6 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+# The value of a flag that the log shows in a form that can't be typed, such as an object's repr.
+UNREADABLE = "<unreadable>"
+
 
 @dataclass(slots=True)
 class Launch:
@@ -26,6 +29,8 @@ class Launch:
     resolved: dict[str, str] = field(default_factory=dict)
     # Only variables that bear on memory or devices.
     env: dict[str, str] = field(default_factory=dict)
+    # A program made the engine with `LLM(...)`, which has other defaults and no command line.
+    embedded: bool = False
 
 
 @dataclass(slots=True)

@@ -6,9 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from oomwatch.engine.command import corrected_command, parse_command
+from oomwatch.engine.command import corrected_command, parse_command, with_changes
+from oomwatch.engine.flags import effective, effective_mapping
 from oomwatch.records.incident import Change
-from oomwatch.records.launch import Launch
+from oomwatch.records.launch import UNREADABLE, Launch
 
 LOWER = Change("--gpu-memory-utilization", 0.95, 0.9, "down")
 EAGER = Change("--enforce-eager", False, True, "set")
@@ -167,12 +168,105 @@ def test_corrects_only_what_changes(before, changes, after):
     assert corrected_command(parse(before), changes) == after
 
 
+def logged_launch(flags, version="0.19.0", **more):
+    return Launch(**{"version": version, "model": "m", "flags": flags, "flags_complete": True} | more)
+
+
 def test_rebuilds_the_command_from_a_log():
-    flags = {"--enable-prefix-caching": "false", "--enforce-eager": "false", "--served-model-name": "a b", "-x;": "1"}
-    launch = Launch(version="0.19.0", model="my model", flags=flags)
-    expected = "vllm serve 'my model' --no-enable-prefix-caching --served-model-name a b --gpu-memory-utilization 0.9"
-    assert corrected_command(launch, [LOWER]) == expected
-    assert corrected_command(Launch(), [LOWER]) is None
+    flags = {"--use-tqdm-on-load": "false", "--served-model-name": "a b", "-x;": "1"}
+    expected = "vllm serve 'my model' --no-use-tqdm-on-load --served-model-name a b --gpu-memory-utilization 0.9"
+    assert corrected_command(logged_launch(flags, model="my model"), [LOWER]) == expected
+
+
+@pytest.mark.parametrize(
+    "launch",
+    [
+        Launch(),
+        logged_launch({}, flags_complete=False, resolved={"--tensor-parallel-size": "2"}),
+        logged_launch({}, embedded=True),
+        logged_launch({"--kv-transfer-config": UNREADABLE}),
+    ],
+)
+def test_no_command_is_rebuilt_that_would_differ_from_the_users(launch):
+    assert corrected_command(launch, [LOWER]) is None
+
+
+@pytest.mark.parametrize(
+    ("version", "expected"),
+    [
+        ("0.5.0", "python -m vllm.entrypoints.openai.api_server --model m --limit-mm-per-prompt image=2"),
+        ("0.6.3", "vllm serve m --enable-chunked-prefill=False --limit-mm-per-prompt image=2"),
+        (
+            "0.7.3",
+            "vllm serve m --no-enable-prefix-caching --enable-chunked-prefill=False --limit-mm-per-prompt image=2",
+        ),
+        (
+            "0.8.5",
+            """vllm serve m --no-enable-prefix-caching --no-enable-chunked-prefill --limit-mm-per-prompt '{"image": 2}'""",
+        ),
+    ],
+)
+def test_flags_are_spelled_as_their_release_takes_them(version, expected):
+    flags = {"--enable-prefix-caching": "false", "--enable-chunked-prefill": "false"}
+    launch = logged_launch(flags | {"--limit-mm-per-prompt": '{"image": 2}'}, version)
+    assert corrected_command(launch, [EAGER]) == f"{expected} --enforce-eager"
+
+
+@pytest.mark.parametrize(
+    "draft",
+    [
+        """--speculative-config '{"model": "d", "num_speculative_tokens": 3}'""",
+        """-sc='{"model": "d", "num_speculative_tokens": 3}'""",
+        "--speculative_config.model d -sc.num_speculative_tokens=3",
+        "--spec-model d --spec-tokens=3",
+        "--spec_model d --speculative-config.num_speculative_tokens 3",
+    ],
+)
+def test_a_draft_model_is_read_and_dropped_in_every_spelling(draft):
+    launch, drop = parse(f"vllm serve m {draft} -tp 2"), Change("--speculative-config", direction="unset")
+    assert effective_mapping(launch, "--speculative-config") == {"model": "d", "num_speculative_tokens": 3}
+    assert corrected_command(launch, [drop]) == "vllm serve m -tp 2"
+    assert with_changes(launch, [drop]).flags == {"--tensor-parallel-size": "2"}
+    other = Change("--speculative-config", None, "{}", "set")
+    assert parse(corrected_command(launch, [other])).flags == with_changes(launch, [other]).flags
+
+
+@pytest.mark.parametrize("name", ["--speculative-config", "--speculative-model"])
+def test_an_old_releases_draft_model_goes_with_all_its_flags(name):
+    launch = parse("vllm serve m --speculative-model [ngram] --num-speculative-tokens 3 --ngram-prompt-lookup-max 4")
+    assert corrected_command(launch, [Change(name, direction="unset")]) == "vllm serve m"
+
+
+@pytest.mark.parametrize("name", ["--gpu-memory-utilization", "--device-memory-utilization", "--device_mem"])
+def test_the_utilization_keeps_the_users_spelling_and_can_be_unset(name):
+    launch, unset = parse(f"vllm serve m {name} 0.95"), Change("--gpu-memory-utilization", 0.95, None, "unset")
+    launch.version, launch.resolved = "0.35.0", {"--gpu-memory-utilization": "0.95"}
+    assert launch.flags == {"--gpu-memory-utilization": "0.95"}
+    assert corrected_command(launch, [LOWER]) == f"vllm serve m {name} 0.9"
+    assert corrected_command(launch, [unset]) == "vllm serve m"
+    assert effective(with_changes(launch, [unset]), "--gpu-memory-utilization") == "1.0"
+
+
+def test_a_value_from_a_config_file_cannot_be_unset_on_the_command_line():
+    launch = parse("vllm serve --config a.yaml")
+    launch.flags["--gpu-memory-utilization"] = "0.5"
+    assert corrected_command(launch, [Change("--gpu-memory-utilization", 0.5, None, "unset")]) is None
+
+
+@pytest.mark.parametrize(
+    ("version", "change", "outdated"),
+    [
+        ("0.35.0", Change("--max-num-seqs", 256, 8, "down"), {"--max-cudagraph-capture-size"}),
+        ("0.35.0", Change("--speculative-config", direction="unset"), {"--max-cudagraph-capture-size"}),
+        ("0.35.0", Change("--kv-cache-memory-bytes", None, 9, "set"), {"--gpu-memory-utilization"}),
+        ("0.35.0", Change("--max-model-len", 9, 8, "down"), set()),
+        ("0.6.3", Change("--max-model-len", 9, 8, "down"), {"--max-num-batched-tokens"}),
+    ],
+)
+def test_a_change_drops_the_reported_values_that_follow_it(version, change, outdated):
+    reported = {"--max-cudagraph-capture-size", "--gpu-memory-utilization", "--max-num-batched-tokens", change.name}
+    launch = logged_launch({}, version, resolved=dict.fromkeys(reported, "1"))
+    assert reported - with_changes(launch, [change]).resolved.keys() == outdated | {change.name}
 
 
 def test_a_real_shell_gets_the_users_text_as_text(tmp_path):

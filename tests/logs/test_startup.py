@@ -1,5 +1,6 @@
 import pytest
 
+from oomwatch.engine.flags import effective_mapping
 from oomwatch.records.launch import StartupMemory
 from oomwatch.records.units import GIB
 from tests.support.logs import follow, logged, ready, serving, sized, start
@@ -177,6 +178,59 @@ def test_of_all_arguments_only_the_changed_ones_are_flags():
         "--limit-mm-per-prompt": '{"image": 2, "video": 0}',
     }
     assert launch.resolved["--gpu-memory-utilization"] == "0.9"
+
+
+def test_of_all_arguments_none_that_was_set_is_lost():
+    launch = follow(
+        logged("vLLM API server version 0.6.3")
+        + logged(
+            "args: Namespace(model='m', allow_credentials=False, allowed_origins=['a', 'b'], middleware=[], "
+            "config_format=<ConfigFormat.AUTO: 'auto'>, gpu_memory_utilization=0.9, max_num_seqs=256, swap_space=0, "
+            "enable_lora=True, max_loras=8, max_lora_rank=16, max_prompt_adapter_token=0, revision='v2', forked='x', "
+            "lora_modules=[LoRAModulePath(name='a', path='/a', base_model_name=None)], kv_transfer_config=Config(a=1))"
+        )
+    ).run.launch
+    assert launch.flags == {
+        "--allowed-origins": '["a", "b"]',
+        "--swap-space": "0",
+        "--enable-lora": "true",
+        "--max-loras": "8",
+        "--max-lora-rank": "16",
+        "--revision": "v2",
+        "--forked": "x",
+        "--lora-modules": "a=/a",
+        "--kv-transfer-config": "<unreadable>",
+    }
+
+
+@pytest.mark.parametrize(
+    ("before", "arguments", "embedded"),
+    [
+        ("", "'max_model_len': 9, 'disable_log_stats': True, 'model': 'm'", True),
+        ("", "'max_model_len': 9, 'model': 'm'", True),
+        ("", "'model': 'm', 'max_model_len': 9", False),
+        ("", "'model_tag': 'm', 'model': 'm', 'disable_log_stats': True", False),
+        ("vLLM API server version 0.11.0", "'model': 'm', 'disable_log_stats': True", False),
+    ],
+)
+def test_a_program_that_embeds_vllm_is_told_from_a_server(before, arguments, embedded):
+    assert follow(logged(before) + logged(f"non-default args: {{{arguments}}}")).run.launch.embedded is embedded
+
+
+@pytest.mark.parametrize(
+    ("shown", "config"),
+    [
+        (
+            "method='eagle', model='d', num_spec_tokens=3",
+            {"method": "eagle", "model": "d", "num_speculative_tokens": 3},
+        ),
+        ("method='mtp', model='m', num_spec_tokens=1", {"method": "mtp", "num_speculative_tokens": 1}),
+        ("draft_model='d', num_spec_tokens=5", {"model": "d", "num_speculative_tokens": 5}),
+    ],
+)
+def test_the_engines_configuration_names_the_draft_model(shown, config):
+    line = f"Initializing a V1 LLM engine (v0.19.0) with config: model='m', speculative_config=SpeculativeConfig({shown}), a=1"
+    assert effective_mapping(follow(logged(line)).run.launch, "--speculative-config") == config
 
 
 def test_arguments_that_are_cut_off_are_not_complete_and_give_no_half_value():

@@ -6,9 +6,11 @@ import re
 import warnings
 from collections.abc import Iterator
 
-from oomwatch.engine.flags import canonical
+from oomwatch.engine.flag_table import LISTS
+from oomwatch.engine.flags import canonical, effective
 from oomwatch.engine.redaction import REDACTED, is_secret_name, redact
-from oomwatch.records.launch import Launch
+from oomwatch.engine.version import NEWEST, parse_version
+from oomwatch.records.launch import UNREADABLE, Launch
 
 _MAX_CHARACTERS = 40_000
 _MAX_VALUE_CHARACTERS = 1000
@@ -20,63 +22,31 @@ _ARGUMENTS = re.compile(r"non-default args: \{|args: Namespace\(")
 _CONFIG = re.compile(r"(?:an? |for )(?:(V[01]) )?LLM engine (?:\(v([^()\s]{1,60})\) )?with config: ")
 _CALL = re.compile(r"\b(?:LLM|EngineArgs|AsyncEngineArgs)\(")
 _CAPTURE_SIZE = re.compile(r"""max_(?:cudagraph_)?capture_size['"]: ?(\d{1,6})\b""")
+_DRAFT = re.compile(r"speculative_config=SpeculativeConfig\(")
+_ENUM = re.compile(r"<\w+\.\w+: (.*)>")
+_ADAPTER = re.compile(r"(?:LoRAModule|PromptAdapter)Path\(name='([^' ]+)', (?:local_)?path='([^' ]+)'[^()]*\)")
 _NOT_FLAGS = ("model_tag", "model", "subparser", "dispatch_function")
-# Of a full list of arguments, those that bear on memory, each with the value that it has when nobody set it.
-_UNSET = {
-    **dict.fromkeys(
-        [
-            "max_model_len",
-            "max_num_batched_tokens",
-            "quantization",
-            "num_gpu_blocks_override",
-            "enable_chunked_prefill",
-            "enable_prefix_caching",
-            "limit_mm_per_prompt",
-            "mm_processor_kwargs",
-            "speculative_model",
-            "speculative_config",
-            "num_speculative_tokens",
-            "distributed_executor_backend",
-            "kv_transfer_config",
-            "served_model_name",
-            "host",
-            "api_key",
-        ],
-        "None",
-    ),
-    **dict.fromkeys(
-        ["tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size", "num_scheduler_steps"], "1"
-    ),
-    **dict.fromkeys(["enforce_eager", "enable_lora", "enable_sleep_mode", "trust_remote_code"], "false"),
-    "dtype": "auto",
-    "kv_cache_dtype": "auto",
-    "gpu_memory_utilization": "0.9",
-    "max_num_seqs": "256",
-    "swap_space": "4",
-    "cpu_offload_gb": "0",
-    "block_size": "16",
-    "max_seq_len_to_capture": "8192",
-    "port": "8000",
-}
-_CONFIG_NAMES = {
-    "max_seq_len": "max_model_len",
-    "chunked_prefill_enabled": "enable_chunked_prefill",
-    **{
-        name: name
-        for name in [
-            "dtype",
-            "tensor_parallel_size",
-            "pipeline_parallel_size",
-            "data_parallel_size",
-            "quantization",
-            "enforce_eager",
-            "kv_cache_dtype",
-            "enable_prefix_caching",
-            "enable_chunked_prefill",
-            "decode_context_parallel_size",
-        ]
-    },
-}
+_JSON_LISTS = ("allowed_origins", "allowed_methods", "allowed_headers")
+# Releases up to 0.8.5 print every argument. These are their parsers' defaults, besides None, False, 'auto' and empty.
+_DEFAULTS = """
+allowed_headers=["*"] allowed_methods=["*"] allowed_origins=["*"] block_size=16 cpu_offload_gb=0 data_parallel_size=1
+gpu_memory_utilization=0.9 guided_decoding_backend=outlines guided_decoding_backend=xgrammar
+long_prefill_token_threshold=0 lora_extra_vocab_size=256 max_logprobs=20 max_long_partial_prefills=1
+max_num_partial_prefills=1 max_prompt_adapter_token=0 max_prompt_adapters=1 max_seq_len_to_capture=8192
+multi_step_stream_outputs=true num_lookahead_slots=0 num_scheduler_steps=1 pipeline_parallel_size=1 port=8000
+prefix_caching_hash_algo=builtin response_role=assistant scheduler_cls=vllm.core.scheduler.Scheduler
+scheduler_cls=vllm.v1.core.sched.scheduler.Scheduler scheduler_delay_factor=0.0 scheduling_policy=fcfs seed=0
+spec_decoding_acceptance_method=rejection_sampler ssl_cert_reqs=0 swap_space=4 tensor_parallel_size=1
+tokenizer_pool_size=0 tokenizer_pool_type=ray use_tqdm_on_load=true use_v2_block_manager=true uvicorn_log_level=info
+"""
+# Of those, the switches for which False can be the user's choice.
+_OPTIONAL_SWITCHES = ("enable_prefix_caching", "enable_chunked_prefill", "use_tqdm_on_load")
+_CONFIG_NAMES = """
+max_seq_len chunked_prefill_enabled dtype tensor_parallel_size pipeline_parallel_size data_parallel_size quantization
+enforce_eager kv_cache_dtype enable_prefix_caching enable_chunked_prefill decode_context_parallel_size
+"""
+_RENAMED = {"max_seq_len": "max_model_len", "chunked_prefill_enabled": "enable_chunked_prefill"}
+_RENAMED |= {"draft_model": "model", "num_spec_tokens": "num_speculative_tokens"}
 
 
 def read_arguments(text: str, launch: Launch) -> bool:
@@ -88,15 +58,16 @@ def read_arguments(text: str, launch: Launch) -> bool:
     if "Namespace" in match[0]:
         if not {"gpu_memory_utilization", "tensor_parallel_size", "model_tag"} & values.keys():
             return False
-        known = {name: value for name, value in values.items() if name in _UNSET}
         launch.resolved.update(
-            (canonical(name), known[name]) for name in ("gpu_memory_utilization", "max_num_seqs") if name in known
+            (canonical(name), values[name]) for name in ("gpu_memory_utilization", "max_num_seqs") if name in values
         )
-        given = {name: value for name, value in known.items() if value != _UNSET[name]}
+        values = _without_defaults(values, launch)
     else:
-        given = values
+        # `LLM()` turns the stats off, and its model is added last (`log_non_default_args`).
+        like_a_call = "disable_log_stats" in values or list(values)[1:][-1:] == ["model"]
+        launch.embedded = like_a_call and not {"model_tag", "host", "port"} & values.keys()
     launch.model = values.get("model_tag") or values.get("model") or launch.model
-    _set_flags(launch, given)
+    _set_flags(launch, values)
     launch.flags_complete |= whole
     return True
 
@@ -110,9 +81,15 @@ def read_config(text: str, launch: Launch) -> bool:
     launch.engine = "V1" if match[1] == "V1" else "V0"
     launch.version = match[2] or launch.version
     launch.model = values.get("model") or launch.model
-    for name, flag in _CONFIG_NAMES.items():
-        if name in values:
-            launch.resolved[canonical(flag)] = values[name].removeprefix("torch.")
+    for name in _CONFIG_NAMES.split():
+        if values.get(name, UNREADABLE) != UNREADABLE:
+            launch.resolved[canonical(_RENAMED.get(name, name))] = values[name].removeprefix("torch.")
+    if (draft := _DRAFT.search(text, 0, _MAX_CHARACTERS)) and not effective(launch, "--speculative-config"):
+        # A model that drafts with its own layers names itself here.
+        own = {_RENAMED.get(k, k): v for k, v in _values(text[draft.end() :])[0].items() if v != launch.model}
+        launch.resolved["--speculative-config"] = json.dumps(
+            {k: int(v) if v.isdecimal() else v for k, v in own.items()}
+        )
     if size := _CAPTURE_SIZE.search(text, 0, _MAX_CHARACTERS):
         launch.resolved["--max-cudagraph-capture-size"] = size[1]
     if values.get("device_config") == "cpu":
@@ -135,6 +112,20 @@ def read_call(text: str, launch: Launch) -> bool:
     return bool(values)
 
 
+def _without_defaults(values: dict[str, str], launch: Launch) -> dict[str, str]:
+    defaults = _DEFAULTS.split()
+    if (parse_version(launch.version) or NEWEST) < (0, 6, 5):
+        defaults.append("max_num_seqs=256")
+    # With LoRA on, these two size its slots, so they are shown even at their defaults.
+    if values.get("enable_lora") != "true":
+        defaults += ["max_loras=1", "max_lora_rank=16"]
+    return {
+        name: value
+        for name, value in values.items()
+        if f"{name}={value}" not in defaults and (value not in ("false", "auto", "{}") or name in _OPTIONAL_SWITCHES)
+    }
+
+
 def _set_flags(launch: Launch, values: dict[str, str]) -> None:
     for name, value in values.items():
         if name not in _NOT_FLAGS and len(launch.flags) < _MAX_FLAGS:
@@ -146,8 +137,10 @@ def _values(text: str, literals_only: bool = False) -> tuple[dict[str, str], boo
     values, whole = {}, False
     for item, whole in _items(text[:_MAX_CHARACTERS]):  # noqa: B007
         pair = _PAIR.match(item)
-        if pair and (value := _as_typed(pair[2].strip(), literals_only)) is not None:
-            values[pair[1]] = REDACTED if is_secret_name(pair[1]) and value != "true" else redact(value)
+        value = pair and _as_typed(pair[1], pair[2].strip(), literals_only)
+        if pair and value and not (literals_only and value == UNREADABLE):
+            is_secret = is_secret_name(pair[1]) and value not in ("true", "false", "0")
+            values[pair[1]] = REDACTED if is_secret else redact(value)
     return values, whole
 
 
@@ -163,17 +156,19 @@ def _items(text: str) -> Iterator[tuple[str, bool]]:
             return
 
 
-def _as_typed(text: str, literals_only: bool) -> str | None:
+def _as_typed(name: str, text: str, literals_only: bool) -> str:
+    """The value as it would be typed; empty for None."""
+    text = _ADAPTER.sub(r"'\1=\2'", enum[1] if (enum := _ENUM.fullmatch(text)) else text)
     if len(text) > _MAX_VALUE_CHARACTERS:
-        return None
+        return UNREADABLE
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             value = ast.literal_eval(text)
-        if isinstance(value, list) and all(isinstance(item, str | int) for item in value):
-            return " ".join(map(str, value)) or None
+        if isinstance(value, list) and name not in _JSON_LISTS and all(isinstance(item, str | int) for item in value):
+            return " ".join(map(str, value)) if len(value) < 2 or canonical(name) in LISTS else UNREADABLE
         if isinstance(value, str):
-            return value.encode("utf-8", "replace").decode() or None
-        return None if value is None else json.dumps(value)
+            return value.encode("utf-8", "replace").decode()
+        return "" if value is None else json.dumps(value)
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        return text if not literals_only and _WORD.fullmatch(text) else None
+        return text if not literals_only and _WORD.fullmatch(text) else UNREADABLE
