@@ -9,7 +9,7 @@ import math
 import re
 from dataclasses import dataclass
 
-from oomwatch.engine.flags import effective, effective_bool, effective_int
+from oomwatch.engine.flags import effective, effective_bool, effective_int, effective_mapping, parse_int
 from oomwatch.engine.placement import dtype_bytes, pipeline_parallel, pipeline_stages, tensor_parallel
 from oomwatch.engine.version import NEWEST, Version, engine_of, parse_version
 from oomwatch.records.launch import Launch
@@ -60,9 +60,10 @@ class KvLayout:
 
     def logged_tokens(self, pool_bytes: int, max_model_len: int) -> int:
         """The figure in the log's "GPU KV cache size"."""
-        if self.version >= (0, 21, 0):
+        if self.version >= (0, 20, 2):
             return int(self.concurrency(pool_bytes, max_model_len) * max_model_len)
-        return self.blocks(pool_bytes) // len(self.groups) * min(group.block_tokens for group in self.groups)
+        sizes = [group.block_tokens for group in self.groups if group.kind != "recurrent"]
+        return self.blocks(pool_bytes) // len(self.groups) * min(sizes, default=max_model_len)
 
     def _group_blocks(self, group: Group, tokens: int) -> int:
         if group.kind == "recurrent":
@@ -101,20 +102,25 @@ def kv_layout(
     version = parse_version(launch.version) or NEWEST
     layers = _cached_layers(shape, launch, version)
     token_bytes = {kind: _token_bytes(shape, launch, kind) for kind in {kind for _, kind in layers}}
-    page_bytes = _page_bytes(shape, launch, max(token_bytes.values()))
+    widest = max(token_bytes.values())
+    page = _page_bytes(shape, launch, version, widest)
     members = _grouped(layers, version)
     stages = [stage] if stage is not None else pipeline_stages(shape, launch)
     depth = max(sum(index in each for index in indices) for _, indices in members for each in stages)
     spread = max(1, effective_int(launch, "--decode-context-parallel-size") or 1)
     return KvLayout(
-        groups=tuple(Group(kind, spread * (page_bytes // (token_bytes[kind] or page_bytes))) for kind, _ in members),
-        block_bytes=max(1, depth) * page_bytes,
+        groups=tuple(Group(kind, spread * (page // (token_bytes[kind] or widest or page))) for kind, _ in members),
+        block_bytes=max(1, depth) * page,
         version=version,
         window=shape.window or 0,
         in_flight_tokens=_in_flight_tokens(launch, version, total_bytes),
-        # Prefix caching keeps the state before the present one too.
-        state_blocks=2 if _caches_states(launch, version) else 1,
+        # Prefix caching keeps the state before the present one too, and each draft token has a state of its own.
+        state_blocks=1 + _caches_states(launch, version) + _draft_tokens(launch),
     )
+
+
+def _draft_tokens(launch: Launch) -> int:
+    return max(0, parse_int(str(effective_mapping(launch, "--speculative-config").get("num_speculative_tokens"))) or 0)
 
 
 def _caches_states(launch: Launch, version: Version) -> bool:
@@ -151,19 +157,22 @@ def _token_bytes(shape: ModelShape, launch: Launch, kind: LayerKind) -> int:
     return math.ceil(2 * max(1, heads // tensor_parallel(launch)) * size * element)
 
 
-def _page_bytes(shape: ModelShape, launch: Launch, token_bytes: int) -> int:
+def _page_bytes(shape: ModelShape, launch: Launch, version: Version, token_bytes: int) -> int:
     """One layer's share of a block. It grows until a recurrent layer's whole state fits in."""
-    block_tokens = max(1, effective_int(launch, "--block-size") or (128 if launch.platform == "cpu" else 16))
+    usual = 128 if launch.platform == "cpu" else 64 if version >= (0, 34, 0) else 16
+    block_tokens = max(1, effective_int(launch, "--block-size") or usual)
     state = shape.recurrence
     if state is None:
         return block_tokens * token_bytes
     element = dtype_bytes(shape, launch)
-    wide = state.state_in_float32 or effective(launch, "--mamba-ssm-cache-dtype") == "float32"
-    state_bytes = state.convolution_elements * element + state.state_elements * (4 if wide else element)
-    state_bytes = max(1, state_bytes // tensor_parallel(launch))
+    widths = {"float32": 4, "float16": 2, "bfloat16": 2}
+    width = widths.get(effective(launch, "--mamba-ssm-cache-dtype") or "", 4 if state.state_in_float32 else element)
+    convolution = (state.convolution_elements + state.channels * _draft_tokens(launch)) * element
+    state_bytes = max(1, (convolution + state.state_elements * width) // tensor_parallel(launch))
     if not token_bytes:
         return state_bytes
-    return max(block_tokens, 16 * math.ceil(state_bytes / (16 * token_bytes))) * token_bytes
+    step = max(64 if shape.latent else 16, block_tokens if version >= (0, 20, 0) else 0)
+    return max(block_tokens, step * math.ceil(state_bytes / (step * token_bytes))) * token_bytes
 
 
 def _cached_layers(shape: ModelShape, launch: Launch, version: Version) -> list[tuple[int, LayerKind]]:

@@ -2,13 +2,14 @@
 
 import math
 import re
-from collections import defaultdict
 from dataclasses import replace
+from functools import partial
 
 from oomwatch.engine.flags import effective, effective_bool, effective_float, effective_int, effective_mapping
 from oomwatch.engine.model_config.families import GATED_QUERY
 from oomwatch.engine.model_config.quantization import named_quantization
 from oomwatch.engine.placement import data_parallel, dtype_bytes, pipeline_stages, tensor_parallel
+from oomwatch.engine.version import NEWEST, parse_version
 from oomwatch.records.launch import Launch
 from oomwatch.records.shape import ModelShape, Part, Quantization, Stored
 from oomwatch.records.units import GIB, MIB
@@ -29,6 +30,17 @@ def weight_bytes(shape: ModelShape, launch: Launch, stage: range | None = None) 
     if stage.start == 0 and takes_media(shape, launch):
         total += _encoder_bytes(shape, element) / tensor
     return int(total + _lora_elements(shape, launch, stage) * element)
+
+
+def loading_bytes(shape: ModelShape, launch: Launch, stage: range) -> int:
+    """What loading holds for a while beyond `weight_bytes`: the 16-bit weights that `--quantization fp8` replaces."""
+    if shape.quantization or effective(launch, "--quantization") != "fp8":
+        return 0
+    plain = replace(launch, resolved=launch.resolved | {"--quantization": "none"})
+    # Later versions create a layer's weights only when they load them.
+    if (parse_version(launch.version) or NEWEST) >= (0, 16, 0):
+        return int(_layer_bytes(shape, plain, stage[-1:]))
+    return weight_bytes(shape, plain, stage) - weight_bytes(shape, launch, stage)
 
 
 def quantization_of(shape: ModelShape, launch: Launch) -> Quantization | None:
@@ -52,7 +64,7 @@ def embedding_bytes(shape: ModelShape, launch: Launch, stage: range) -> float:
     element, first, last = dtype_bytes(shape, launch), stage.start == 0, stage.stop == shape.layers
     table = _round_up(shape.vocab_size, 64) * shape.hidden_size
     head = table if last and not (shape.tied_embeddings and first) else 0
-    head_bytes = head * _element_bytes(quantization_of(shape, launch), "head", element)
+    head_bytes = head * _element_bytes(quantization_of(shape, launch), element, 0, "head")
     return (first * (table + shape.extra_parameters) * element + head_bytes) / tensor_parallel(launch)
 
 
@@ -65,11 +77,9 @@ def _checkpoint_ratio(shape: ModelShape, launch: Launch) -> float:
     """The headers tell the size of the layers; the count tells how they are divided, padded and converted."""
     if shape.checkpoint is None:
         return 1
-    element = dtype_bytes(shape, launch)
-    whole = replace(launch, flags={}, resolved={})
-    parts = _layer_elements(shape, whole, range(shape.layers), padded=False)
-    counted = sum(count * _element_bytes(shape.quantization, part, element) for part, count in parts.items())
-    stored = _stored_bytes(shape.checkpoint.layers, element)
+    whole = replace(launch, flags={"--dtype": effective(launch, "--dtype") or "auto"}, resolved={})
+    counted = _layer_bytes(shape, whole, range(shape.layers), loaded=False)
+    stored = _stored_bytes(shape.checkpoint.layers, dtype_bytes(shape, launch))
     return stored / counted if stored and counted else 1
 
 
@@ -77,46 +87,44 @@ def _stored_bytes(stored: Stored, element: int) -> int:
     return stored.float_elements * element + stored.packed_bytes
 
 
-def _layer_bytes(shape: ModelShape, launch: Launch, stage: range) -> float:
+def _layer_bytes(shape: ModelShape, launch: Launch, stage: range, loaded: bool = True) -> float:
+    """On one GPU. Loaded weights are padded by kernels and rounded up by the allocator; stored ones aren't."""
     quantization, element = quantization_of(shape, launch), dtype_bytes(shape, launch)
-    padded = quantization is not None and quantization.method == "mxfp4"
-    parts = _layer_elements(shape, launch, stage, padded)
-    size = sum(count * _element_bytes(quantization, part, element) for part, count in parts.items())
-    if shape.experts is None and shape.gated_mlp:
-        down = shape.hidden_size * shape.intermediate_size // tensor_parallel(launch) * element
-        size += 0 if quantization else len(stage) * (_allocator_slack(2 * down) + _allocator_slack(down))
-    return size
-
-
-def _allocator_slack(size: int) -> int:
-    """PyTorch rounds a large tensor's memory up to 2 MiB, and counts the rest with it unless that exceeds 1 MiB."""
-    rest = -size % (2 * MIB)
-    return rest if size >= 10 * MIB and rest <= MIB else 0
-
-
-def _element_bytes(quantization: Quantization | None, part: Part | None, plain_bytes: int) -> float:
-    return quantization.bits / 8 if quantization and part in quantization.parts else plain_bytes
-
-
-def _layer_elements(shape: ModelShape, launch: Launch, stage: range, padded: bool) -> dict[Part | None, float]:
-    """On one GPU, by part. None is what is never quantized."""
     hidden, tensor, matrices = shape.hidden_size, tensor_parallel(launch), 3 if shape.gated_mlp else 2
     experts, sparse = shape.experts, set(shape.experts.layers if shape.experts else ())
+    padded = loaded and quantization is not None and quantization.method == "mxfp4"
     # Experts are divided among data-parallel ranks too.
     expert_ranks = tensor * data_parallel(launch)
-    parts: dict[Part | None, float] = defaultdict(float)
+    total = 2.0 * hidden * element * len(stage)
     for layer in stage:
-        parts["attention"] += _mixer_elements(shape, layer, tensor)
-        parts[None] += 2 * hidden
+        width = partial(_element_bytes, quantization, element, layer)
+        total += _mixer_elements(shape, layer, tensor) * width("attention")
         if experts and layer in sparse:
             size = experts.size / expert_ranks
             area = _round_up(size, 128) * _round_up(hidden, 256) if padded else size * hidden
-            parts["experts"] += experts.count * matrices * area
-            parts["shared_experts"] += matrices * hidden * experts.shared_size / tensor
-            parts[None] += experts.count * hidden
+            total += experts.count * (matrices * area * width("experts") + hidden * element)
+            total += matrices * hidden * experts.shared_size / tensor * width("shared_experts")
         elif layer not in shape.layers_without_mlp:
-            parts["mlp"] += matrices * hidden * shape.intermediate_size / tensor
-    return parts
+            total += matrices * hidden * shape.intermediate_size / tensor * width("mlp")
+    return total + (len(stage) * _allocator_slack(shape, launch) if loaded else 0)
+
+
+def _allocator_slack(shape: ModelShape, launch: Launch) -> int:
+    """PyTorch rounds a large tensor's memory up to 2 MiB, and counts the rest with it unless that exceeds 1 MiB."""
+    if shape.experts or shape.latent or shape.recurrence or not shape.gated_mlp or quantization_of(shape, launch):
+        return 0
+    bits = 8 * dtype_bytes(shape, launch)
+    heads = (shape.attention_heads + 2 * shape.kv_heads, shape.attention_heads)
+    rows = (2 * shape.intermediate_size, shape.intermediate_size, *(count * shape.head_size for count in heads))
+    sizes = [count * shape.hidden_size * bits // 8 // tensor_parallel(launch) for count in rows]
+    return sum(rest for size in sizes if size >= 10 * MIB and (rest := -size % (2 * MIB)) <= MIB)
+
+
+def _element_bytes(quantization: Quantization | None, plain_bytes: int, layer: int, part: Part) -> float:
+    if quantization is None:
+        return plain_bytes
+    widths = quantization.matrices.get((part, layer)) or [quantization.bits if part in quantization.parts else 0]
+    return sum(bits / 8 or plain_bytes for bits in widths) / len(widths)
 
 
 def _mixer_elements(shape: ModelShape, layer: int, tensor: int) -> float:
@@ -139,13 +147,17 @@ def _lora_elements(shape: ModelShape, launch: Launch, stage: range) -> float:
     """Every slot is allocated at the highest rank, for every projection, whether or not an adapter is loaded."""
     if not effective_bool(launch, "--enable-lora"):
         return 0
-    hidden, tensor = shape.hidden_size, tensor_parallel(launch)
+    tensor, version = tensor_parallel(launch), parse_version(launch.version) or NEWEST
+    hidden = shape.hidden_size / (tensor if effective_bool(launch, "--fully-sharded-loras") else 1)
     attention = 4 * hidden + 2 * (shape.attention_heads + shape.kv_heads) * shape.head_size / tensor
     mlp = 3 * (hidden + shape.intermediate_size / tensor)
     if shape.experts:
-        mlp = 3 * shape.experts.count * (hidden + shape.experts.size / tensor)
-    slots = (effective_int(launch, "--max-loras") or 1) * (effective_int(launch, "--max-lora-rank") or 16)
-    return slots * (len(stage) * (attention + mlp) + 2 * (shape.vocab_size + hidden))
+        mlp = 3 * shape.experts.count * (hidden + shape.experts.size / tensor) if version >= (0, 11, 1) else 0
+    rank = effective_int(launch, "--max-lora-rank") or 16
+    # Older versions also keep room for the tokens that an adapter may add.
+    added = (effective_int(launch, "--lora-extra-vocab-size") or 256) if version < (0, 12, 0) else 0
+    embeddings = 2 * (rank * (shape.vocab_size + shape.hidden_size) + added * shape.hidden_size)
+    return (effective_int(launch, "--max-loras") or 1) * (rank * len(stage) * (attention + mlp) + embeddings)
 
 
 def _round_up(size: float, multiple: int) -> int:

@@ -1,6 +1,6 @@
 """A model's dimensions, from its config.json."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 # What a layer keeps for a request. `borrowed` reads another layer's cache; `parallel` is both full and recurrent.
@@ -40,16 +40,20 @@ class Recurrence:
     state_elements: int
     parameters: int
     state_in_float32: bool = False
+    # The convolution's elements for one more token.
+    channels: int = 0
 
 
 @dataclass(frozen=True, slots=True)
 class Quantization:
     method: str
-    # For each weight, with its share of scales and zero points.
+    # For each weight, with its share of scales and zero points. The narrowest, where a checkpoint mixes several.
     bits: float
     parts: tuple[Part, ...] = ("attention", "mlp", "experts", "shared_experts")
     activations: bool = False
     fp8_kv: bool = False
+    # By part and layer, the bits of each matrix, where the checkpoint names its modules. 0 is not quantized.
+    matrices: dict[tuple[Part, int], list[float]] = field(default_factory=dict, hash=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,6 +65,8 @@ class Encoder:
     elements_per_token: int = 0
     # Of the largest input, where that can exceed a batch.
     max_tokens: int = 0
+    # The part of `elements_per_token` that tensor parallelism divides.
+    divided_per_token: int = 0
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from oomwatch.engine.kv_cache import kv_bytes_per_token, kv_layout
 from oomwatch.engine.model_config import read_shape
 from oomwatch.engine.placement import pipeline_stages
-from oomwatch.engine.weights import weight_bytes
+from oomwatch.engine.weights import loading_bytes, weight_bytes
 from oomwatch.records.errors import UserError
 from oomwatch.records.launch import Launch
 from oomwatch.records.units import GIB, KIB
@@ -24,6 +24,20 @@ FALCON_7B = {
 }
 LLAVA = {"model_type": "llava", "text_config": {"model_type": "llama"}, "vision_config": {"hidden_size": 1024}}
 MISTRAL_7B = models.decoder("mistral", 32, 4096, 14336, 32, 8, 32000, 32768, sliding_window=4096)
+QWEN35_27B = models.decoder(
+    "qwen3_5_text", 64, 5120, 17408, 24, 4, 248320, 262144, head_dim=256, full_attention_interval=4,
+    linear_num_key_heads=16, linear_num_value_heads=48, linear_key_head_dim=128, linear_value_head_dim=128,
+    mamba_ssm_dtype="float32",
+)  # fmt: skip
+GEMMA4_26B = {
+    "model_type": "gemma4",
+    "text_config": models.decoder(
+        "gemma4_text", 30, 2816, 2112, 16, 8, 262144, 262144, head_dim=256, global_head_dim=512,
+        num_global_key_value_heads=2, sliding_window=1024, sliding_window_pattern=6, enable_moe_block=True,
+        num_experts=128, top_k_experts=8, moe_intermediate_size=704,
+    ),
+    "vision_config": {"num_hidden_layers": 27, "hidden_size": 1152, "intermediate_size": 4304},
+}  # fmt: skip
 
 
 def launch(version="0.19.0", **flags):
@@ -91,7 +105,33 @@ def test_a_window_caps_a_requests_cache_only_in_v1():
 
 def test_blocks_grow_to_hold_a_recurrent_state():
     layout = kv_layout(read_shape(models.QWEN3_NEXT_80B), launch())
-    assert [(group.kind, group.block_tokens) for group in layout.groups] == [*[("recurrent", 1)] * 3, ("full", 544)]
+    assert [(group.kind, group.block_tokens) for group in layout.groups] == [*[("recurrent", 544)] * 3, ("full", 544)]
+
+
+def test_the_tokens_that_a_hybrid_model_logs():
+    # From a public log of vLLM 0.19.
+    layout = kv_layout(read_shape(QWEN35_27B), launch(tensor_parallel_size=4))
+    assert layout.logged_tokens(7 * GIB, 32768) == 114464
+
+
+@pytest.mark.parametrize(("version", "tokens"), [("0.20.1", 45 * 784), ("0.20.2", 4 * 32768)])
+def test_the_logged_tokens_become_concurrency_times_length(version, tokens):
+    layout = kv_layout(read_shape(QWEN35_27B), launch(version))
+    assert layout.logged_tokens(4 * (42 + 3) * layout.block_bytes, 32768) == tokens
+
+
+@pytest.mark.parametrize(("state", "tokens"), [("auto", 1648), ("float16", 880)])
+def test_draft_tokens_widen_a_state_and_add_more(state, tokens):
+    # The blocks are from public logs of vLLM 0.26.
+    flags = {"speculative_config": '{"num_speculative_tokens": 7}', "mamba_ssm_cache_dtype": state}
+    layout = kv_layout(read_shape(QWEN35_27B), launch("0.26.0", kv_cache_dtype="fp8", **flags))
+    assert (layout.groups[-1].block_tokens, layout.state_blocks) == (tokens, 2 + 7)
+
+
+@pytest.mark.parametrize(("version", "plain", "hybrid"), [("0.33.0", 16, 544), ("0.34.0", 64, 576)])
+def test_the_default_block(version, plain, hybrid):
+    layouts = [kv_layout(read_shape(config), launch(version)) for config in (models.QWEN25_7B, models.QWEN3_NEXT_80B)]
+    assert [layout.groups[-1].block_tokens for layout in layouts] == [plain, hybrid]
 
 
 def test_the_last_pipeline_stage_is_spared_the_remainder():
@@ -128,13 +168,110 @@ def test_bits_of_a_quantized_weight(packing, bits):
     assert read_shape(models.QWEN25_7B | {"quantization_config": packing}).quantization.bits == bits
 
 
-def test_a_checkpoint_may_leave_attention_unquantized():
-    def parts(*excluded):
-        packing = {"quant_method": "fp8", "modules_to_not_convert": list(excluded)}
-        return read_shape(models.QWEN25_7B | {"quantization_config": packing}).quantization.parts
+FP8 = {"weights": {"num_bits": 8, "type": "float"}}
+NVFP4 = {"weights": {"num_bits": 4, "type": "float", "group_size": 16}}
+# One layer's elements in Qwen1.5-MoE, which has 24 layers, and those of its head.
+ATTENTION, EXPERTS, SHARED, HEAD = 4 * 2048 * 2048, 60 * 3 * 2048 * 1408, 3 * 2048 * 5632, 151936 * 2048
 
-    assert "attention" not in parts("re:.*self_attn.*")
-    assert "attention" in parts("model.layers.0.self_attn", "vision_model.*.self_attn")
+
+def packed_bytes(config, **packing):
+    return weight_bytes(read_shape(config | {"quantization_config": packing}), launch())
+
+
+@pytest.mark.parametrize("key", ["ignore", "modules_to_not_convert", "exclude_modules"])
+@pytest.mark.parametrize(
+    ("patterns", "elements"),
+    [
+        (["re:.*self_attn.*"], 24 * ATTENTION),
+        (["model.layers.*.self_attn"], 24 * ATTENTION),
+        (["self_attn"], 24 * ATTENTION),
+        (["model.layers.1.self_attn"], ATTENTION),
+        ([f"model.language_model.layers.{layer}.self_attn*" for layer in range(12)], 12 * ATTENTION),
+        (["re:.*o_proj$"], 12 * ATTENTION),
+        (["model.layers.0."], ATTENTION + EXPERTS + SHARED),
+        (["re:.*shared_expert\\..*"], 24 * SHARED),
+        ([f"model.layers.3.mlp.experts.{n}.{m}_proj" for n in range(60) for m in ("gate", "up", "down")], EXPERTS),
+        # Routers, towers and next-token heads are no part of these.
+        (["mlp.gate", "re:.*mlp.gate$", "*shared_expert_gate", "vision_model.*.self_attn", "mtp.layers.0*"], 0),
+        (["re:(", "re:(.*)*x", "re:" + ".*" * 40 + "x", "", None, 3.5], 0),
+    ],
+)
+def test_what_a_checkpoint_excludes_stays_in_16_bits(key, patterns, elements):
+    whole, partly = (packed_bytes(models.QWEN15_MOE, quant_method="fp8", **{key: each}) for each in ([], patterns))
+    assert partly - whole == pytest.approx(elements, abs=1)
+
+
+def listed(module, algorithm):
+    return {f"model.layers.{layer}.{module}": {"quant_algo": algorithm} for layer in range(24)}
+
+
+@pytest.mark.parametrize(
+    ("packing", "saved"),
+    [
+        (
+            {"config_groups": {"a": FP8 | {"targets": ["Linear"]}, "b": NVFP4 | {"targets": ["re:.*\\.experts\\..*"]}}},
+            24 * (ATTENTION + SHARED + EXPERTS * 11.5 / 8),
+        ),
+        (
+            {
+                "config_groups": {
+                    "a": FP8 | {"targets": ["re:.*attn.*", "lm_head"]},
+                    "b": NVFP4 | {"targets": ["re:.*"]},
+                }
+            },
+            HEAD + 24 * (ATTENTION + (SHARED + EXPERTS) * 11.5 / 8),
+        ),
+        (
+            {"quantized_layers": listed("self_attn", "FP8_PB_WO") | listed("mlp.experts", "W4A16_NVFP4")},
+            24 * (ATTENTION + EXPERTS * 11.5 / 8),
+        ),
+        # Names of a family that isn't known can't tell which matrices they mean.
+        ({"config_groups": {"a": FP8 | {"targets": ["re:.*dense_4h.*"]}}}, 24 * (ATTENTION + SHARED + EXPERTS)),
+    ],
+)
+def test_each_matrix_has_the_width_of_its_own_scheme(packing, saved):
+    assert packed_bytes(models.QWEN15_MOE) - packed_bytes(models.QWEN15_MOE, **packing) == pytest.approx(saved, abs=1)
+
+
+def test_gemma_4_with_only_its_experts_in_nvfp4():
+    ignored = [f"model.language_model.layers.{n}.{part}*" for n in range(30) for part in ("mlp", "self_attn")]
+    # From a public log of vLLM 0.20.2.
+    assert packed_bytes(GEMMA4_26B, quant_algo="NVFP4", ignore=ignored) / GIB == pytest.approx(17.89, abs=0.15)
+
+
+def test_the_allocator_rounds_attentions_matrices_up_too():
+    # From public logs of several versions.
+    assert packed_bytes(models.QWEN25_7B) / GIB == pytest.approx(14.2488, abs=0.005)
+
+
+@pytest.mark.parametrize(("version", "gib"), [("0.15.0", 6.5), ("0.16.0", 13 / 32)])
+def test_quantizing_at_load_holds_all_plain_weights_until_it_goes_layer_by_layer(version, gib):
+    def extra(config, **flags):
+        return loading_bytes(read_shape(config), launch(version, **flags), range(32)) / GIB
+
+    assert extra(models.LLAMA31_8B, quantization="fp8") == pytest.approx(gib, abs=0.01)
+    assert extra(models.LLAMA31_8B) == extra(models.LLAMA31_8B | models.W8A8, quantization="fp8") == 0
+
+
+def lora_gib(config, version, **flags):
+    shape = read_shape(config)
+    with_slots, without = (weight_bytes(shape, launch(version, enable_lora=on, **flags)) for on in ("true", "false"))
+    return (with_slots - without) / GIB
+
+
+@pytest.mark.parametrize(("rank", "logged"), [(16, 38.51), (32, 60.54)])
+def test_lora_slots_of_public_logs(rank, logged):
+    # Both logs, of a fork of vLLM 0.8, show 0.5 GiB more than the release's source accounts for.
+    slots = lora_gib(models.LLAMA31_8B, "0.8.5", max_loras=256, max_lora_rank=rank)
+    assert 14.99 + slots == pytest.approx(logged - 0.5, abs=0.03)
+
+
+def test_lora_slots_by_sharding_and_experts():
+    one = lora_gib(models.LLAMA31_8B, "0.19.0")
+    embeddings = 2 * 16 * (128256 + 4096) * 2 / GIB
+    sharded = lora_gib(models.LLAMA31_8B, "0.19.0", tensor_parallel_size=4, fully_sharded_loras="true")
+    assert sharded - embeddings == pytest.approx((one - embeddings) / 4)
+    assert lora_gib(models.MIXTRAL_8X7B, "0.12.0") > 10 * lora_gib(models.MIXTRAL_8X7B, "0.11.0")
 
 
 def test_flags_that_move_the_weights():

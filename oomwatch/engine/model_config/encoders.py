@@ -3,7 +3,7 @@
 from oomwatch.engine.model_config.section import Section
 from oomwatch.records.shape import Encoder
 
-_GATED = ("pixtral", "qwen2_5_vl", "glm4v", "glm4v_moe")
+_GATED = ("pixtral", "qwen2_5_vl", "glm4v", "glm4v_moe", "gemma4")
 # Qwen's processors allow this much for one picture, whatever the batch.
 _ANY_RESOLUTION_TOKENS = 16384
 
@@ -13,19 +13,20 @@ def read_encoder(wrapper: Section, text_hidden: int) -> Encoder | None:
     if not vision.values and not audio.values:
         return None
     merged = _patches_per_token(wrapper, vision)
-    parameters, elements = _tower(vision, wrapper.family, merged, text_hidden)
+    parameters, elements, divided = _tower(vision, wrapper.family, merged, text_hidden)
     any_resolution = vision.has("spatial_merge_size") and not vision.has("image_size")
     return Encoder(
         parameters=parameters + _tower(audio, "", 1, text_hidden)[0],
         elements_per_token=elements * merged,
+        divided_per_token=divided * merged,
         max_tokens=_ANY_RESOLUTION_TOKENS if any_resolution else 0,
     )
 
 
-def _tower(tower: Section, wrapper_family: str, merged: int, text_hidden: int) -> tuple[int, int]:
-    """Its parameters with the projector's, and the elements alive at once for each patch."""
+def _tower(tower: Section, wrapper_family: str, merged: int, text_hidden: int) -> tuple[int, int, int]:
+    """Its parameters with the projector's, the elements alive at once for each patch, and its MLP's of those."""
     if not tower.values:
-        return 0, 0
+        return 0, 0, 0
     layers = tower.count("num_hidden_layers", "depth", "encoder_layers", "layers", "vt_num_hidden_layers", default=24)
     width = tower.count("embed_dim", "hidden_size", "d_model", "width", "vt_hidden_size", default=1024)
     # GLM's `intermediate_size` is its projector's.
@@ -37,7 +38,7 @@ def _tower(tower: Section, wrapper_family: str, merged: int, text_hidden: int) -
     projector = joined * (joined + text_hidden) * (1 + len(tower.items("deepstack_visual_indexes")))
     if wrapper_family.startswith("glm4"):
         projector += 3 * text_hidden * tower.count("intermediate_size")
-    return layers * width * (4 * width + matrices * inner) + projector, matrices * inner + 4 * width
+    return layers * width * (4 * width + matrices * inner) + projector, matrices * inner + 4 * width, matrices * inner
 
 
 def _patches_per_token(wrapper: Section, vision: Section) -> int:

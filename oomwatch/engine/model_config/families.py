@@ -5,7 +5,7 @@ from typing import Any
 
 # Families whose layers the count of weights has been written for.
 COUNTED = re.compile(
-    r"llama.*|mistral.*|ministral.*|mixtral|qwen(?!.*omni).*|gemma[23]?(_text)?|phi(3|moe)?|granite.*|deepseek_v[23].*"
+    r"llama.*|mistral.*|ministral.*|mixtral|qwen(?!.*omni).*|gemma[234]?(_text)?|phi(3|moe)?|granite.*|deepseek_v[23].*"
     r"|kimi_k2.*|gpt_oss|glm(4.*|_moe_dsa)?|chatglm|internlm.*|baichuan|(flex_)?olmo.*|cohere.*|exaone.*|smollm3"
     r"|stablelm|minicpm|seed_oss|gpt2|gptj|gpt_neox|gpt_bigcode|opt|bloom|falcon(_h1)?|starcoder2|mpt|dbrx|yi|jamba"
     r"|nemotron(_h|-nas)?|minimax(_m2)?|ernie4_5(_moe)?|apertus|arcee|afmoe|axk1|cwm|hyperclovax|jais2|persimmon"

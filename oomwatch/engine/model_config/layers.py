@@ -142,7 +142,7 @@ def read_recurrence(config: Section, hidden: int) -> Recurrence:
         values = value_heads * config.required("linear_value_head_dim")
         channels = 2 * config.required("linear_num_key_heads") * key_size + values
         kept = config.count("linear_conv_kernel_dim", default=4) - 1
-        return Recurrence(channels * kept, values * key_size, hidden * (channels + 2 * values), in_float32)
+        return Recurrence(channels * kept, values * key_size, hidden * (channels + 2 * values), in_float32, channels)
     if config.has("linear_attn_config"):
         linear = config.section("linear_attn_config")
         width = linear.required("num_heads") * linear.required("head_dim")
@@ -155,4 +155,4 @@ def read_recurrence(config: Section, hidden: int) -> Recurrence:
     channels = inner + 2 * config.count("mamba_n_groups", "n_groups") * state
     kept = config.count("mamba_d_conv", "conv_kernel", default=4) - 1
     in_float32 = in_float32 or config.family == "nemotron_h"
-    return Recurrence(channels * kept, inner * state, hidden * (channels + 2 * inner), in_float32)
+    return Recurrence(channels * kept, inner * state, hidden * (channels + 2 * inner), in_float32, channels)

@@ -34,8 +34,9 @@ def read_position_elements(config: Section, hidden: int, head_size: int) -> int:
     width = config.count("qk_rope_head_dim", "rotary_dim") or int(head_size * min(share, 1))
     # Video positions run past the text's, so multimodal rotary tables are four times as long.
     rows = _scaled(rope, positions) * (4 if rope.has("mrope_section") else 1)
-    second_table = config.family.startswith(("gemma3", "gemma4"))
-    return (rows + (positions if second_table else 0)) * width
+    # Gemma's sliding layers have a table of their own. Gemma 4's other one is as wide as a whole head.
+    sliding = positions * head_size if config.family.startswith(("gemma3", "gemma4")) else 0
+    return rows * config.count("global_head_dim", default=width) + sliding
 
 
 def _rope(config: Section) -> Section:

@@ -43,7 +43,7 @@ def read_shape(values: dict[str, Any]) -> ModelShape:
     shape = replace(
         shape,
         tied_embeddings=tied,
-        quantization=read_quantization(packing),
+        quantization=read_quantization(packing, shape),
         encoder=read_encoder(wrapper, shape.hidden_size),
     )
     return _with_doubts(shape, wrapper, text, packing)
@@ -133,7 +133,7 @@ def _layers_without_mlp(config: Section, layers: int, all_recurrent: bool) -> tu
 
 def _with_doubts(shape: ModelShape, wrapper: Section, text: Section, packing: Section) -> ModelShape:
     weights, cache = [], []
-    if not families.COUNTED.fullmatch(text.family) or text.has("moe_latent_size"):
+    if not families.COUNTED.fullmatch(text.family) or text.has("moe_latent_size") or shape.extra_parameters:
         weights.append(f"The family {text.family[:40]!r} was counted as if its layers were the usual ones.")
     if packing.values and shape.quantization is None:
         weights.append(f"The quantization {packing.text('quant_method')[:40]!r} is unknown; it was counted as 16 bits.")
@@ -146,6 +146,6 @@ def _with_doubts(shape: ModelShape, wrapper: Section, text: Section, packing: Se
     for key in ("compress_ratios", "block_configs", "cross_attention_layers", "swa_num_key_value_heads"):
         if text.has(key) and not read_blocks(text):
             cache.append(f"The cache of a model with {key} isn't modelled; it was counted as plain attention.")
-    if shape.recurrence:
+    if shape.recurrence and not text.has("linear_num_value_heads"):
         cache.append("The state of its recurrent layers follows vLLM's source, but was never compared with a server.")
     return replace(shape, weight_doubts=tuple(weights), cache_doubts=tuple(cache))
