@@ -12,7 +12,7 @@ from oomwatch.records.failure import Allocation, Evidence, Failure, Figures, Fra
 
 _MAX_RELATED, _MAX_EVIDENCE, _MAX_GPUS = 8, 12, 64
 _FIGURES = [figure.name for figure in dataclasses.fields(Figures)]
-_NO_MEMORY_KINDS = ("other_error", "process_died", "probe_kill")
+_NO_MEMORY_KINDS = ("other_error", "process_died")
 
 
 class RootCauseRank(IntEnum):
@@ -21,11 +21,10 @@ class RootCauseRank(IntEnum):
     WRAPPER = 0
     CONSEQUENCE = 1
     OWN = 2
-    PROBE = 3
     # No error says so, but the figures or the frames do.
-    IMPLIED_MEMORY = 4
-    HOST_KILL = 5
-    MEMORY = 6
+    IMPLIED_MEMORY = 3
+    HOST_KILL = 4
+    MEMORY = 5
 
 
 @dataclass(slots=True)

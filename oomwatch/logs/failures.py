@@ -12,11 +12,10 @@ from oomwatch.engine.logs.line import Line
 from oomwatch.logs.failure_builder import FailureBuilder, LoggedError, RootCauseRank
 from oomwatch.logs.run_builder import RunBuilder
 from oomwatch.logs.traces import OpenTraces, Trace
-from oomwatch.records.failure import Evidence, FailedStep, FailureKind, Frame
+from oomwatch.records.failure import Evidence, FailedStep, Failure, FailureKind, Frame
 
 # The errors of one failure follow each other more closely than this. Timeouts in other ranks may not.
 ONE_FAILURE_SECONDS = 60
-HANDLED = "An allocation failed, and the error was handled"
 _LONGEST_WARM_UP_SECONDS = 1800
 _GPU_ERROR = re.compile(r"CUDA|HIP|NCCL|CUBLAS|Triton")
 _ONLY_AT_START = ("no_kv_blocks", "context_too_long", "free_memory_check", "state_cache", "profiling_disturbed")
@@ -71,7 +70,7 @@ class FailureWatch:
         )
         if handled or "Exception ignored" in logged.text:
             if logged.of_memory:
-                self._run_builder.event(line, HANDLED, once=True)
+                self._run_builder.note_handled_allocation(line)
         elif self.builder and (self.failed or not self._is_fatal(logged)):
             if not quiet or logged.rank > RootCauseRank.OWN or logged.error.kind == "process_died":
                 self._add(logged)
@@ -135,7 +134,7 @@ class FailureWatch:
         if suspect and self._run.stopping and self._run.serving:
             suspect = None
         if suspect and _is_only_a_warning(suspect) and not self._announcement and not self.dead:
-            self._run_builder.event(suspect.line, HANDLED, once=True)
+            self._run_builder.note_handled_allocation(suspect.line)
             suspect = None
         cut_off = self._cut_off()
         for logged in (suspect, cut_off):
@@ -145,12 +144,10 @@ class FailureWatch:
                 self._open(logged)
         self.suspect = None
 
-    def add_outside(self, logged: LoggedError) -> None:
-        """What the kernel or Kubernetes says of the run's end."""
-        if self.failed:
-            self._add(logged)
-        else:
-            self._open(logged)
+    def note_end(self, line: Line, text: str) -> None:
+        """Keep a line from outside the run that shows it to be over."""
+        self._run.end = self._new_failure(line, "process_died", text, fatal=True)
+        self._run.end.evidence = [line.evidence(text)]
 
     def _on_memory_error(self, logged: LoggedError, quiet: bool) -> None:
         if quiet and logged.error.kind != "shared_memory":
@@ -192,24 +189,27 @@ class FailureWatch:
             return True
         return not lifecycle_lines.fails_one_request(logged.text, logged.line.origin, logged.trace.frames)
 
-    def _open(self, root: LoggedError, fatal: bool = True) -> None:
-        run = self._run
-        if root.rank == RootCauseRank.WRAPPER and self._died_silently():
-            root.error = Error("process_died")
-        failure = self._run_builder.new_failure(root.line, root.error.kind, root.text, fatal)
+    def _new_failure(self, line: Line, kind: FailureKind, text: str, fatal: bool) -> Failure:
+        run, failure = self._run, self._run_builder.new_failure(line, kind, text, fatal)
         failure.end = failure.time
         failure.serving, failure.stage = run.serving, None if run.serving else run.stage
         if failure.stamp is None and self._announcement:
             failure.stamp = self._announcement.any_stamp
-        if not run.serving and self._may_have_served(root.line):
+        if not run.serving and self._may_have_served(line):
             failure.serving = failure.stage = None
         failure.workload = replace(run.stats[-1].workload) if run.stats else None
         failure.figures.multimodal_tokens = self._run_builder.multimodal_tokens
         failure.figures.profiles_encoder = self._run_builder.profiles_encoder
+        return failure
+
+    def _open(self, root: LoggedError, fatal: bool = True) -> None:
+        if root.rank == RootCauseRank.WRAPPER and self._lacks_an_error():
+            root.error = Error("process_died")
+        failure = self._run_builder.add_failure(self._new_failure(root.line, root.error.kind, root.text, fatal))
         self.builder, self.suspect = FailureBuilder(failure, root), None
         self.builder.clock = self._run_builder.clock if root.line.clock is None else root.line.clock
         if fatal:
-            run.stopping = False
+            self._run.stopping = False
             for trace in self._traces.unfinished():
                 self.builder.add_frames(trace.frames)
         self._learn(root)
@@ -262,13 +262,9 @@ class FailureWatch:
         long_ago = (elapsed(self._run_builder.stage_clock, line.clock) or 0) > _LONGEST_WARM_UP_SECONDS
         return self._run_builder.engine_ready or (pool_sized and long_ago)
 
-    def _died_silently(self) -> bool:
+    def _lacks_an_error(self) -> bool:
         """In a whole log, a failure with no error is a death. In a fragment, the error is elsewhere."""
-        return (
-            (self._run_builder.started or bool(self._run.stats))
-            and not self.announced
-            and not self._traces.unfinished()
-        )
+        return bool(self._run.started or self._run.stats) and not self.announced and not self._traces.unfinished()
 
     def _cut_off(self) -> LoggedError | None:
         """A failure whose error line is missing, from the frames or the announcement before it."""

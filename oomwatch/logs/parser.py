@@ -1,25 +1,25 @@
 """A log, read bit by bit into runs and their failures. Pure, and bounded in memory however long it is fed."""
 
 from collections import deque
+from dataclasses import replace
 from functools import partial
 
 from oomwatch.engine.logs import lifecycle_lines, stats, tracebacks
 from oomwatch.engine.logs.blocks import LineBlocks
 from oomwatch.engine.logs.clock import elapsed
 from oomwatch.engine.logs.envelopes import EnvelopeDecoder
-from oomwatch.engine.logs.errors import Error
 from oomwatch.engine.logs.line import Line
 from oomwatch.engine.logs.pasted_command import CommandReader
 from oomwatch.engine.logs.prefilter import notable_starts
-from oomwatch.logs.failure_builder import LoggedError, RootCauseRank
+from oomwatch.logs.episodes import Episodes, LazyLine, PoolReading
 from oomwatch.logs.keys import FailureKeys
 from oomwatch.logs.own_output import OwnOutput
 from oomwatch.logs.pastes import Pastes
-from oomwatch.logs.pressure import LazyLine
 from oomwatch.logs.quoted_first import absorb_quoted_error
 from oomwatch.logs.run_reader import KEPT_STATS, Outcome, RunReader
 from oomwatch.logs.traces import OpenTraces
-from oomwatch.records.run import Run, Step
+from oomwatch.records.failure import Failure
+from oomwatch.records.run import Run, StatsLine, Step
 
 KEPT_RUNS, _KEPT_STEPS = 200, 1000
 # Every line is read at the head of a file, which is all of a paste, and for a while after one that was recognised.
@@ -29,19 +29,21 @@ _STATS_MARK, _STEP_MARK = stats.STATS_MARK.encode(), stats.STEP_MARK.encode()
 
 
 class LogParser:
-    """`offline`: nothing else watches the server, so pastes count, and a restart without a word counts as a death.
+    """`offline`: the log is saved, so pastes count, and episodes are among its runs' failures.
 
-    `run` is then up to date only after `flush` or `finish`.
+    `run` is then up to date only after `flush` or `finish`. A daemon takes the readings, to join them to its scrapes.
     """
 
     def __init__(self, source: str = "log", offline: bool = False) -> None:
-        self.stats_seen = 0
         self.dropped_runs = self.dropped_failures = 0
         # Whether any line was of vLLM or of what it runs on, and whether any at least could have been.
         self.saw_vllm = self.saw_related = False
         self._offline = offline
         self._keys, self._pastes = FailureKeys(), Pastes()
-        self._reader = RunReader(self._keys)
+        self._episodes = Episodes(self._new_episode)
+        self._readings: deque[PoolReading] = deque(maxlen=KEPT_STATS)
+        self._on_reading = self._episodes.add if offline else self._readings.append
+        self._reader = RunReader(self._keys, self._on_reading)
         self._finished: deque[Run] = deque(maxlen=KEPT_RUNS)
         self._steps: deque[Step] = deque(maxlen=_KEPT_STEPS)
         # Of a quiet server's stats lines only the latest are kept, so they are read as late as possible.
@@ -93,9 +95,15 @@ class LogParser:
     def finish(self) -> None:
         """The input is over, so an error that nothing followed is the end of its run."""
         self.flush()
-        self._reader.finish()
-        if ending := self._pastes.ending():
-            self._reader.failures.add_outside(ending)
+        self._reader.failures.finish()
+        # A paste that ends on a full pool with requests waiting shows an episode, however few its lines.
+        if not self.run.failures and not self.run.stopping:
+            self._episodes.open_early()
+        self._episodes.close()
+        if ending := self._pastes.termination():
+            self.run.termination, line = ending
+            self._reader.failures.note_end(line, line.text)
+            self.saw_vllm = True
         runs = [*self._finished, self.run]
         if len(runs) > 1 and absorb_quoted_error(runs[0], runs[1]):
             self._finished.popleft()
@@ -118,14 +126,25 @@ class LogParser:
         self._steps.clear()
         return steps
 
+    def take_readings(self) -> list[PoolReading]:
+        readings = [replace(reading, time=self._time) for reading in self._readings]
+        self._readings.clear()
+        return readings
+
+    def _new_episode(self, first: PoolReading) -> Failure:
+        assert first.line is not None
+        run_builder, line = self._reader.run_builder, first.line()
+        return run_builder.add_failure(run_builder.new_failure(line, "kv_pressure", line.text, fatal=False))
+
     def _open_run(self, traces: OpenTraces | None = None) -> None:
         ended = self._reader
-        ended.finish()
+        ended.failures.finish()
+        self._episodes.close()
         self.dropped_runs += len(self._finished) == KEPT_RUNS
         self.dropped_failures += ended.run_builder.dropped_failures
         self._finished.append(ended.run)
         self._earlier_revisions = self.revision + 1
-        self._reader = RunReader(self._keys, traces)
+        self._reader = RunReader(self._keys, self._on_reading, traces)
 
     def _read_block(self, block: bytes) -> None:
         notable = deque(notable_starts(block))
@@ -182,12 +201,12 @@ class LogParser:
             self._open_run()
         if self._offline and self._pastes.read(line):
             return True
-        was_started = self._reader.run_builder.started
+        was_started = self.run.started
         outcome = self._reader.read(line)
         if outcome is Outcome.NEXT_RUN:
             self._end_at(line)
-            was_started, outcome = False, self._reader.read(line)
-        if self._reader.run_builder.started and not was_started:
+            was_started, outcome = None, self._reader.read(line)
+        if self.run.started and not was_started:
             self._pastes.give_command(self.run.launch)
         if not self.saw_vllm and not self.saw_related:
             self.saw_related = tracebacks.error_name(text) is not None or lifecycle_lines.could_be_from_vllm(text)
@@ -203,27 +222,23 @@ class LogParser:
     def _end_at(self, line: Line) -> None:
         reader = self._reader
         by_an_error = reader.failures.failed and not reader.starts.begins_another(line)
-        if self._offline:
-            reader.finish()
-            last = reader.last_line
-            silent = reader.starts.is_server and not reader.failures.failed and not reader.run.stopping
-            gap = elapsed(reader.run_builder.clock, line.clock)
-            if silent and last and last.source == line.source and gap is not None and 0 < gap < _RESTART_SECONDS:
-                words = "It started again with no error and no shutdown before this line"
-                reader.failures.add_outside(LoggedError(line, words, Error("process_died"), RootCauseRank.WRAPPER))
-            if by_an_error:
-                self._pastes.give_command(self.run.launch)
+        reader.failures.finish()
+        last, gap = reader.last_line, elapsed(reader.run_builder.clock, line.clock)
+        soon = last and last.source == line.source and 0 < (gap or 0) < _RESTART_SECONDS
+        if soon and reader.starts.is_server and not reader.failures.failed:
+            reader.failures.note_end(line, "It started again with no error and no shutdown before this line")
+        if by_an_error:
+            self._pastes.give_command(self.run.launch)
         self._open_run(reader.traces if by_an_error else None)
 
     def _read_stats(self, text: str, line: LazyLine) -> bool:
-        found = stats.read_stats(text)
+        found = _stats_in(text)
         if found is None:
             return False
-        self.stats_seen += 1
         self.saw_vllm = True
-        if self._reader.failures.dead and self._reader.outlives_failure(found[1]):
+        if self._reader.failures.dead and self._reader.outlives_failure(found):
             self._open_run()
-        self._reader.on_stats(*found, line)
+        self._reader.on_stats(found, line)
         return True
 
     def _skim(self, span: bytes) -> None:
@@ -235,10 +250,8 @@ class LogParser:
         if _STEP_MARK in span:
             steps = (stats.read_step(text) for _, text in stats.last_lines_with(_STEP_MARK, span, _KEPT_STEPS))
             self._steps.extend(filter(None, steps))
-        count = span.count(_STATS_MARK)
-        if not count:
+        if _STATS_MARK not in span:
             return
-        seen_before = self.stats_seen
         if reader.is_quiet and not stats.could_show_pressure(span):
             self._unread_stats.extend(text for _, text in stats.last_lines_with(_STATS_MARK, span, KEPT_STATS))
             reader.on_work(None, proves_running=True)
@@ -248,11 +261,10 @@ class LogParser:
             for offset, text in stats.last_lines_with(_STATS_MARK, span, None):
                 first, counted_to = first + span.count(b"\n", counted_to, offset), offset
                 self._read_stats(text, partial(self._line_again, text, first, self._source, self._time))
-        self.stats_seen = seen_before + count
 
     def _catch_up(self) -> None:
         if self._unread_stats:
-            self._reader.keep_stats([found[1] for found in map(stats.read_stats, self._unread_stats) if found])
+            self._reader.keep_stats([found for found in map(_stats_in, self._unread_stats) if found])
             self._unread_stats.clear()
 
     def _line_again(self, text: str, number: int, source: str, time: float | None) -> Line:
@@ -260,6 +272,11 @@ class LogParser:
         line = next((line for line in lines if " reqs, " in line.text), Line(text, number=number))
         line.source, line.read_at = source, time
         return line
+
+
+def _stats_in(text: str) -> StatsLine | None:
+    found = stats.read_stats(text)
+    return replace(found[1], engine=found[0]) if found else None
 
 
 def _could_be_prompt(line: Line) -> bool:

@@ -6,22 +6,20 @@ from dataclasses import replace
 
 from oomwatch.engine.flags import parse_float
 from oomwatch.engine.logs import settings
-from oomwatch.engine.logs.errors import Error, status_of_exit_code
-from oomwatch.engine.logs.line import Line
+from oomwatch.engine.logs.errors import status_of_exit_code
+from oomwatch.engine.logs.line import Line, quote
 from oomwatch.engine.logs.manifest import ManifestReader
 from oomwatch.engine.logs.nvidia_smi import SmiReader
 from oomwatch.engine.logs.pasted_command import CommandReader
 from oomwatch.engine.logs.pod_description import Container, PodReader
-from oomwatch.logs.failure_builder import LoggedError, RootCauseRank
-from oomwatch.records.failure import Figures
 from oomwatch.records.launch import Launch
 from oomwatch.records.machine import GpuState, HostState
+from oomwatch.records.observation import Termination
 from oomwatch.records.run import Run
 from oomwatch.records.units import KIB
 
 _CGROUP = re.compile(r"\bmemory: usage (\d{1,15})kB, limit (\d{1,15})kB")
 _MAX_CALL_CHARACTERS = 3000
-_SIGTERM = -15
 
 
 class Pastes:
@@ -64,16 +62,14 @@ class Pastes:
         """The command read last is this launch's. What the log itself says wins."""
         command, self._commands = self._commands.launch, CommandReader(env=self._commands.env)
         launch.env = {**self._commands.env, **launch.env}
-        if command and launch.argv is None:
-            _complete(launch, command)
+        _complete(launch, command)
 
     def give_rest(self, runs: list[Run]) -> None:
         container = self._pod.container()
-        launches = (container and container.launch(), self._manifest.launch(), self._script)
+        launches = (container.launch() if container else None, self._manifest.launch(), self._script)
         for run in runs:
             for pasted in launches:
-                if pasted and run.launch.argv is None:
-                    _complete(run.launch, pasted)
+                _complete(run.launch, pasted)
             self._give_machine(run, container)
 
     def _give_machine(self, run: Run, container: Container | None) -> None:
@@ -81,34 +77,33 @@ class Pastes:
         run.host = copy.copy(self._host)
         if container and container.memory_limit_bytes:
             run.host = replace(run.host or HostState(), cgroup_limit_bytes=container.memory_limit_bytes)
-        for failure in run.failures:
-            if failure.kind == "host_oom_kill" and run.host and failure.figures.host_limit_bytes is None:
-                failure.figures.host_limit_bytes = run.host.cgroup_limit_bytes
+        for failure in filter(None, [*run.failures, run.end]):
+            if run.host and (failure.kind == "host_oom_kill" or (container and container.oom_killed)):
+                failure.figures.host_limit_bytes = failure.figures.host_limit_bytes or run.host.cgroup_limit_bytes
 
-    def ending(self) -> LoggedError | None:
-        """How Kubernetes says that the container ended, where that is more than an exit."""
-        container, probe = self._pod.container(), self._pod.probe_kill
-        code = container.exit_code if container else None
-        figures = Figures(exit_status=None if code is None else status_of_exit_code(code))
-        if container and (line := container.oom_killed):
-            return LoggedError(line, line.text, Error("host_oom_kill", figures=figures), RootCauseRank.HOST_KILL)
-        if probe:
-            return LoggedError(probe, probe.text, Error("probe_kill", figures=figures), RootCauseRank.PROBE)
-        if container and (line := container.exited) and figures.exit_status not in (None, _SIGTERM):
-            killed = (figures.exit_status or 0) < 0
-            error = Error("process_died", figures=figures)
-            return LoggedError(line, line.text, error, RootCauseRank.CONSEQUENCE) if killed else None
-        return None
+    def termination(self) -> tuple[Termination, Line] | None:
+        """Return how Kubernetes says that the container ended, and the line that says it."""
+        container, probe = self._pod.container() or Container(), self._pod.probe_kill
+        # A status of its own came with an error, which the paste lacks.
+        by_signal = status_of_exit_code(container.exit_code or 0) < 0
+        line = container.oom_killed or probe or (container.exited if by_signal else None)
+        reason = "OOMKilled" if container.oom_killed else None
+        termination = Termination("", container.exit_code, reason, probe_failure=quote(probe.text) if probe else None)
+        return (termination, line) if line else None
 
 
-def _complete(launch: Launch, pasted: Launch) -> None:
-    if launch.flags_complete and _contradicts(pasted, launch):
-        return
-    launch.argv = pasted.argv
-    launch.model, launch.version = launch.model or pasted.model, launch.version or pasted.version
-    launch.flags = {**pasted.flags, **launch.flags}
-    launch.flags_complete |= pasted.flags_complete
-    launch.env = {**launch.env, **pasted.env}
+def _complete(launch: Launch, pasted: Launch | None) -> None:
+    if pasted and launch.argv is None and not (launch.flags_complete and _contradicts(pasted, launch)):
+        add_command(launch, pasted, certain=False)
+
+
+def add_command(launch: Launch, command: Launch, certain: bool) -> None:
+    """Complete a logged launch. The log's flags win over a paste's, but not over those of the process itself."""
+    launch.argv = command.argv or launch.argv
+    launch.model, launch.version = launch.model or command.model, launch.version or command.version
+    launch.flags = {**launch.flags, **command.flags} if certain else {**command.flags, **launch.flags}
+    launch.flags_complete |= command.flags_complete
+    launch.env = {**launch.env, **command.env}
 
 
 def _contradicts(pasted: Launch, logged: Launch) -> bool:

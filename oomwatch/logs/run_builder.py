@@ -3,9 +3,11 @@
 from oomwatch.engine.logs.line import Line, quote
 from oomwatch.logs.keys import FailureKeys
 from oomwatch.records.failure import Failure, FailureKind
+from oomwatch.records.incident import Event
 from oomwatch.records.run import Run
 
 MAX_FAILURES, _MAX_EVENTS, _MAX_EVIDENCE = 50, 40, 30
+HANDLED = "An allocation failed, and the error was handled"
 
 
 class RunBuilder:
@@ -14,8 +16,6 @@ class RunBuilder:
         self.revision = 0
         # The latest reading of vLLM's clock.
         self.clock: float | None = None
-        # The log shows this run's start.
-        self.started = False
         self.stage_clock: float | None = None
         self.engine_ready = False
         self.multimodal_tokens: int | None = None
@@ -26,12 +26,17 @@ class RunBuilder:
     def touch(self) -> None:
         self.revision += 1
 
-    def event(self, line: Line, text: str, once: bool = False) -> None:
-        events = self.run.events
-        if not any(event.text == text for event in (events if once else events[-1:])):
-            events.append(line.event(text))
+    def event(self, line: Line, text: str, once: bool = False) -> Event:
+        events, event = self.run.events, line.event(text)
+        if not any(each.text == text for each in (events if once else events[-1:])):
+            events.append(event)
             del events[_MAX_EVENTS // 2 : -_MAX_EVENTS // 2]
             self.touch()
+        return event
+
+    def note_handled_allocation(self, line: Line) -> None:
+        self.run.handled_allocation = True
+        self.event(line, HANDLED, once=True)
 
     def quote_figures(self, line: Line) -> None:
         if len(self.run.evidence) < _MAX_EVIDENCE:
@@ -39,7 +44,9 @@ class RunBuilder:
 
     def new_failure(self, line: Line, kind: FailureKind, text: str, fatal: bool) -> Failure:
         message = quote(text)
-        failure = Failure(kind, message, self._keys.make(line, message), fatal, line.time, stamp=line.any_stamp)
+        return Failure(kind, message, self._keys.make(line, message), fatal, line.time, stamp=line.any_stamp)
+
+    def add_failure(self, failure: Failure) -> Failure:
         failures = self.run.failures
         failures.append(failure)
         if len(failures) > MAX_FAILURES:

@@ -1,6 +1,7 @@
 """Reads the lines of one run, and says when a line belongs to the next."""
 
 import re
+from collections.abc import Callable
 from enum import Enum, auto
 
 from oomwatch.engine.logs import dump, lifecycle_lines, settings, tracebacks
@@ -8,13 +9,14 @@ from oomwatch.engine.logs.clock import elapsed
 from oomwatch.engine.logs.line import Line
 from oomwatch.engine.logs.startup import could_be_of_start
 from oomwatch.engine.logs.stats import read_preemption, says_prompt_exceeds_pool
+from oomwatch.logs.episodes import LazyLine, PoolReading
 from oomwatch.logs.failures import ONE_FAILURE_SECONDS, FailureWatch
 from oomwatch.logs.keys import FailureKeys
 from oomwatch.logs.logged_errors import LoggedErrors
-from oomwatch.logs.pressure import LazyLine, Pressure
 from oomwatch.logs.run_builder import RunBuilder
 from oomwatch.logs.starts import StartWatch
 from oomwatch.logs.traces import OpenTraces
+from oomwatch.records.machine import Workload
 from oomwatch.records.run import StatsLine
 
 # An hour of one engine's lines.
@@ -30,12 +32,14 @@ class Outcome(Enum):
 
 
 class RunReader:
-    def __init__(self, keys: FailureKeys, traces: OpenTraces | None = None) -> None:
+    def __init__(
+        self, keys: FailureKeys, on_reading: Callable[[PoolReading], None], traces: OpenTraces | None = None
+    ) -> None:
         self.run_builder, self.traces = RunBuilder(keys), traces or OpenTraces()
         self.run = self.run_builder.run
         self.failures = FailureWatch(self.run_builder, self.traces)
         self.starts = StartWatch(self.run_builder, self.failures)
-        self.pressure = Pressure(self.run_builder)
+        self._on_reading, self._preemptions = on_reading, 0
         self._errors = LoggedErrors(self.traces)
         self._row_above = ""
         self.last_line: Line | None = None
@@ -68,7 +72,7 @@ class RunReader:
     @property
     def is_quiet(self) -> bool:
         """It serves, and stats lines that show no pressure can change nothing."""
-        return bool(self.run.serving) and not self.pressure.active and self.failures.builder is None
+        return bool(self.run.serving) and self.failures.builder is None
 
     def outlives_failure(self, stats: StatsLine) -> bool:
         """Work long after a failure: the server recovered, or it is another one."""
@@ -76,15 +80,17 @@ class RunReader:
         working = bool(stats.generated_tokens_per_second or stats.prompt_tokens_per_second)
         return working and builder is not None and (elapsed(builder.clock, stats.clock) or 0) > ONE_FAILURE_SECONDS / 2
 
-    def on_stats(self, engine: str, stats: StatsLine, line: LazyLine) -> None:
+    def on_stats(self, stats: StatsLine, line: LazyLine) -> None:
         if self.failures.builder and self.outlives_failure(stats):
             self.failures.on_server_recovered()
         self.on_work(line, proves_running=not self.failures.failed)
         if not self.failures.failed:
-            self.keep_stats([stats])
-            self.pressure.on_stats(engine, stats, line)
+            self.keep_stats([stats], line)
 
-    def keep_stats(self, lines: list[StatsLine]) -> None:
+    def keep_stats(self, lines: list[StatsLine], line: LazyLine | None = None) -> None:
+        """Without `line`, none of them shows pressure."""
+        for stats in lines:
+            self._on_reading(PoolReading(stats.engine, stats.workload, None, stats.clock, line, stats))
         self.run.stats += lines
         del self.run.stats[:-KEPT_STATS]
         self.run_builder.clock = lines[-1].clock if lines else self.run_builder.clock
@@ -102,18 +108,14 @@ class RunReader:
         if proves_running and not failures.dead:
             failures.on_server_recovered()
         if not self.run.serving:
-            if line and self.run_builder.started:
-                self.run_builder.event(line(), "Serving")
+            if line and self.run.started:
+                self.run.served = self.run_builder.event(line(), "Serving")
             self.run.serving = True
             self.run_builder.touch()
 
     def on_request(self) -> None:
         self._errors.interrupt()
         self.on_work(None)
-
-    def finish(self) -> None:
-        self.failures.finish()
-        self.pressure.finish()
 
     def _read_traceback(self, line: Line) -> Outcome | None:
         text = line.text
@@ -137,16 +139,11 @@ class RunReader:
 
     def _read_report(self, line: Line) -> Outcome | None:
         text = line.text
-        if (so_far := read_preemption(text)) is not None:
+        if (so_far := read_preemption(text)) is not None or says_prompt_exceeds_pool(text):
             self.on_work(lambda: line)
             self.run.launch.engine = "V0"
             if not self.failures.failed:
-                self.pressure.on_preemption(line, so_far)
-        elif says_prompt_exceeds_pool(text):
-            self.on_work(lambda: line)
-            self.run.launch.engine = "V0"
-            if not self.failures.failed:
-                self.pressure.on_oversized_prompt(line)
+                self._on_pool_warning(line, so_far)
         elif text.startswith("Starting profile run for multi-modal") and "enc_dec" in line.origin:
             self.run_builder.profiles_encoder = True
         elif line.level != "DEBUG" and dump.is_dump(text, line.origin):
@@ -160,6 +157,16 @@ class RunReader:
         else:
             return None
         return Outcome.RECOGNISED
+
+    def _on_pool_warning(self, line: Line, preemptions: int | None) -> None:
+        if preemptions is not None:
+            new, self._preemptions = max(1, preemptions - self._preemptions), preemptions
+            self._on_reading(PoolReading("", Workload(preemptions=new), None, line.clock, lambda: line))
+        # The pool stays the same size, so the prompts that it turns away are one failure.
+        elif not any(each.kind == "context_too_long" for each in self.run.failures):
+            failure = self.run_builder.new_failure(line, "context_too_long", line.text, fatal=False)
+            failure.serving, failure.end, failure.evidence = True, failure.time, [line.evidence()]
+            self.run_builder.add_failure(failure)
 
     def _read_message(self, line: Line) -> Outcome:
         text = line.text[:2000]

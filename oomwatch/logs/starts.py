@@ -73,7 +73,7 @@ class StartWatch:
         return bool(milestone or identity or reading)
 
     def _names_another_model(self, line: Line) -> bool:
-        if self._read_until is None or not self._run_builder.started:
+        if self._read_until is None or not self._run.started:
             return False
         other = Launch()
         settings.read_arguments(line.text, other)
@@ -83,7 +83,7 @@ class StartWatch:
     def _was_printed_earlier(self, line: Line) -> bool:
         """A paste may show the error first, and another file may tell the same start."""
         builder = self._failures.builder
-        until = builder.clock if builder and not self._run_builder.started else self._read_until
+        until = builder.clock if builder and not self._run.started else self._read_until
         before = elapsed(line.clock, until)
         return before is not None and before >= 0
 
@@ -93,9 +93,8 @@ class StartWatch:
         self._furthest = max(self._furthest, MILESTONES.index(milestone))
         self.is_server |= milestone == "banner"
         self._run.launch.embedded &= not self.is_server
-        if not self._run_builder.started and milestone != "load":
-            self._run_builder.started = True
-            self._run_builder.event(line, "Started")
+        if not self._run.started and milestone != "load":
+            self._run.started = self._run_builder.event(line, "Started")
         self._enter(line, "init")
 
     def _on_reading(self, line: Line, reading: Reading) -> None:

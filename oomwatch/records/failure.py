@@ -124,7 +124,7 @@ class Failure:
     # What the outer errors of the same failure said, such as "... when warming up sampler with 256 dummy requests".
     related: list[str] = field(default_factory=list)
     step: FailedStep | None = None
-    # At the failure; for `kv_pressure`, each figure's worst, and the preemptions of the episode.
+    # At the failure; for `kv_pressure`, one engine's counts at its longest queue, the fullest pool, all preemptions.
     workload: Workload | None = None
     figures: Figures = field(default_factory=Figures)
     evidence: list[Evidence] = field(default_factory=list)

@@ -6,6 +6,7 @@ from oomwatch.records.failure import Evidence, Failure
 from oomwatch.records.incident import Event
 from oomwatch.records.launch import Launch, StartupMemory
 from oomwatch.records.machine import GpuState, HostState, Workload
+from oomwatch.records.observation import Termination
 from oomwatch.records.vocabulary import Stage
 
 
@@ -18,6 +19,7 @@ class StatsLine:
     prompt_tokens_per_second: float | None
     generated_tokens_per_second: float | None
     workload: Workload
+    engine: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,7 +47,16 @@ class Run:
     # The lines that `memory` was read from.
     evidence: list[Evidence] = field(default_factory=list)
     events: list[Event] = field(default_factory=list)
+    # Two of `events`: its first start-up line, and the line that shows it serving after that.
+    started: Event | None = None
+    served: Event | None = None
+    # An allocation failed, and the error was handled.
+    handled_allocation: bool = False
     stats: list[StatsLine] = field(default_factory=list)
     # From `nvidia-smi` and `kubectl describe` output pasted beside the log.
     gpus: list[GpuState] = field(default_factory=list)
     host: HostState | None = None
+    termination: Termination | None = None
+    # The line of `termination`, or else the next start of a server that never stopped. It is a failure only if
+    # tracking judges so.
+    end: Failure | None = None

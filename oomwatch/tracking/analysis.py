@@ -1,8 +1,12 @@
 """The live analysis as one object: `observe` what sources saw, `advance` for the records, ask for a `snapshot`."""
 
+from functools import partial
+
+from oomwatch.logs.episodes import PoolReading
 from oomwatch.records import observation as seen
 from oomwatch.records.batch import Batch
 from oomwatch.records.incident import Event
+from oomwatch.records.launch import Launch
 from oomwatch.records.machine import Workload
 from oomwatch.records.postmortem import PostMortem
 from oomwatch.records.snapshot import Snapshot
@@ -15,7 +19,7 @@ from oomwatch.tracking.lifecycle import Lifecycle
 from oomwatch.tracking.log_feed import LogFeed
 from oomwatch.tracking.memory_trackers import MemoryTrackers
 from oomwatch.tracking.phases import PhaseTrack
-from oomwatch.tracking.reporting import Reporting, SavedState
+from oomwatch.tracking.reporting import Reporting, SavedState, read_memo
 from oomwatch.tracking.rises import Rise
 from oomwatch.tracking.samples import Sampler
 from oomwatch.tracking.server_run import ServerRun
@@ -31,7 +35,7 @@ class LiveAnalysis:
         self._shape_of = shape_of
         self._track = PhaseTrack()
         self._track.extend(now, "unknown")
-        self._lifecycle = Lifecycle(now, self._track, memos.termination)
+        self._lifecycle = Lifecycle(now, self._track, memos.termination, read_memo(Launch, memos.good_launch))
         self._reporting = Reporting(memos, shape_of)
         self._log, self._trackers, self._sampler = LogFeed(self._lifecycle), MemoryTrackers(), Sampler(now)
         # The server that the GPUs' high-water marks are of.
@@ -65,9 +69,10 @@ class LiveAnalysis:
             return
         match observation:
             case seen.LogChunk():
-                line = self._log.read(observation)
-                if line and self._server_run.serving.is_blind(time):
-                    self._read_pool(self._server_run.serving.add_stats_line(time, line), "log")
+                readings, serving = self._log.read(observation), self._server_run.serving
+                if serving.is_blind(time):
+                    lines = [reading.stats for reading in readings if reading.stats]
+                    self._read_pool(serving.add_stats(time, lines) if lines else None, readings)
             case seen.Scrape():
                 self._read_scrape(observation)
             case seen.ScrapeFailed():
@@ -160,12 +165,14 @@ class LiveAnalysis:
             and server_run.loading_at is not None
             and scrape.time - server_run.loading_at < BLIND_SECONDS
         )
-        self._read_pool(server_run.serving.add_scrape(scrape, server_run.pool(), just_loaded), "vllm_metrics")
+        interval = server_run.serving.add_scrape(scrape, server_run.pool(), just_loaded)
+        self._read_pool(interval, server_run.serving.readings)
 
-    def _read_pool(self, interval: Interval, source: str) -> None:
-        workload, work = self._server_run.serving.workload, interval.work
-        self._trackers.pool.add(interval.end, workload.kv_usage, work.pool_bound)
-        self._reporting.episodes.add(interval.end, workload, work.pool_bound, work.preemptions, source)
+    def _read_pool(self, interval: Interval | None, readings: list[PoolReading]) -> None:
+        if interval:
+            self._trackers.pool.add(interval.end, self._server_run.serving.workload.kv_usage, interval.work.pool_bound)
+        for reading in readings:
+            self._reporting.episodes.add(reading)
 
     def _follow_lifecycle(self, now: float, reported_before: bool = False) -> None:
         """Close the runs that ended, and paint the phases that need no hindsight."""
@@ -197,11 +204,8 @@ class LiveAnalysis:
 
     def _collect_incidents(self, now: float, final: bool, batch: Batch) -> None:
         reporting = self._reporting
-        incidents = reporting.episode_incidents(
-            now, self._server_run, lambda: self._at_failure(self._server_run, now), final
-        )
-        incidents += reporting.survived_incidents(
-            now, self._server_run, lambda time: self._at_failure(self._server_run, time)
+        incidents = reporting.survived_incidents(
+            now, self._server_run, partial(self._at_failure, self._server_run), final
         )
         for crash in reporting.crashes.collect(now, self._log.revision, self._lifecycle.pod_watched, final):
             assert crash.incident is not None

@@ -3,11 +3,10 @@
 from collections import deque
 from dataclasses import dataclass, replace
 
-from oomwatch.causes.diagnosis import diagnose
-from oomwatch.records.incident import Change, Event, Incident
+from oomwatch.records.incident import Event, Incident
 from oomwatch.tracking.exit_classification import describe_exit, failure_of
 from oomwatch.tracking.server_run import Ending, ServerRun
-from oomwatch.tracking.state_at_failure import ShapeOf, StateAtFailure, case_of, events_of
+from oomwatch.tracking.state_at_failure import ShapeOf, StateAtFailure, case_of, events_of, incident_of
 
 # One failure is logged by worker, engine and API server, with the scheduler dump in between.
 LOGGED_SETTLE_SECONDS = 0.75
@@ -24,11 +23,10 @@ class Crash:
     server_run: ServerRun
     ending: Ending
     at_failure: StateAtFailure
-    changed_flags: list[Change]
     # An earlier daemon reported it.
     reported_before: bool = False
     incident: Incident | None = None
-    down_seconds: float | None = None
+    recovery: Event | None = None
     judged_at: float | None = None
     judged_on: object = None
 
@@ -58,8 +56,8 @@ class CrashReports:
 
     def note_recovery(self, served_at: float) -> None:
         for crash in self._crashes:
-            if crash.down_seconds is None and not crash.server_run.historical and served_at > crash.ending.time:
-                crash.down_seconds = served_at - crash.ending.time
+            if crash.recovery is None and not crash.server_run.historical and served_at > crash.ending.time:
+                crash.recovery = Event("Serving", served_at)
 
     def collect(self, now: float, log_revision: int, pod_watched: bool, final: bool) -> list[Crash]:
         """Return the deaths whose incident is new or has changed."""
@@ -67,7 +65,7 @@ class CrashReports:
         for crash in self._crashes:
             ending = crash.ending
             recent = now - ending.time < OPEN_SECONDS
-            signs = (len(ending.exits), ending.termination, ending.unhealthy, ending.gone, crash.down_seconds)
+            signs = (len(ending.exits), ending.termination, ending.unhealthy, ending.gone, crash.recovery)
             evidence = (signs, log_revision if recent else None)
             if evidence == crash.judged_on or not (final or now >= _due(crash, pod_watched)):
                 continue
@@ -82,29 +80,23 @@ class CrashReports:
         return changed
 
     def _judge(self, crash: Crash) -> Incident | None:
-        failure = failure_of(crash.server_run, crash.ending)
+        server_run = crash.server_run
+        failure = failure_of(server_run, crash.ending)
         if failure is None:
             return None
         failure.workload = failure.workload or crash.at_failure.workload
-        incident = diagnose(case_of(failure, crash.server_run, crash.at_failure, self._shape_of))
         exits = {exit.member.pid: exit for exit in crash.ending.exits}.values()
         events = [Event(describe_exit(exit), exit.time) for exit in exits if exit.member.role == "server"]
-        return replace(
-            incident,
-            # The log may name a death that was already reported as silent.
-            id=crash.incident.id if crash.incident else incident.id,
-            events=events_of(crash.server_run, events),
-            impact=replace(incident.impact, down_seconds=crash.down_seconds),
-            repeat=replace(incident.repeat, changed_flags=crash.changed_flags),
-        )
+        case = case_of(failure, server_run, crash.at_failure, self._shape_of)
+        incident = incident_of(case, events_of(server_run, failure, events), server_run.last_good, crash.recovery)
+        # The log may name a death that was already reported as silent.
+        return replace(incident, id=crash.incident.id) if crash.incident else incident
 
 
 def _is_closed(crash: Crash) -> bool:
     if crash.judged_at is None or crash.judged_at < crash.ending.time + OPEN_SECONDS:
         return False
-    if crash.down_seconds is None:
-        return crash.server_run.historical
-    return crash.judged_at >= crash.ending.time + crash.down_seconds
+    return crash.judged_at >= (crash.recovery.time or 0) if crash.recovery else crash.server_run.historical
 
 
 def _due(crash: Crash, pod_watched: bool) -> float:

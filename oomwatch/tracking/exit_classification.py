@@ -2,15 +2,14 @@
 
 import copy
 import signal
+from dataclasses import replace
 
+from oomwatch.engine.logs.errors import status_of_exit_code
 from oomwatch.records.failure import Evidence, Failure, FailureKind
 from oomwatch.records.observation import ProcessExit
 from oomwatch.tracking.server_run import Ending, ServerRun
 
-# As a parent sees them, and as a shell or Kubernetes reports them.
-ASKED_TO_STOP = {
-    status for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP) for status in (-number, 128 + number)
-}
+ASKED_TO_STOP = (-signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP)
 
 
 def failure_of(server_run: ServerRun, ending: Ending) -> Failure | None:
@@ -25,29 +24,41 @@ def failure_of(server_run: ServerRun, ending: Ending) -> Failure | None:
     if logged is None and kind is None and (asked or not _died_silently(server_run, ending)):
         return None
 
-    evidence = _outside_evidence(ending)
+    end = _logged_end(server_run, ending)
+    evidence = end.evidence if end else _outside_evidence(server_run, ending)
     if logged:
         failure = copy.deepcopy(logged)
         if not server_run.historical and not failure.stamp and not failure.stage:
             # Without the log's clock, its key is the same in every start that fails alike.
             failure.key += _key(server_run, ending)
-        # An error of its own says more than the kill that followed. Being interrupted by the kubelet doesn't.
-        if kind and (failure.kind == "process_died" or (kind == "probe_kill" and failure.kind == "other_error")):
+        # A memory error says more than the kill that followed. Any other error may come of the kill.
+        if kind and failure.kind in ("process_died", "other_error"):
+            failure.related.append(failure.message)
             failure.kind, failure.message = kind, evidence[0].text
+    elif end:
+        failure = replace(copy.deepcopy(end), kind=kind or end.kind, evidence=[])
     else:
         failure = Failure(kind or "process_died", evidence[0].text, key=_key(server_run, ending))
         failure.stage = server_run.run.stage if server_run.run else None
     failure.evidence += evidence
     if failure.figures.exit_status is None and failure.kind in ("process_died", "host_oom_kill", "probe_kill"):
         failure.figures.exit_status = _status(ending, ending.exits) or None
-    if server_run.historical:
-        failure.time = ending.termination.finished if ending.termination else None
-    else:
+    if not server_run.historical:
         failure.time = ending.time
+    elif ending.termination:
+        failure.time = ending.termination.finished or failure.time
     failure.end = failure.time
-    if failure.serving is None:
+    if failure.serving is None and not end:
         failure.serving = _was_serving(server_run)
     return failure
+
+
+def _logged_end(server_run: ServerRun, ending: Ending) -> Failure | None:
+    """Return the end as the log shows it, by a paste or the next start, unless another source saw it."""
+    run = server_run.run
+    if run is None or server_run.scrape or ending.exits or ending.termination is not run.termination:
+        return None
+    return run.end if ending.gone else None
 
 
 def _is_not_of_vllm(logged: Failure, server_run: ServerRun, ending: Ending) -> bool:
@@ -83,6 +94,8 @@ def _died_silently(server_run: ServerRun, ending: Ending) -> bool:
         return False
     if status:
         return _status_is_a_death(server_run, ending, status)
+    if _logged_end(server_run, ending):
+        return True
     if server_run.historical:
         return False
     if ending.unhealthy:
@@ -102,18 +115,14 @@ def _status_is_a_death(server_run: ServerRun, ending: Ending, status: int) -> bo
     """Not where a command refused its arguments, an application chose its status, or vLLM never ran."""
     if ending.termination or server_run.scrape:
         return True
-    by_signal = status < 0 or status > 128
-    return (
-        (server_run.is_api_server or server_run.began_to_load)
-        if by_signal
-        else (server_run.is_api_server and server_run.began_to_load)
-    )
+    signs = (server_run.is_api_server, server_run.began_to_load)
+    return any(signs) if status < 0 else all(signs)
 
 
 def _status(ending: Ending, exits: list[ProcessExit]) -> int | None:
     statuses = [exit.status for exit in exits]
     statuses.append(ending.termination.exit_code if ending.termination else None)
-    return next((status for status in statuses if status), 0 if 0 in statuses else None)
+    return next((status_of_exit_code(status) for status in statuses if status), 0 if 0 in statuses else None)
 
 
 def _key(server_run: ServerRun, ending: Ending) -> str:
@@ -122,7 +131,7 @@ def _key(server_run: ServerRun, ending: Ending) -> str:
     return f"ended {server_run.pid} {ending.time:.3f}"
 
 
-def _outside_evidence(ending: Ending) -> list[Evidence]:
+def _outside_evidence(server_run: ServerRun, ending: Ending) -> list[Evidence]:
     evidence = []
     if termination := ending.termination:
         if termination.probe_failure:
@@ -135,7 +144,8 @@ def _outside_evidence(ending: Ending) -> list[Evidence]:
         evidence.insert(len(evidence) if termination else 0, Evidence("process", None, describe_exit(exit)))
     if ending.unhealthy:
         evidence.append(Evidence("vllm_metrics", None, "The server answers, but /health says that its engine is dead"))
-    return evidence[:6] or ([Evidence("vllm_metrics", None, "The server's port closed")] if ending.gone else [])
+    closed = ending.gone and server_run.scrape
+    return evidence[:6] or ([Evidence("vllm_metrics", None, "The server's port closed")] if closed else [])
 
 
 def describe_exit(exit: ProcessExit) -> str:

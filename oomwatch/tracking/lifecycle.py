@@ -7,6 +7,7 @@ from collections import deque
 from dataclasses import replace
 
 from oomwatch.records.incident import Event
+from oomwatch.records.launch import Launch
 from oomwatch.records.observation import PodSurvey, ProcessExit, ProcessSurvey, Scrape, ScrapeFailed, Termination
 from oomwatch.records.run import Run
 from oomwatch.tracking.phases import PhaseTrack
@@ -21,9 +22,9 @@ TERMINATION_LAG_SECONDS = 30
 
 
 class Lifecycle:
-    def __init__(self, now: float, track: PhaseTrack, known_termination: str | None) -> None:
+    def __init__(self, now: float, track: PhaseTrack, known_termination: str | None, last_good: Launch | None) -> None:
         self._track = track
-        self.server_run = ServerRun(now, Serving(track))
+        self.server_run = ServerRun(now, Serving(track), last_good)
         self.restarts = 0
         self.termination_key = known_termination
         self.pod_watched = False
@@ -225,7 +226,8 @@ class Lifecycle:
         self.restarts += bool(old.scrape or old.ending or (old.running and old.loading_at is not None))
         self._end(old, time).gone |= gone
         self._alive_since = None
-        self._previous, self.server_run = old, ServerRun(time, Serving(self._track), refused_since=old.refused_since)
+        self.server_run = ServerRun(time, Serving(self._track), old.good_launch(), refused_since=old.refused_since)
+        self._previous = old
         return self.server_run
 
     def _end(self, server_run: ServerRun, time: float) -> Ending:
@@ -235,7 +237,8 @@ class Lifecycle:
         return server_run.ending
 
     def _bury(self, time: float, run: Run | None) -> ServerRun:
-        self._previous = ServerRun(time, Serving(self._track), historical=True, run=run)
+        self._previous = ServerRun(time, Serving(self._track), self.server_run.last_good, historical=True, run=run)
+        self.server_run.last_good = self._previous.good_launch()
         self._end(self._previous, time)
         return self._previous
 

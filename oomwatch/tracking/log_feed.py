@@ -1,8 +1,8 @@
 """The log as it comes in, handed to the server run that it belongs to."""
 
+from oomwatch.logs.episodes import PoolReading
 from oomwatch.logs.parser import LogParser
 from oomwatch.records.observation import LogChunk
-from oomwatch.records.run import StatsLine
 from oomwatch.tracking.exit_classification import failure_of
 from oomwatch.tracking.lifecycle import Lifecycle
 from oomwatch.tracking.server_run import ServerRun
@@ -16,30 +16,28 @@ class LogFeed:
         self.cursor: str | None = None
         self._lifecycle, self._parser = lifecycle, LogParser()
         self._ends_mid_line = False
-        self._stats_read = 0
         self._concluded: ServerRun | None = None
 
     @property
     def revision(self) -> int:
         return self._parser.revision
 
-    def read(self, chunk: LogChunk) -> StatsLine | None:
-        """Return a new stats line of the server that is serving."""
+    def read(self, chunk: LogChunk) -> list[PoolReading]:
+        """Return the new readings of the server that is serving."""
         parser = self._parser
         parser.feed(chunk.data, None if chunk.backlog else chunk.time)
         self.cursor = chunk.cursor or self.cursor
-        steps, has_new_stats = parser.take_steps(), parser.stats_seen > self._stats_read
-        self._stats_read = parser.stats_seen
+        steps, readings = parser.take_steps(), parser.take_readings()
         if chunk.backlog:
             self._lifecycle.on_backlog(chunk.time, [*parser.take_finished(), parser.run])
-            return None
+            return []
         self._ends_mid_line = not chunk.data.endswith(b"\n") if chunk.data else self._ends_mid_line
         self._hand_on(chunk.time)
         server_run = self._lifecycle.server_run
         if server_run.run is not parser.run or server_run.ending or server_run.served_at is None:
-            return None
+            return []
         server_run.serving.add_steps(chunk.time, steps)
-        return parser.run.stats[-1] if has_new_stats and parser.run.stats else None
+        return readings
 
     def advance(self, now: float, report_is_near: bool, final: bool) -> None:
         """Tell the log's reader what the other sources know, and no line will say."""

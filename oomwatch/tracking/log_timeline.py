@@ -4,13 +4,13 @@ from itertools import groupby, pairwise
 from statistics import median
 
 from oomwatch.engine.logs.clock import clock_of, elapsed
-from oomwatch.logs.pressure import FULL, STILL_FULL
+from oomwatch.logs.episodes import POOL_FULL
 from oomwatch.records.incident import Incident
 from oomwatch.records.run import Run, StatsLine
 from oomwatch.records.timeline import IncidentMark, Peak, PhaseSpan, Sample, Timeline
-from oomwatch.records.vocabulary import Phase
+from oomwatch.tracking.phases import PhaseTrack
+from oomwatch.tracking.serving import STATS_LINE_SECONDS, Serving
 
-_USUAL_STEP_SECONDS = 10.0
 _BEFORE_SECONDS, _AFTER_EPISODE_SECONDS = 1800, 1800
 
 
@@ -28,13 +28,10 @@ def draw_timeline(run: Run, incident: Incident) -> Timeline | None:
     moments = [(offset, [line for _, line in pairs]) for offset, pairs in groupby(near, key=lambda pair: pair[0])]
     if len(moments) < 2:
         return None
-    step = min(_USUAL_STEP_SECONDS, median(later - earlier for (earlier, _), (later, _) in pairwise(moments)))
+    step = min(float(STATS_LINE_SECONDS), median(later - earlier for (earlier, _), (later, _) in pairwise(moments)))
     origin = clock if incident.time is None else incident.time
-    samples: list[Sample] = []
-    for offset, lines in moments:
-        # A line tells of the interval that it ends.
-        samples.append(_sample(run, origin + offset - step, lines, samples[-1].phase if samples else "unknown"))
-    timeline = Timeline(samples[0].time, max(origin, samples[-1].time + step), step, samples, _spans(samples, step))
+    samples, spans = _replay(run, [(origin + offset, lines) for offset, lines in moments], step)
+    timeline = Timeline(samples[0].time, max(origin, samples[-1].time + step), step, samples, spans)
     if load := _load_span(run, origin, clock, timeline.start):
         timeline.start, timeline.phases = load.start, [load, *timeline.phases]
     timeline.relative = incident.time is None
@@ -42,7 +39,7 @@ def draw_timeline(run: Run, incident: Incident) -> Timeline | None:
         IncidentMark(incident.id, origin, incident.end, incident.cause, incident.phase, incident.fatal, incident.title)
     ]
     fullest = max(samples, key=lambda sample: sample.kv_usage or 0)
-    if fullest.kv_usage and fullest.kv_usage >= FULL:
+    if fullest.kv_usage and fullest.kv_usage >= POOL_FULL:
         used = round(fullest.kv_usage * fullest.kv_pool_bytes) if fullest.kv_pool_bytes else None
         timeline.peaks = [Peak(fullest.time, "kv", fullest.phase, "high", used_bytes=used, kv_usage=fullest.kv_usage)]
     return timeline
@@ -50,42 +47,25 @@ def draw_timeline(run: Run, incident: Incident) -> Timeline | None:
 
 def _load_span(run: Run, origin: float, clock: float, first_sample: float) -> PhaseSpan | None:
     """Where the whole start lies within the timeline's reach."""
-    offsets = {event.text: elapsed(clock, clock_of(event.stamp)) for event in run.events}
-    started, served = offsets.get("Started"), offsets.get("Serving")
+    started, served = (elapsed(clock, clock_of(event.stamp)) if event else None for event in (run.started, run.served))
     if started is None or served is None or started < -_BEFORE_SECONDS:
         return None
     start, end = origin + started, min(origin + served, first_sample)
     return PhaseSpan(start, end, "load") if start < end else None
 
 
-def _sample(run: Run, time: float, engines: list[StatsLine], before: Phase) -> Sample:
-    prompt = sum(line.prompt_tokens_per_second or 0 for line in engines)
-    generated = sum(line.generated_tokens_per_second or 0 for line in engines)
-    running = sum(line.workload.running or 0 for line in engines)
-    waiting = sum(line.workload.waiting or 0 for line in engines)
-    usage = max((line.workload.kv_usage for line in engines if line.workload.kv_usage is not None), default=None)
-    phase: Phase
-    if (usage or 0) >= FULL or (before == "kv_growth" and waiting and (usage or 0) > STILL_FULL):
-        phase = "kv_growth"
-    else:
-        phase = "prefill" if prompt else "decode" if generated else "unknown" if running else "idle"
-    return Sample(
-        time,
-        phase,
-        prefill_share=prompt / (prompt + generated) if prompt + generated else None,
-        kv_usage=usage,
-        running=running,
-        waiting=waiting,
-        weights_bytes=run.memory.weights_bytes,
-        kv_pool_bytes=run.memory.kv_pool_bytes,
-    )
-
-
-def _spans(samples: list[Sample], step: float) -> list[PhaseSpan]:
-    spans: list[PhaseSpan] = []
-    for sample in samples:
-        start = sample.time
-        if spans and start - spans[-1].end < step / 2:
-            start = spans.pop().start if spans[-1].phase == sample.phase else spans[-1].end
-        spans.append(PhaseSpan(start, sample.time + step, sample.phase))
-    return spans
+def _replay(
+    run: Run, moments: list[tuple[float, list[StatsLine]]], step: float
+) -> tuple[list[Sample], list[PhaseSpan]]:
+    """Return what a daemon makes of these lines. Each tells of the interval that it ends."""
+    samples, track = [], PhaseTrack()
+    serving = Serving(track)
+    for time, lines in moments:
+        share, load = serving.add_stats(time, lines, step).prefill_share, serving.workload
+        sample = Sample(time - step, "unknown", share, load.kv_usage, load.running, load.waiting)
+        sample.weights_bytes, sample.kv_pool_bytes = run.memory.weights_bytes, run.memory.kv_pool_bytes
+        samples.append(sample)
+    spans = track.take_changed()
+    for sample, (time, _) in zip(samples, moments, strict=True):
+        sample.phase = next(span.phase for span in spans if span.end >= time)
+    return samples, spans

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from oomwatch.engine.command import parse_command
 from oomwatch.engine.redaction import memory_env, redact, redact_argv
+from oomwatch.logs.pastes import add_command
 from oomwatch.records.failure import Failure
 from oomwatch.records.incident import Event
 from oomwatch.records.launch import Launch, StartupMemory
@@ -55,8 +56,10 @@ class Ending:
 class ServerRun:
     began: float
     serving: Serving
+    # The last launch before this one that reached serving.
+    last_good: Launch | None = None
     forecaster: Forecaster = field(default_factory=Forecaster)
-    # Over before the daemon started: known from the backlog or from Kubernetes alone.
+    # Over before anything watched it: known from a saved log, the backlog or Kubernetes alone.
     historical: bool = False
     pid: int | None = None
     members: set[int] = field(default_factory=set)
@@ -132,11 +135,8 @@ class ServerRun:
     def launch(self) -> Launch:
         """The log's account, completed from the command line and the metrics."""
         launch = copy.deepcopy(self.run.launch) if self.run else Launch()
-        if command := self.command:
-            launch.argv, launch.model = command.argv or launch.argv, launch.model or command.model
-            launch.flags = {**launch.flags, **command.flags}
-            launch.flags_complete |= command.flags_complete
-            launch.env = {**launch.env, **command.env}
+        if self.command:
+            add_command(launch, self.command, certain=True)
         if scrape := self.scrape:
             launch.version, launch.engine = launch.version or scrape.version, launch.engine or scrape.generation
             launch.model = launch.model or scrape.model
@@ -145,10 +145,17 @@ class ServerRun:
                     launch.resolved.setdefault(CACHE_FLAGS[label], value.lower())
         return launch
 
+    def good_launch(self) -> Launch | None:
+        """Return the next run's `last_good`. A fragment of a log doesn't replace a launch whose flags are known."""
+        launch, served = self.launch(), self.served_at is not None or (self.run and self.run.serving)
+        known_better = self.last_good and self.last_good.flags_complete and not launch.flags_complete
+        return launch if served and not known_better else self.last_good
+
     def memory(self) -> StartupMemory:
         memory = copy.copy(self.run.memory) if self.run else StartupMemory()
-        memory.kv_tokens = memory.kv_tokens or self.pool().tokens
-        memory.kv_pool_bytes = memory.kv_pool_bytes or self._cache_figure("kv_cache_memory_bytes")
+        if self.scrape:
+            memory.kv_tokens = memory.kv_tokens or self.pool().tokens
+            memory.kv_pool_bytes = memory.kv_pool_bytes or self._cache_figure("kv_cache_memory_bytes")
         return memory
 
     def pool(self) -> Pool:

@@ -1,8 +1,10 @@
 """The phases of a serving server, from its scrapes and, where it logs them, its steps or stats lines."""
 
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import replace
 
+from oomwatch.logs.episodes import PoolReading
 from oomwatch.records.machine import Workload
 from oomwatch.records.observation import EngineMetrics, Scrape
 from oomwatch.records.run import StatsLine, Step
@@ -26,7 +28,10 @@ class Serving:
         self.intervals: deque[Interval] = deque(maxlen=64)
         self.workload = Workload()
         self.scraped_at: float | None = None
+        # Of the latest scrape, one for each engine.
+        self.readings: list[PoolReading] = []
         self._track = track
+        self._logged_work: dict[str, Work] = {}
         self._engines: dict[str, EngineWork] = {}
         self._steps: list[tuple[float, Step]] = []
         self._largest_prompt = self._largest_batch = 0.0
@@ -42,11 +47,13 @@ class Serving:
         """`just_loaded`: the load was seen to end a moment ago, so the counters began at zero then."""
         start = min(self._track.end or scrape.time, scrape.time)
         blind = self.is_blind(scrape.time) and not just_loaded
-        works = []
+        works, self.readings = [], []
         for metrics in scrape.engines:
             if metrics.engine not in self._engines:
                 self._engines[metrics.engine] = EngineWork(_untouched(metrics) if just_loaded else metrics)
             works.append(self._engines[metrics.engine].advance(metrics, pool))
+            workload = Workload(metrics.running, metrics.waiting, metrics.kv_usage, works[-1].preemptions)
+            self.readings.append(PoolReading(metrics.engine, workload, scrape.time))
         self.scraped_at, self.workload = scrape.time, _workload(scrape.engines)
         work = _together(works)
         if blind:
@@ -61,26 +68,17 @@ class Serving:
             ended += step.seconds
             self._steps.append((ended, step))
 
-    def add_stats_line(self, time: float, line: StatsLine) -> Interval:
-        """For use without scrapes. Its rates are means since the line before."""
-        prompted, generated = line.prompt_tokens_per_second or 0, line.generated_tokens_per_second or 0
-        running, preemptions = line.workload.running or 0, line.workload.preemptions or 0
-        activity: Activity = "prefill" if prompted else "decode" if generated else "unknown" if running else "idle"
-        was_bound = bool(self.intervals) and self.intervals[-1].work.pool_bound
-        work = Work(
-            activity,
-            moved=activity in ("prefill", "decode"),
-            pool_bound=is_pool_bound(
-                was_bound, line.workload.kv_usage, line.workload.waiting or 0, generated > 0, preemptions > 0
-            ),
-            prompt_tokens=prompted * STATS_LINE_SECONDS,
-            generated_tokens=generated * STATS_LINE_SECONDS,
-            running=running,
-            preemptions=preemptions,
-        )
-        self.workload = replace(line.workload, preemptions=(self.workload.preemptions or 0) + preemptions)
-        last_end = self.intervals[-1].end if self.intervals else 0
-        return self._add(max(time - STATS_LINE_SECONDS, last_end), time, work)
+    def add_stats(self, time: float, lines: list[StatsLine], seconds: float = STATS_LINE_SECONDS) -> Interval:
+        """Take one moment's lines, in place of a scrape. Their rates are means over the `seconds` before."""
+        for line in lines:
+            self._logged_work[line.engine] = _work_in(line, self._logged_work.get(line.engine), seconds)
+        latest = {line.engine: line.workload for line in lines}
+        preemptions = (self.workload.preemptions or 0) + sum(line.workload.preemptions or 0 for line in lines)
+        self.workload = replace(_workload(list(latest.values())), preemptions=preemptions)
+        # A line that is a little late leaves no gap.
+        follows_on = self.intervals and time - self.intervals[-1].end < 1.5 * seconds
+        start = self.intervals[-1].end if follows_on else time - seconds
+        return self._add(start, time, _together([self._logged_work[engine] for engine in latest]))
 
     def pass_blindly(self, now: float) -> None:
         """Time goes by without scrapes."""
@@ -127,6 +125,21 @@ class Serving:
         self._track.paint(max(end, interval.start), interval.end, "decode")
 
 
+def _work_in(line: StatsLine, before: Work | None, seconds: float) -> Work:
+    prompted, generated, load = line.prompt_tokens_per_second or 0, line.generated_tokens_per_second or 0, line.workload
+    # A line that was cut has no rates.
+    generating = bool(load.running if line.generated_tokens_per_second is None else generated)
+    was_bound = before is not None and before.pool_bound
+    return Work(
+        "prefill" if prompted else "decode" if generated else "unknown" if load.running else "idle",
+        moved=bool(prompted or generated),
+        pool_bound=is_pool_bound(was_bound, load.kv_usage, load.waiting or 0, generating, bool(load.preemptions)),
+        prompt_tokens=prompted * seconds,
+        generated_tokens=generated * seconds,
+        running=load.running or 0,
+    )
+
+
 def _untouched(metrics: EngineMetrics) -> EngineMetrics:
     """The same engine before its first request."""
     figures = {name: 0 for name in EngineMetrics.__slots__ if type(getattr(metrics, name)) in (int, float)}
@@ -157,13 +170,12 @@ def _together(works: list[Work]) -> Work:
         new_requests=sum(work.new_requests for work in works),
         mean_new_prompt_tokens=max((work.mean_new_prompt_tokens for work in works), default=0),
         running=sum(work.running for work in works),
-        preemptions=sum(work.preemptions for work in works),
         prompt_unfinished=any(work.prompt_unfinished for work in works),
         asleep=any(work.asleep for work in works),
     )
 
 
-def _workload(engines: list[EngineMetrics]) -> Workload:
+def _workload(engines: Sequence[EngineMetrics | Workload]) -> Workload:
     def total(figures: list[float | None]) -> int | None:
         known = [figure for figure in figures if figure is not None]
         return int(sum(known)) if known else None

@@ -1,14 +1,18 @@
-"""What the daemon saw around a failure, put together for the rules."""
+"""What was seen around a failure, put together into its case and its incident. `explain` and the daemon share it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
+from oomwatch.causes.diagnosis import diagnose
+from oomwatch.engine.logs.clock import clock_of, elapsed
 from oomwatch.records.case import Case, Trend
 from oomwatch.records.failure import Failure
-from oomwatch.records.incident import Event
+from oomwatch.records.incident import Event, Incident
+from oomwatch.records.launch import Launch
 from oomwatch.records.machine import GpuState, HostState, Workload
 from oomwatch.records.shape import ModelShape
 from oomwatch.records.vocabulary import Phase
+from oomwatch.tracking.changes import changed_flags
 from oomwatch.tracking.server_run import ServerRun
 from oomwatch.tracking.visible_gpus import usable_gpus
 
@@ -47,7 +51,23 @@ def case_of(failure: Failure, server_run: ServerRun, at_failure: StateAtFailure,
     )
 
 
-def events_of(server_run: ServerRun, more: list[Event]) -> list[Event]:
-    """In order. Lines from the backlog have no time and come first."""
-    events = [*(server_run.run.events if server_run.run else []), *server_run.events, *more]
-    return sorted(events, key=lambda event: event.time or 0)
+def events_of(server_run: ServerRun, failure: Failure, more: Iterable[Event] = ()) -> list[Event]:
+    """Return the events that led to the failure, in order. Lines from the backlog have no time and come first."""
+    events, clock = (
+        [*(server_run.run.events if server_run.run else []), *server_run.events, *more],
+        clock_of(failure.stamp),
+    )
+    before = [event for event in events if failure.fatal or (elapsed(clock, clock_of(event.stamp)) or 0) <= 0]
+    return before if server_run.historical else sorted(before, key=lambda event: event.time or 0)
+
+
+def incident_of(case: Case, events: list[Event], last_good: Launch | None, recovery: Event | None = None) -> Incident:
+    """`recovery` is the moment at which a later run served."""
+    incident, failure = diagnose(case), case.failure
+    incident.events = events
+    incident.repeat.changed_flags = changed_flags(last_good, case.launch) if last_good else []
+    if recovery and failure.fatal:
+        by_clock = elapsed(clock_of(failure.stamp), clock_of(recovery.stamp))
+        seconds = by_clock if failure.time is None or recovery.time is None else recovery.time - failure.time
+        incident.impact.down_seconds = seconds if seconds is not None and seconds >= 0 else None
+    return incident

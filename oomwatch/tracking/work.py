@@ -8,13 +8,11 @@ the pool growing faster than generation explains.
 from dataclasses import dataclass
 from typing import Literal
 
+from oomwatch.logs.episodes import POOL_CROWDED, POOL_FULL
 from oomwatch.records.observation import EngineMetrics
 
 Activity = Literal["prefill", "decode", "idle", "unknown"]
 
-# A hair under 90%: vLLM computes 1 - free / total, which can land just below it.
-POOL_FULL = 0.9 - 1e-6
-POOL_CROWDED = 0.7 + 1e-6
 # A step that computes a prompt and doesn't finish it adds at least this many tokens.
 SMALLEST_CHUNK = 64
 # For so many steps a prompt counts as under way although finishing requests hide whether the pool grows.

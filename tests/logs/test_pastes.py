@@ -3,6 +3,7 @@
 import pytest
 
 from oomwatch.records.units import GIB, MIB
+from oomwatch.tracking.explanation import saved_failures
 from tests.support import logs
 from tests.support.logs import SHUTDOWN, crash, failures, logged, only_failure, read, serving, torch_oom
 
@@ -151,12 +152,26 @@ def test_kubectl_describe_tells_how_a_silent_log_ended(reason, code, event, kind
             ::order
         ]
     )
-    [failure] = run.failures
+    [failure] = saved_failures(run)
     assert (failure.kind, failure.stage, failure.figures.exit_status) == (kind, "weights", -9)
     assert run.host.cgroup_limit_bytes == 12 * GIB
     assert (run.launch.flags["--max-model-len"], run.launch.version) == ("4096", "0.11.0")
     assert run.launch.env == {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
     assert "hunter" not in repr(run)
+
+
+@pytest.mark.parametrize(
+    ("log", "reason", "kinds"),
+    [
+        (logs.engine_crash(error="RuntimeError: Connection reset by peer"), "OOMKilled", ["host_oom_kill"]),
+        (crash(), "OOMKilled", ["gpu_allocation"]),
+        (logs.SHUTDOWN, "Error", []),
+    ],
+    ids=["another error", "a memory error", "a slow stop"],
+)
+def test_a_kill_is_weighed_against_what_the_log_says(log, reason, kinds):
+    found = logs.failures(serving() + log, DESCRIBED.format(reason=reason, code=137, event=""))
+    assert [failure.kind for failure in found] == kinds
 
 
 def test_kubectl_describe_adds_nothing_to_an_error_or_a_clean_exit():

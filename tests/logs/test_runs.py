@@ -217,11 +217,8 @@ def test_flush_takes_a_last_line_and_feeding_goes_on():
 def test_steps_and_stats_are_counted_among_ordinary_lines(before):
     step = "Iteration(7): 1 context requests, 200 context tokens, 3 generation requests, 3 generation tokens, iteration elapsed time: 50.00 ms"
     log_parser = follow(ACCESS * before + logged(step) + "".join(stats(second) for second in range(500)))
-    assert (log_parser.stats_seen, log_parser.run.serving, log_parser.take_steps()) == (
-        500,
-        True,
-        [Step(200, 3, 0.05, 1)],
-    )
+    assert (log_parser.run.serving, log_parser.take_steps()) == (True, [Step(200, 3, 0.05, 1)])
+    assert [reading.stats for reading in log_parser.take_readings()] == log_parser.run.stats
     assert log_parser.run.stats[-1].workload == Workload(4, 0, 0.2)
     assert len(log_parser.run.stats) < 500
     assert log_parser.take_steps() == []

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from oomwatch.cli.log_input import read_runs
 from oomwatch.logs.parser import LogParser
+from oomwatch.tracking.explanation import saved_failures
 
 PACKAGES = "/opt/env/lib/python3.12/site-packages"
 API, ENGINE = "APIServer pid=1", "EngineCore_DP0 pid=40"
@@ -172,7 +173,7 @@ def read(*logs):
 
 
 def failures(*logs):
-    return [failure for run in read(*logs)[0] for failure in run.failures]
+    return [failure for run in read(*logs)[0] for failure in saved_failures(run)]
 
 
 def only_failure(*logs):

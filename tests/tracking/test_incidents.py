@@ -1,6 +1,8 @@
 """Which endings and episodes of a simulated server are incidents, each once."""
 
 import gc
+import hashlib
+import json
 
 import pytest
 
@@ -167,6 +169,25 @@ def test_an_episode_that_outlives_the_daemon_stays_one_incident(pause):
     assert [incident.id for incident in after.incidents] == [before.incidents[0].id]
     assert after.incidents[0].end is not None
     assert after.memos["kv_episode"] is None
+
+
+def test_an_episode_that_an_earlier_release_saved_is_closed_under_its_id():
+    worst = {"running": 8, "waiting": 3, "kv_usage": 0.99, "preemptions": 1}
+    failure = {"kind": "kv_pressure", "message": "", "key": "kv pressure 5.000", "fatal": False, "time": 5.0}
+    saved = {"start": 5.0, "last_pressure": 9.0, "source": "vllm_metrics", "worst": worst, "closed": False}
+    saved |= {"case": {"failure": failure | {"workload": worst}}, "events": [], "reported_at": 9.0}
+    (incident,) = Scripted(20.0, {"kv_episode": json.dumps(saved)}).second(60).incidents
+    assert incident.id == hashlib.sha256(b"kv pressure 5.000").hexdigest()[:12]
+    assert (incident.time, incident.end, incident.impact.waiting) == (5, 9, 3)
+
+
+def test_a_scraped_episode_has_counts_that_occurred_together():
+    server = busy(logging_server())
+    for running, waiting in [(120, 4), (40, 70), (31, 60)]:
+        server.second(6, running=running, waiting=waiting, kv_usage=0.99, generation_tokens=200)
+    case = json.loads(server.second(20, waiting=0).memos["kv_episode"])["case"]
+    assert (server.incidents[0].impact.running, server.incidents[0].impact.waiting) == (40, 70)
+    assert (case["failure"]["figures"]["fewest_running"], case["usable_gpus"]) == (31, 1)
 
 
 def test_an_old_life_is_let_go_once_its_report_has_the_time_down():

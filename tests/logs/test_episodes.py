@@ -2,7 +2,7 @@ import pytest
 
 from oomwatch.engine.logs.clock import clock_of
 from oomwatch.records.machine import Workload
-from tests.support.logs import ACCESS, crash, failures, follow, logged, only_failure, read, serving, stamp, stats
+from tests.support.logs import ACCESS, crash, failures, logged, only_failure, read, serving, stamp, stats
 
 
 def preempted(second, so_far):
@@ -52,7 +52,7 @@ def test_the_latest_stats_of_a_long_quiet_log_reach_the_failure():
 
 def test_one_full_engine_among_idle_ones_counts():
     lines = [stats(second, 95 * (engine == 1), 3, engine=engine) for second in (50, 60) for engine in range(3)]
-    assert [each.kind for each in follow("".join(lines)).run.failures] == ["kv_pressure"]
+    assert only_failure("".join(lines) + stats(70, engine=1)).workload == Workload(4, 3, 0.95)
 
 
 def test_the_fewest_running_are_those_at_a_full_pool():
@@ -60,12 +60,24 @@ def test_the_fewest_running_are_those_at_a_full_pool():
     assert only_failure(lines).figures.fewest_running == 5
 
 
+@pytest.mark.parametrize(("usage", "fewest"), [(88, 7), (30, None)])
+def test_the_fewest_running_count_after_a_preemption_unless_the_pool_has_drained(usage, fewest):
+    assert only_failure(stats(50, usage, 1, running=7, extra="Preemptions: 1, ")).figures.fewest_running == fewest
+
+
 def test_a_quiet_minute_closes_an_episode():
-    log_parser = follow("")
-    for second in range(0, 300, 10):
-        pressed = second in (0, 10, 50, 200, 210)
-        log_parser.feed(stats(second, 95 if pressed else 10, 3).encode(), time=1000.0 + second)
-    assert [(each.time, each.end) for each in log_parser.run.failures] == [(1000, 1050), (1200, 1210)]
+    lines = [
+        f"1970-01-01T00:{second // 60:02}:{second % 60:02}Z "
+        + stats(second, 95 if second in (0, 10, 50, 200, 210) else 10, 3)
+        for second in range(0, 300, 10)
+    ]
+    assert [(each.time, each.end) for each in failures("".join(lines))] == [(0, 50), (200, 210)]
+
+
+def test_the_counts_of_an_episode_occurred_together():
+    counts = [(120, 4), (90, 30), (40, 70), (31, 60)]
+    failure = only_failure("".join(stats(10 * n, 99, waiting, running) for n, (running, waiting) in enumerate(counts)))
+    assert (failure.workload.running, failure.workload.waiting, failure.figures.fewest_running) == (40, 70, 31)
 
 
 def test_v0_counts_preemptions_in_its_warnings():
