@@ -114,19 +114,20 @@ def kv_layout(
         version=version,
         window=shape.window or 0,
         in_flight_tokens=_in_flight_tokens(launch, version, total_bytes),
-        # Prefix caching keeps the state before the present one too, and each draft token has a state of its own.
-        state_blocks=1 + _caches_states(launch, version) + _draft_tokens(launch),
+        state_blocks=1 + _cached_states(launch, version) + _draft_tokens(launch),
     )
 
 
 def _draft_tokens(launch: Launch) -> int:
+    """Each has a recurrent state of its own."""
     return max(0, parse_int(str(effective_mapping(launch, "--speculative-config").get("num_speculative_tokens"))) or 0)
 
 
-def _caches_states(launch: Launch, version: Version) -> bool:
-    """Up to 0.25, prefix caching is off by default for a model with recurrent layers."""
+def _cached_states(launch: Launch, version: Version) -> int:
+    """Prefix caching keeps the state before the present one, and later a checkpoint. It is the default from 0.26."""
     asked = "--enable-prefix-caching" in launch.flags | launch.resolved
-    return (asked or version >= (0, 26, 0)) and effective_bool(launch, "--enable-prefix-caching") is not False
+    caches = (asked or version >= (0, 26, 0)) and effective_bool(launch, "--enable-prefix-caching") is not False
+    return caches * (2 if version >= (0, 34, 0) else 1)
 
 
 def kv_element_bytes(shape: ModelShape, launch: Launch) -> float:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 from oomwatch.engine.flags import effective, effective_bool, effective_float, effective_int, effective_mapping
-from oomwatch.engine.model_config.families import GATED_QUERY
+from oomwatch.engine.model_config.families import GATED_QUERY, NO_LORA_EMBEDDINGS
 from oomwatch.engine.model_config.quantization import named_quantization
 from oomwatch.engine.placement import data_parallel, dtype_bytes, pipeline_stages, tensor_parallel
 from oomwatch.engine.version import NEWEST, parse_version
@@ -156,7 +156,8 @@ def _lora_elements(shape: ModelShape, launch: Launch, stage: range) -> float:
     rank = effective_int(launch, "--max-lora-rank") or 16
     # Older versions also keep room for the tokens that an adapter may add.
     added = (effective_int(launch, "--lora-extra-vocab-size") or 256) if version < (0, 12, 0) else 0
-    embeddings = 2 * (rank * (shape.vocab_size + shape.hidden_size) + added * shape.hidden_size)
+    tables = 0 if NO_LORA_EMBEDDINGS.fullmatch(shape.model_type) else 2
+    embeddings = tables * (rank * (shape.vocab_size + shape.hidden_size) + added * shape.hidden_size)
     return (effective_int(launch, "--max-loras") or 1) * (rank * len(stage) * (attention + mlp) + embeddings)
 
 

@@ -266,6 +266,16 @@ def test_lora_slots_of_public_logs(rank, logged):
     assert 14.99 + slots == pytest.approx(logged - 0.5, abs=0.03)
 
 
+def test_a_family_without_adapters_for_its_embeddings():
+    # vLLM 0.35 on the simulated GPU loads 16.69 GiB with these slots, and 14.28 without.
+    assert lora_gib(models.QWEN25_7B, "0.35.0", max_loras=4, max_lora_rank=128) == pytest.approx(2.41, abs=0.01)
+
+
+def test_a_hybrid_pool_as_vllm_laid_it_out_on_the_simulated_gpu():
+    layout = kv_layout(read_shape(models.QWEN3_NEXT_80B | {"num_hidden_layers": 12}), launch("0.35.0"))
+    assert layout.logged_tokens(5425 * layout.block_bytes, 8192) == 1851733
+
+
 def test_lora_slots_by_sharding_and_experts():
     one = lora_gib(models.LLAMA31_8B, "0.19.0")
     embeddings = 2 * 16 * (128256 + 4096) * 2 / GIB
@@ -356,6 +366,6 @@ def test_a_cache_of_few_bits_shrinks_as_vllm_says(dtype, ratio):
     assert plain / small == pytest.approx(ratio, abs=0.06)
 
 
-@pytest.mark.parametrize(("version", "states"), [("0.19.0", 1), ("0.26.0", 2)])
+@pytest.mark.parametrize(("version", "states"), [("0.19.0", 1), ("0.26.0", 2), ("0.34.0", 3)])
 def test_prefix_caching_keeps_a_second_state_once_it_is_the_default(version, states):
     assert kv_layout(read_shape(models.QWEN3_NEXT_80B), launch(version)).state_blocks == states

@@ -19,6 +19,7 @@ LEARNED_POSITIONS = ("gpt2", "gpt_bigcode", "opt")
 NO_POSITION_TABLE = re.compile(r"bloom|mpt|mamba2?|falcon_mamba|jamba|nemotron_h")
 # The query projection also produces a gate.
 GATED_QUERY = re.compile(r"qwen3_next|qwen3_5.*")
+NO_LORA_EMBEDDINGS = re.compile(r"(qwen2|gemma|glm|deepseek|gpt_oss).*")
 NO_DECODER = re.compile(r".*bert.*|clip|siglip|vit|mpnet|t5|bart|whisper|resnet|wav2vec2")
 # Every so many layers, one attends to everything.
 FULL_LAYER_EVERY = {"gemma2": 2, "gemma3_text": 6, "cohere2": 4, "llama4_text": 4, "qwen3_next": 4, "gpt_oss": 2}
