@@ -62,12 +62,10 @@ class Episodes:
         if self.open and _is_over(self.latest, now):
             self.close()
 
-    def open_early(self) -> None:
-        """Count a spell as an episode, however short it is."""
-        if self._spells:
+    def close(self, count_spell: bool = False) -> None:
+        """`count_spell`: pressure that hasn't lasted long enough is an episode too."""
+        if count_spell and self._spells:
             self._press(next(iter(self._spells.values())))
-
-    def close(self) -> None:
         if self.open:
             self.open.end = self.latest.line().time if self.latest.line else self.latest.time
         self.open, self._spells = None, {}

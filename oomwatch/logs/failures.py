@@ -3,12 +3,13 @@
 import re
 from dataclasses import replace
 
-from oomwatch.engine.frames import frame_hints, has_function
-from oomwatch.engine.logs import lifecycle_lines
+from oomwatch.engine.frames import frame_hints
+from oomwatch.engine.logs import lifecycle_lines, run_lines
 from oomwatch.engine.logs.clock import elapsed
 from oomwatch.engine.logs.dump import Dump
 from oomwatch.engine.logs.errors import Error
 from oomwatch.engine.logs.line import Line
+from oomwatch.engine.logs.run_lines import holds
 from oomwatch.logs.failure_builder import FailureBuilder, LoggedError, RootCauseRank
 from oomwatch.logs.run_builder import RunBuilder
 from oomwatch.logs.traces import OpenTraces, Trace
@@ -17,9 +18,7 @@ from oomwatch.records.failure import Evidence, FailedStep, Failure, FailureKind,
 # The errors of one failure follow each other more closely than this. Timeouts in other ranks may not.
 ONE_FAILURE_SECONDS = 60
 _LONGEST_WARM_UP_SECONDS = 1800
-_GPU_ERROR = re.compile(r"CUDA|HIP|NCCL|CUBLAS|Triton")
 _ONLY_AT_START = ("no_kv_blocks", "context_too_long", "free_memory_check", "state_cache", "profiling_disturbed")
-_KV_CHECKS = ("check_enough_kv_cache_memory", "_check_enough_kv_cache_memory", "raise_if_cache_size_invalid")
 
 
 class FailureWatch:
@@ -64,11 +63,11 @@ class FailureWatch:
 
     def on_error(self, logged: LoggedError) -> None:
         line, trace = logged.line, logged.trace
-        quiet = line.level in ("DEBUG", "INFO", "WARNING") and logged.rank != RootCauseRank.HOST_KILL
+        quiet = line.level in run_lines.QUIET_LEVELS and logged.rank != RootCauseRank.HOST_KILL
         handled = trace.recovered or (
             (quiet or not trace.frames) and logged.rank == RootCauseRank.MEMORY and _was_handled(logged, quiet)
         )
-        if handled or "Exception ignored" in logged.text:
+        if handled or holds(logged.text, run_lines.IGNORED_ERROR):
             if logged.of_memory:
                 self._run_builder.note_handled_allocation(line)
         elif self.builder and (self.failed or not self._is_fatal(logged)):
@@ -198,8 +197,7 @@ class FailureWatch:
         if not run.serving and self._may_have_served(line):
             failure.serving = failure.stage = None
         failure.workload = replace(run.stats[-1].workload) if run.stats else None
-        failure.figures.multimodal_tokens = self._run_builder.multimodal_tokens
-        failure.figures.profiles_encoder = self._run_builder.profiles_encoder
+        failure.figures = replace(self._run_builder.figures)
         return failure
 
     def _open(self, root: LoggedError, fatal: bool = True) -> None:
@@ -285,11 +283,9 @@ class FailureWatch:
         return LoggedError(line, lifecycle_lines.NO_ERROR_LINE, Error("other_error"), RootCauseRank.WRAPPER, trace)
 
     def _refusal(self, trace: Trace) -> FailureKind | None:
-        """These functions raise nothing else."""
-        innermost, pool = trace.frames[-1:], self._run.memory.kv_pool_bytes
-        if has_function(innermost, *_KV_CHECKS):
-            return "no_kv_blocks" if pool is not None and pool <= 0 else "context_too_long"
-        return "free_memory_check" if has_function(innermost, "request_memory") else None
+        kind = run_lines.REFUSING_FUNCTIONS.get(trace.frames[-1].function) if trace.frames else None
+        pool = self._run.memory.kv_pool_bytes
+        return "no_kv_blocks" if kind == "context_too_long" and pool is not None and pool <= 0 else kind
 
 
 def _was_handled(logged: LoggedError, quiet: bool) -> bool:
@@ -299,10 +295,9 @@ def _was_handled(logged: LoggedError, quiet: bool) -> bool:
 
 
 def _is_only_a_warning(logged: LoggedError) -> bool:
-    """vLLM logs below ERROR what it has caught. V0 alone warns, of a failed step, that it can't save the input."""
     line = logged.line
-    caught = bool(line.stamp) and line.level in ("DEBUG", "INFO", "WARNING") and logged.rank == RootCauseRank.MEMORY
-    return caught and "failed execution" not in logged.text
+    caught = bool(line.stamp) and line.level in run_lines.QUIET_LEVELS and logged.rank == RootCauseRank.MEMORY
+    return caught and not holds(logged.text, run_lines.FATAL_WARNING)
 
 
 def _are_chained(first: LoggedError, second: LoggedError) -> bool:
@@ -311,7 +306,7 @@ def _are_chained(first: LoggedError, second: LoggedError) -> bool:
 
 
 def _could_end_serving(logged: LoggedError) -> bool:
-    return logged.of_memory or lifecycle_lines.in_engine(logged.trace.frames) or bool(_GPU_ERROR.search(logged.text))
+    return logged.of_memory or lifecycle_lines.in_engine(logged.trace.frames) or holds(logged.text, run_lines.GPU_ERROR)
 
 
 def _could_be_one(first: Error, second: Error) -> bool:

@@ -2,15 +2,14 @@
 
 from dataclasses import replace
 
-from oomwatch.engine.logs import lifecycle_lines, tracebacks
+from oomwatch.engine.logs import lifecycle_lines, run_lines, tracebacks
 from oomwatch.engine.logs.errors import MAX_MESSAGE_CHARACTERS, Error, read_error
 from oomwatch.engine.logs.line import Line
+from oomwatch.engine.logs.run_lines import holds
 from oomwatch.logs.failure_builder import LoggedError, RootCauseRank
 from oomwatch.logs.traces import OpenTraces, Trace
 
 _MAX_CONTINUATIONS = 24
-_QUIET_LEVELS = ("DEBUG", "INFO", "WARNING")
-_OTHER_ERRORS = ("Value error, ", "error: unrecognized arguments", ": error: argument", "what():  ")
 _INTERRUPTIONS = ("KeyboardInterrupt", "SystemExit", "GeneratorExit")
 
 
@@ -33,7 +32,7 @@ class LoggedErrors:
         """A new error, or the one before if this line told more of it."""
         text = line.text[:MAX_MESSAGE_CHARACTERS]
         name = tracebacks.error_name(text, self.traces.is_open(line))
-        if name is None and tracebacks.is_source_code(text) and "Tried to allocate" not in text:
+        if name is None and tracebacks.is_source_code(text) and not holds(text, run_lines.ALLOCATION_FIGURES):
             return None
         error = read_error(text)
         if name is None and self._continues(line) and (longer := self._continue(text, error)):
@@ -68,7 +67,7 @@ class LoggedErrors:
             # Of the lines between, keep those that hold a figure: others could be anyone's output.
             whole = joined if read_error(f"{before.text} {text}") != error else f"{before.text.rstrip()} {text.strip()}"
             self._open = replace(before, text=whole, error=error, rank=_rank(joined, error))
-        elif self._continuations == 1 and ("validation error" in before.text or before.text.rstrip().endswith(":")):
+        elif self._continuations == 1 and run_lines.DETAILS_FOLLOW.search(before.text):
             self._open = replace(before, text=joined)
         else:
             return None
@@ -80,7 +79,8 @@ class LoggedErrors:
             self.traces.close(line)
             return None
         if error is None:
-            if not (name or (stated and line.level not in _QUIET_LEVELS) or any(map(text.__contains__, _OTHER_ERRORS))):
+            is_loud = stated and line.level not in run_lines.QUIET_LEVELS
+            if not (name or is_loud or holds(text, run_lines.ERROR_WITHOUT_CLASS)):
                 return None
             error = Error("other_error")
         elif not stated and error.allocation is None and _is_talk(line, text):

@@ -4,7 +4,7 @@ from collections import deque
 from dataclasses import replace
 from functools import partial
 
-from oomwatch.engine.logs import lifecycle_lines, stats, tracebacks
+from oomwatch.engine.logs import lifecycle_lines, run_lines, stats, tracebacks
 from oomwatch.engine.logs.blocks import LineBlocks
 from oomwatch.engine.logs.clock import elapsed
 from oomwatch.engine.logs.envelopes import EnvelopeDecoder
@@ -95,11 +95,7 @@ class LogParser:
     def finish(self) -> None:
         """The input is over, so an error that nothing followed is the end of its run."""
         self.flush()
-        self._reader.failures.finish()
-        # A paste that ends on a full pool with requests waiting shows an episode, however few its lines.
-        if not self.run.failures and not self.run.stopping:
-            self._episodes.open_early()
-        self._episodes.close()
+        self._close_run(ends_input=True)
         if ending := self._pastes.termination():
             self.run.termination, line = ending
             self._reader.failures.note_end(line, line.text)
@@ -108,7 +104,6 @@ class LogParser:
         if len(runs) > 1 and absorb_quoted_error(runs[0], runs[1]):
             self._finished.popleft()
         self._pastes.give_command(self.run.launch)
-        self.dropped_failures += self._reader.run_builder.dropped_failures
         self._pastes.give_rest([*self._finished, self.run])
 
     def begin_run(self) -> None:
@@ -132,17 +127,19 @@ class LogParser:
         return readings
 
     def _new_episode(self, first: PoolReading) -> Failure:
-        assert first.line is not None
-        run_builder, line = self._reader.run_builder, first.line()
+        run_builder, line = self._reader.run_builder, first.line() if first.line else Line("")
         return run_builder.add_failure(run_builder.new_failure(line, "kv_pressure", line.text, fatal=False))
 
+    def _close_run(self, ends_input: bool = False) -> None:
+        self._reader.failures.finish()
+        # A paste that ends on a full pool with requests waiting shows an episode, however few its lines.
+        self._episodes.close(count_spell=ends_input and not self.run.failures and not self.run.stopping)
+        self.dropped_failures += self._reader.run_builder.dropped_failures
+
     def _open_run(self, traces: OpenTraces | None = None) -> None:
-        ended = self._reader
-        ended.failures.finish()
-        self._episodes.close()
+        self._close_run()
         self.dropped_runs += len(self._finished) == KEPT_RUNS
-        self.dropped_failures += ended.run_builder.dropped_failures
-        self._finished.append(ended.run)
+        self._finished.append(self.run)
         self._earlier_revisions = self.revision + 1
         self._reader = RunReader(self._keys, self._on_reading, traces)
 
@@ -186,11 +183,11 @@ class LogParser:
         if self._reader.traces.shows_code(line):
             return False
         if line.of_request or (self._in_request and _could_be_prompt(line)):
-            self._in_request = not text.rstrip().endswith(("None.", ").", "'", '"'))
+            self._in_request = not text.rstrip().endswith(run_lines.REQUEST_ENDS)
             self._reader.on_request()
             return False
         self._in_request = False
-        if " reqs, " in text and self._read_stats(f"{line.stamp or line.prefix} {text}", lambda: line):
+        if run_lines.STATS_COUNTS in text and self._read_stats(f"{line.stamp or line.prefix} {text}", lambda: line):
             return False
         if stats.STEP_MARK in text and (step := stats.read_step(text)):
             self._steps.append(step)
@@ -269,7 +266,7 @@ class LogParser:
 
     def _line_again(self, text: str, number: int, source: str, time: float | None) -> Line:
         lines = self._lines_of(text.encode(), number, EnvelopeDecoder())
-        line = next((line for line in lines if " reqs, " in line.text), Line(text, number=number))
+        line = next((line for line in lines if run_lines.STATS_COUNTS in line.text), Line(text, number=number))
         line.source, line.read_at = source, time
         return line
 

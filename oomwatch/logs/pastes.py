@@ -65,21 +65,16 @@ class Pastes:
         _complete(launch, command)
 
     def give_rest(self, runs: list[Run]) -> None:
-        container = self._pod.container()
-        launches = (container.launch() if container else None, self._manifest.launch(), self._script)
+        container = self._pod.container() or Container()
+        host, limit = self._host, container.memory_limit_bytes
+        host = replace(host or HostState(), cgroup_limit_bytes=limit) if limit else host
         for run in runs:
-            for pasted in launches:
+            for pasted in (container.launch(), self._manifest.launch(), self._script):
                 _complete(run.launch, pasted)
-            self._give_machine(run, container)
-
-    def _give_machine(self, run: Run, container: Container | None) -> None:
-        run.gpus = [_as_seen_by(run, gpu) for gpu in self._smi.gpus.values()]
-        run.host = copy.copy(self._host)
-        if container and container.memory_limit_bytes:
-            run.host = replace(run.host or HostState(), cgroup_limit_bytes=container.memory_limit_bytes)
-        for failure in filter(None, [*run.failures, run.end]):
-            if run.host and (failure.kind == "host_oom_kill" or (container and container.oom_killed)):
-                failure.figures.host_limit_bytes = failure.figures.host_limit_bytes or run.host.cgroup_limit_bytes
+            run.gpus, run.host = [_as_seen_by(run, gpu) for gpu in self._smi.gpus.values()], copy.copy(host)
+            for failure in filter(None, [*run.failures, run.end]):
+                if host and (failure.kind == "host_oom_kill" or container.oom_killed):
+                    failure.figures.host_limit_bytes = failure.figures.host_limit_bytes or host.cgroup_limit_bytes
 
     def termination(self) -> tuple[Termination, Line] | None:
         """Return how Kubernetes says that the container ended, and the line that says it."""

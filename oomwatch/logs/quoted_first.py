@@ -7,8 +7,7 @@ def absorb_quoted_error(first: Run, second: Run) -> bool:
     """Whether `first` is only such a quotation. If so, `second` now has its failure."""
     if first.stage or first.stats or len(first.failures) != 1 or first.failures[0].stamp:
         return False
-    quoted = first.failures[0]
-    own = next((failure for failure in second.failures if failure.fatal), None)
+    quoted, own = first.failures[0], second.fatal_failure
     if own is not None:
         return own.kind == quoted.kind and quoted.allocation in (None, own.allocation)
     if second.serving is not False or second.stopping:

@@ -2,7 +2,7 @@
 
 from oomwatch.engine.logs.line import Line, quote
 from oomwatch.logs.keys import FailureKeys
-from oomwatch.records.failure import Failure, FailureKind
+from oomwatch.records.failure import Failure, FailureKind, Figures
 from oomwatch.records.incident import Event
 from oomwatch.records.run import Run
 
@@ -18,8 +18,8 @@ class RunBuilder:
         self.clock: float | None = None
         self.stage_clock: float | None = None
         self.engine_ready = False
-        self.multimodal_tokens: int | None = None
-        self.profiles_encoder = False
+        # What the start-up lines add to each failure.
+        self.figures = Figures()
         self.dropped_failures = 0
         self._keys = keys
 

@@ -1,10 +1,9 @@
 """Reads the lines of one run, and says when a line belongs to the next."""
 
-import re
 from collections.abc import Callable
 from enum import Enum, auto
 
-from oomwatch.engine.logs import dump, lifecycle_lines, settings, tracebacks
+from oomwatch.engine.logs import dump, lifecycle_lines, run_lines, settings, tracebacks
 from oomwatch.engine.logs.clock import elapsed
 from oomwatch.engine.logs.line import Line
 from oomwatch.engine.logs.startup import could_be_of_start
@@ -21,8 +20,6 @@ from oomwatch.records.run import StatsLine
 
 # An hour of one engine's lines.
 KEPT_STATS = 360
-_XID = re.compile(r"NVRM: Xid \([^)]{1,30}\): (\d{1,4})")
-_SLEEP = {"to fall asleep": "Went to sleep", "to wake up": "Woke up"}
 
 
 class Outcome(Enum):
@@ -45,10 +42,10 @@ class RunReader:
         self.last_line: Line | None = None
 
     def read(self, line: Line) -> Outcome:
-        if line.writer.startswith(("EngineCore", "Worker", "VllmWorker ")):
-            self.run.launch.engine = self.run.launch.engine or "V1"
-        elif line.writer == "VllmWorkerProcess":
+        if line.writer == run_lines.V0_WRITER:
             self.run.launch.engine = "V0"
+        elif line.writer.startswith(run_lines.V1_WRITERS):
+            self.run.launch.engine = self.run.launch.engine or "V1"
         outcome = self._read_traceback(line) or self._read_report(line) or self._read_start(line)
         if outcome is None:
             outcome = self._read_message(line)
@@ -125,7 +122,7 @@ class RunReader:
         if header and text.lstrip(" +|╭─-").startswith(("Traceback", "Exception Group")):
             above = self._errors.above()
             handled = line.level not in ("ERROR", "CRITICAL") and line.level and lifecycle_lines.says_recovered(above)
-            self.traces.begin(line, bool(handled) or above.startswith("Exception ignored"))
+            self.traces.begin(line, bool(handled) or above.startswith(run_lines.IGNORED_ERROR))
         elif not frames:
             return None
         self._errors.interrupt()
@@ -144,16 +141,14 @@ class RunReader:
             self.run.launch.engine = "V0"
             if not self.failures.failed:
                 self._on_pool_warning(line, so_far)
-        elif text.startswith("Starting profile run for multi-modal") and "enc_dec" in line.origin:
-            self.run_builder.profiles_encoder = True
+        elif text.startswith(run_lines.ENCODER_PROFILE) and run_lines.ENCODER_DECODER_MODULE in line.origin:
+            self.run_builder.figures.profiles_encoder = True
         elif line.level != "DEBUG" and dump.is_dump(text, line.origin):
             settings.read_config(text, self.run.launch)
             self.failures.on_dump(line)
             self._errors.interrupt()
-        elif xid := _XID.search(text, 0, 400):
-            self.run_builder.event(line, f"The driver reported Xid {xid[1]}")
-        elif text.startswith("It took ") and (words := next((each for each in _SLEEP if each in text), None)):
-            self.run_builder.event(line, _SLEEP[words])
+        elif event := run_lines.read_event(text):
+            self.run_builder.event(line, event)
         else:
             return None
         return Outcome.RECOGNISED
@@ -173,7 +168,7 @@ class RunReader:
         if lifecycle_lines.INFERENCE_ANSWERED.search(text):
             self.on_work(None, proves_running=True)
             return Outcome.ORDINARY
-        if text.startswith("Added request ") or (
+        if text.startswith(run_lines.REQUEST_BEGINS) or (
             self.run.serving is None and lifecycle_lines.PROBE_ANSWERED.search(text)
         ):
             self.on_work(None)

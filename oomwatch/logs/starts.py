@@ -1,8 +1,9 @@
 """Follows a run's start-up lines, and tells a new start from the repeats of other ranks and files."""
 
-from oomwatch.engine.logs import settings, startup
+from oomwatch.engine.logs import run_lines, settings, startup
 from oomwatch.engine.logs.clock import elapsed
 from oomwatch.engine.logs.line import Line
+from oomwatch.engine.logs.run_lines import holds
 from oomwatch.engine.logs.startup import MILESTONES, Milestone, Reading
 from oomwatch.logs.failures import FailureWatch
 from oomwatch.logs.run_builder import RunBuilder
@@ -103,18 +104,17 @@ class StartWatch:
         if startup.apply_figures(figures, run.memory):
             run_builder.quote_figures(line)
         if "multimodal_tokens" in figures:
-            run_builder.multimodal_tokens = int(figures["multimodal_tokens"])
-        if "CPU KV cache size" in line.text or "for KV cache on node" in line.text:
+            run_builder.figures.multimodal_tokens = int(figures["multimodal_tokens"])
+        if holds(line.text, run_lines.CPU_POOL):
             run.launch.platform = "cpu"
         run.launch.engine = run.launch.engine or startup.engine_of(line.text)
         # V0 has nothing left to do once its graphs are captured.
-        run_builder.engine_ready |= "init engine (" in line.text or (reading.stage, run.launch.engine) == (
-            "warmup",
-            "V0",
-        )
+        is_last_step = (reading.stage, run.launch.engine) == ("warmup", "V0")
+        run_builder.engine_ready |= is_last_step or holds(line.text, run_lines.ENGINE_READY)
         if reading.stage:
             # Some releases capture graphs once within the profile, before they size the pool.
-            self._enter(line, reading.stage, back="Available KV" in line.text and not line.writer.startswith("Ray"))
+            back = holds(line.text, run_lines.POOL_SIZED) and not line.writer.startswith(run_lines.RAY_WRITER)
+            self._enter(line, reading.stage, back)
         if "weights_bytes" in figures:
             run_builder.event(line, f"Weights loaded: {format_bytes(run.memory.weights_bytes or 0)}", once=True)
         if not run.serving and not self._failures.builder:
@@ -122,7 +122,7 @@ class StartWatch:
 
     def _imply_refusal(self, line: Line, figures: dict[str, float]) -> None:
         # A model without attention has no blocks of either kind.
-        if "--num-gpu-blocks-override" in self._run.launch.flags or "blocks: 0, # CPU blocks: 0" in line.text:
+        if "--num-gpu-blocks-override" in self._run.launch.flags or holds(line.text, run_lines.NO_ATTENTION):
             return
         if figures.get("kv_pool_bytes", 0) < 0 or figures.get("kv_blocks") == 0:
             self._failures.imply(line, "no_kv_blocks")

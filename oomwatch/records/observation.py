@@ -41,7 +41,7 @@ class EngineMetrics:
     waiting: int | None = None
     kv_usage: float | None = None
     prompt_tokens: float | None = None
-    # Prompt tokens really computed, without cache hits (0.16+).
+    # Prompt tokens really computed, without cache hits. Older releases lack it.
     computed_prompt_tokens: float | None = None
     generation_tokens: float | None = None
     # In tokens, also where vLLM counts blocks.

@@ -60,3 +60,7 @@ class Run:
     # The line of `termination`, or else the next start of a server that never stopped. It is a failure only if
     # tracking judges so.
     end: Failure | None = None
+
+    @property
+    def fatal_failure(self) -> Failure | None:
+        return next((failure for failure in self.failures if failure.fatal), None)

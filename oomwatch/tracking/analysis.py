@@ -70,9 +70,11 @@ class LiveAnalysis:
         match observation:
             case seen.LogChunk():
                 readings, serving = self._log.read(observation), self._server_run.serving
-                if serving.is_blind(time):
-                    lines = [reading.stats for reading in readings if reading.stats]
-                    self._read_pool(serving.add_stats(time, lines) if lines else None, readings)
+                if readings and serving.is_blind(time):
+                    lines, limit = [each.stats for each in readings if each.stats], self._server_run.pool().max_num_seqs
+                    self._read_pool(
+                        serving.add_stats(time, lines, limit, STATS_LINE_SECONDS) if lines else None, readings
+                    )
             case seen.Scrape():
                 self._read_scrape(observation)
             case seen.ScrapeFailed():
@@ -166,7 +168,7 @@ class LiveAnalysis:
             and scrape.time - server_run.loading_at < BLIND_SECONDS
         )
         interval = server_run.serving.add_scrape(scrape, server_run.pool(), just_loaded)
-        self._read_pool(interval, server_run.serving.readings)
+        self._read_pool(interval, server_run.serving.readings(scrape))
 
     def _read_pool(self, interval: Interval | None, readings: list[PoolReading]) -> None:
         if interval:

@@ -58,7 +58,7 @@ def _logged_end(server_run: ServerRun, ending: Ending) -> Failure | None:
     run = server_run.run
     if run is None or server_run.scrape or ending.exits or ending.termination is not run.termination:
         return None
-    return run.end if ending.gone else None
+    return run.end if ending.gone and (run.termination or not run.fatal_failure) else None
 
 
 def _is_not_of_vllm(logged: Failure, server_run: ServerRun, ending: Ending) -> bool:
@@ -93,7 +93,9 @@ def _died_silently(server_run: ServerRun, ending: Ending) -> bool:
     if server_run.logged_stop or server_run.may_have_failed_earlier or status in ASKED_TO_STOP:
         return False
     if status:
-        return _status_is_a_death(server_run, ending, status)
+        # Not where a command refused its arguments, an application chose its status, or vLLM never ran.
+        signs = (server_run.is_api_server, server_run.began_to_load)
+        return bool(ending.termination or server_run.scrape) or (any(signs) if status < 0 else all(signs))
     if _logged_end(server_run, ending):
         return True
     if server_run.historical:
@@ -109,14 +111,6 @@ def _died_silently(server_run: ServerRun, ending: Ending) -> bool:
         return False
     # With a log, the lack of shutdown lines is the sign. Without one, only lost requests tell it from a stop.
     return server_run.run is not None or bool(server_run.serving.workload.running)
-
-
-def _status_is_a_death(server_run: ServerRun, ending: Ending, status: int) -> bool:
-    """Not where a command refused its arguments, an application chose its status, or vLLM never ran."""
-    if ending.termination or server_run.scrape:
-        return True
-    signs = (server_run.is_api_server, server_run.began_to_load)
-    return any(signs) if status < 0 else all(signs)
 
 
 def _status(ending: Ending, exits: list[ProcessExit]) -> int | None:

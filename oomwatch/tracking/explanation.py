@@ -33,8 +33,8 @@ def explain_runs(runs: list[Run], shape_of: ShapeOf) -> Explanation:
         server_run = _server_run(run, last_good)
         recovery = next((later.served for later in runs[index + 1 :] if later.served), None)
         for failure in saved_failures(run):
-            gpus = [(gpu, None) for gpu in _own_gpus(run, failure.gpus)]
-            case = case_of(failure, server_run, StateAtFailure(list(gpus), run.host, machine_gpus=run.gpus), shapes.get)
+            at_failure = StateAtFailure(_own_gpus(run, failure.gpus), run.gpus, run.host)
+            case = case_of(failure, server_run, at_failure, shapes.get)
             incident = incident_of(case, events_of(server_run, failure), last_good, recovery)
             before = repeats.get(incident.fingerprint, Repeat(0, incident.time))
             incident.repeat.count, incident.repeat.first_time = before.count + 1, before.first_time

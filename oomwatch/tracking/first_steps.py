@@ -32,7 +32,7 @@ class FirstSteps:
             return None
         began = None
         if work.mean_first_token_seconds is not None:
-            # This alone reveals a prefill where the gauges stay frozen during it (0.9.1 to 0.10.1).
+            # This alone reveals a prefill in the releases whose gauges stay frozen during it.
             began = interval.end - work.mean_first_token_seconds
         elif interval is not first and not self._second_step_seen and not work.generated_tokens:
             # The first step lasted about as long as the second.

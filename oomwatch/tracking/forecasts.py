@@ -6,10 +6,8 @@ from oomwatch.records.case import Trend
 from oomwatch.records.incident import Forecast
 from oomwatch.records.machine import GpuState, HostState, Workload
 from oomwatch.records.units import format_bytes, format_duration
-from oomwatch.tracking.trends import Growth, Series
+from oomwatch.tracking.trends import Series
 
-CREEP_WINDOWS = (300, 1800, 3 * 3600, 24 * 3600)
-NEIGHBOUR_WINDOWS = (60, *CREEP_WINDOWS)
 # The first requests grow every cache.
 WARM_UP_SECONDS = 120
 POOL_WINDOW_SECONDS = 10
@@ -50,13 +48,9 @@ class Forecaster:
         found = []
         for gpu in gpus:
             room = None if gpu.total_bytes is None or gpu.used_bytes is None else gpu.total_bytes - gpu.used_bytes
-            if growth := self._neighbours[gpu.gpu].growth(now, NEIGHBOUR_WINDOWS, room):
-                found.append(Trend("neighbour", *_figures(growth), gpu.gpu, growth.seconds_to_limit))
-            if growth := self._own[gpu.gpu].growth(now, CREEP_WINDOWS, room):
-                found.append(Trend("gpu", *_figures(growth), gpu.gpu, growth.seconds_to_limit))
-        if growth := self._host.growth(now, CREEP_WINDOWS, _host_room(host)):
-            found.append(Trend("host", *_figures(growth), None, growth.seconds_to_limit))
-        return found
+            found.append(self._neighbours[gpu.gpu].trend("neighbour", gpu.gpu, now, room))
+            found.append(self._own[gpu.gpu].trend("gpu", gpu.gpu, now, room))
+        return list(filter(None, [*found, self._host.trend("host", None, now, _host_room(host))]))
 
     def warnings(self, now: float, gpus: list[GpuState], host: HostState, generating: bool) -> list[Forecast]:
         found = [_warning(trend) for trend in self.trends(now, gpus, host)]
@@ -80,10 +74,6 @@ class Forecaster:
                 seconds_to_limit=seconds,
             )
         ]
-
-
-def _figures(growth: Growth) -> tuple[float, float]:
-    return growth.bytes_per_second, growth.over_seconds
 
 
 def _host_room(host: HostState) -> int | None:

@@ -11,7 +11,7 @@ from oomwatch.records.launch import Launch
 from oomwatch.records.observation import PodSurvey, ProcessExit, ProcessSurvey, Scrape, ScrapeFailed, Termination
 from oomwatch.records.run import Run
 from oomwatch.tracking.phases import PhaseTrack
-from oomwatch.tracking.server_run import Ending, ServerRun, fatal_failure, read_command
+from oomwatch.tracking.server_run import Ending, ServerRun, read_command
 from oomwatch.tracking.serving import Serving
 
 # How long a closed port may be a hiccup, where no process is in view.
@@ -47,7 +47,7 @@ class Lifecycle:
             return False
         if server_run.may_have_failed_earlier:
             return False
-        told_its_end = run.stopping or fatal_failure(run) is not None
+        told_its_end = run.stopping or run.fatal_failure is not None
         return now - self._alive_since > (STRAGGLER_SECONDS if told_its_end else TERMINATION_LAG_SECONDS)
 
     def on_process(self, survey: ProcessSurvey) -> None:
@@ -142,7 +142,7 @@ class Lifecycle:
             if server_run.run is not run:
                 continue
             server_run.running |= run.serving is False
-            if fatal_failure(run):
+            if run.fatal_failure:
                 self._end(server_run, time)
             elif run.serving and not server_run.ending:
                 self._serve(time)
@@ -164,8 +164,8 @@ class Lifecycle:
         """Old lines may be of earlier processes, so they never end the present run."""
         for run in filter(_has_content, runs):
             self._latest_run = run
-            self.server_run.may_have_failed_earlier = fatal_failure(run) is not None
-            if run is runs[-1] and not run.stopping and not fatal_failure(run):
+            self.server_run.may_have_failed_earlier = run.fatal_failure is not None
+            if run is runs[-1] and not run.stopping and not run.fatal_failure:
                 self.server_run.run = run
                 continue
             if self.server_run.run is run:
@@ -252,4 +252,4 @@ def _has_content(run: Run) -> bool:
 
 
 def _without_failure(run: Run | None) -> Run | None:
-    return replace(run, failures=[]) if run and fatal_failure(run) else run
+    return replace(run, failures=[]) if run and run.fatal_failure else run

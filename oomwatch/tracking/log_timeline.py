@@ -1,12 +1,14 @@
 """A timeline drawn from a log's stats lines. It has the pool and the queue, and nothing of the GPU."""
 
+from dataclasses import replace
 from itertools import groupby, pairwise
 from statistics import median
 
+from oomwatch.engine.flags import effective_int
 from oomwatch.engine.logs.clock import clock_of, elapsed
 from oomwatch.logs.episodes import POOL_FULL
 from oomwatch.records.incident import Incident
-from oomwatch.records.run import Run, StatsLine
+from oomwatch.records.run import Run
 from oomwatch.records.timeline import IncidentMark, Peak, PhaseSpan, Sample, Timeline
 from oomwatch.tracking.phases import PhaseTrack
 from oomwatch.tracking.serving import STATS_LINE_SECONDS, Serving
@@ -30,7 +32,16 @@ def draw_timeline(run: Run, incident: Incident) -> Timeline | None:
         return None
     step = min(float(STATS_LINE_SECONDS), median(later - earlier for (earlier, _), (later, _) in pairwise(moments)))
     origin = clock if incident.time is None else incident.time
-    samples, spans = _replay(run, [(origin + offset, lines) for offset, lines in moments], step)
+    samples, track = [], PhaseTrack()
+    serving, memory, limit = Serving(track), run.memory, effective_int(run.launch, "--max-num-seqs")
+    for offset, lines in moments:
+        # A line tells of the interval that it ends.
+        share, now = serving.add_stats(origin + offset, lines, limit, step).prefill_share, serving.workload
+        sample = Sample(origin + offset - step, "unknown", share, now.kv_usage, now.running, now.waiting)
+        samples.append(replace(sample, weights_bytes=memory.weights_bytes, kv_pool_bytes=memory.kv_pool_bytes))
+    spans = track.take_changed()
+    for sample, (offset, _) in zip(samples, moments, strict=True):
+        sample.phase = next(span.phase for span in spans if span.end >= origin + offset)
     timeline = Timeline(samples[0].time, max(origin, samples[-1].time + step), step, samples, spans)
     if load := _load_span(run, origin, clock, timeline.start):
         timeline.start, timeline.phases = load.start, [load, *timeline.phases]
@@ -52,20 +63,3 @@ def _load_span(run: Run, origin: float, clock: float, first_sample: float) -> Ph
         return None
     start, end = origin + started, min(origin + served, first_sample)
     return PhaseSpan(start, end, "load") if start < end else None
-
-
-def _replay(
-    run: Run, moments: list[tuple[float, list[StatsLine]]], step: float
-) -> tuple[list[Sample], list[PhaseSpan]]:
-    """Return what a daemon makes of these lines. Each tells of the interval that it ends."""
-    samples, track = [], PhaseTrack()
-    serving = Serving(track)
-    for time, lines in moments:
-        share, load = serving.add_stats(time, lines, step).prefill_share, serving.workload
-        sample = Sample(time - step, "unknown", share, load.kv_usage, load.running, load.waiting)
-        sample.weights_bytes, sample.kv_pool_bytes = run.memory.weights_bytes, run.memory.kv_pool_bytes
-        samples.append(sample)
-    spans = track.take_changed()
-    for sample, (time, _) in zip(samples, moments, strict=True):
-        sample.phase = next(span.phase for span in spans if span.end >= time)
-    return samples, spans

@@ -38,14 +38,10 @@ class MemoryTrackers:
         gpus, host = self.gpus.tightest_first(time), self.host.fullest_before(time)
         if host is None and self.host_limit:
             host = HostState(cgroup_limit_bytes=self.host_limit)
-        return StateAtFailure(
-            gpus,
-            host,
-            workload=None if server_run.serving.is_blind(time) else server_run.serving.workload,
-            phase=phase,
-            trends=server_run.forecaster.trends(time, [state for state, _ in gpus], host or HostState()),
-            machine_gpus=self.gpus.machine,
-        )
+        states, peak_used = [state for state, _ in gpus], gpus[0][1] if gpus else None
+        workload = None if server_run.serving.is_blind(time) else server_run.serving.workload
+        trends = server_run.forecaster.trends(time, states, host or HostState())
+        return StateAtFailure(states, self.gpus.machine, host, workload, phase, trends, peak_used)
 
     def ledger(self, server_run: ServerRun, launch: Launch, now: float) -> Ledger:
         tightest, peak_used = next(iter(self.gpus.tightest_first(now, latest=True)), (None, None))

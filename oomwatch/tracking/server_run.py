@@ -5,6 +5,7 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from oomwatch.engine.command import parse_command
+from oomwatch.engine.flags import effective_int
 from oomwatch.engine.redaction import memory_env, redact, redact_argv
 from oomwatch.logs.pastes import add_command
 from oomwatch.records.failure import Failure
@@ -106,7 +107,7 @@ class ServerRun:
 
     @property
     def logged_failure(self) -> Failure | None:
-        return fatal_failure(self.run) if self.run else None
+        return self.run.fatal_failure if self.run else None
 
     def phase_outside_serving(self, now: float) -> Phase | None:
         """None while it serves."""
@@ -165,7 +166,7 @@ class ServerRun:
             or (self.run.memory.kv_tokens if self.run else None)
             or (self._cache_figure("num_gpu_blocks") or 0) * block_tokens
         )
-        return Pool(tokens or None, block_tokens)
+        return Pool(tokens or None, block_tokens, effective_int(self.launch(), "--max-num-seqs"))
 
     def _cache_figure(self, label: str) -> int | None:
         text = self.scrape.cache_config.get(label, "") if self.scrape else ""
@@ -179,7 +180,3 @@ def read_command(argv: list[str] | None, env: dict[str, str]) -> Launch | None:
         return Launch(env=kept) if kept else None
     launch.env = {**kept, **launch.env}
     return launch
-
-
-def fatal_failure(run: Run) -> Failure | None:
-    return next((failure for failure in run.failures if failure.fatal), None)

@@ -28,8 +28,6 @@ class Serving:
         self.intervals: deque[Interval] = deque(maxlen=64)
         self.workload = Workload()
         self.scraped_at: float | None = None
-        # Of the latest scrape, one for each engine.
-        self.readings: list[PoolReading] = []
         self._track = track
         self._logged_work: dict[str, Work] = {}
         self._engines: dict[str, EngineWork] = {}
@@ -47,19 +45,20 @@ class Serving:
         """`just_loaded`: the load was seen to end a moment ago, so the counters began at zero then."""
         start = min(self._track.end or scrape.time, scrape.time)
         blind = self.is_blind(scrape.time) and not just_loaded
-        works, self.readings = [], []
+        works = []
         for metrics in scrape.engines:
             if metrics.engine not in self._engines:
                 self._engines[metrics.engine] = EngineWork(_untouched(metrics) if just_loaded else metrics)
             works.append(self._engines[metrics.engine].advance(metrics, pool))
-            workload = Workload(metrics.running, metrics.waiting, metrics.kv_usage, works[-1].preemptions)
-            self.readings.append(PoolReading(metrics.engine, workload, scrape.time))
         self.scraped_at, self.workload = scrape.time, _workload(scrape.engines)
         work = _together(works)
         if blind:
             self._track.extend(scrape.time, "unknown")
             start, work = scrape.time, replace(work, mean_first_token_seconds=None)
         return self._add(start, scrape.time, work)
+
+    def readings(self, scrape: Scrape) -> list[PoolReading]:
+        return [PoolReading(each.engine, self._engines[each.engine].workload, scrape.time) for each in scrape.engines]
 
     def add_steps(self, time: float, steps: list[Step]) -> None:
         """Lines that arrive together are of steps that ran one after the other."""
@@ -68,10 +67,10 @@ class Serving:
             ended += step.seconds
             self._steps.append((ended, step))
 
-    def add_stats(self, time: float, lines: list[StatsLine], seconds: float = STATS_LINE_SECONDS) -> Interval:
+    def add_stats(self, time: float, lines: list[StatsLine], max_num_seqs: int | None, seconds: float) -> Interval:
         """Take one moment's lines, in place of a scrape. Their rates are means over the `seconds` before."""
         for line in lines:
-            self._logged_work[line.engine] = _work_in(line, self._logged_work.get(line.engine), seconds)
+            self._logged_work[line.engine] = _work_in(line, self._logged_work.get(line.engine), max_num_seqs, seconds)
         latest = {line.engine: line.workload for line in lines}
         preemptions = (self.workload.preemptions or 0) + sum(line.workload.preemptions or 0 for line in lines)
         self.workload = replace(_workload(list(latest.values())), preemptions=preemptions)
@@ -125,15 +124,14 @@ class Serving:
         self._track.paint(max(end, interval.start), interval.end, "decode")
 
 
-def _work_in(line: StatsLine, before: Work | None, seconds: float) -> Work:
+def _work_in(line: StatsLine, before: Work | None, max_num_seqs: int | None, seconds: float) -> Work:
     prompted, generated, load = line.prompt_tokens_per_second or 0, line.generated_tokens_per_second or 0, line.workload
     # A line that was cut has no rates.
     generating = bool(load.running if line.generated_tokens_per_second is None else generated)
-    was_bound = before is not None and before.pool_bound
     return Work(
         "prefill" if prompted else "decode" if generated else "unknown" if load.running else "idle",
         moved=bool(prompted or generated),
-        pool_bound=is_pool_bound(was_bound, load.kv_usage, load.waiting or 0, generating, bool(load.preemptions)),
+        pool_bound=is_pool_bound(bool(before and before.pool_bound), load, generating, max_num_seqs),
         prompt_tokens=prompted * seconds,
         generated_tokens=generated * seconds,
         running=load.running or 0,

@@ -23,13 +23,14 @@ ShapeOf = Callable[[str | None], ModelShape | None]
 class StateAtFailure:
     """Taken at the first sign, since a dying server soon frees everything."""
 
-    # Tightest first, each with its greatest use in this run.
-    gpus: list[tuple[GpuState, int | None]] = field(default_factory=list)
+    # vLLM's GPUs, tightest first, and all of the machine's.
+    gpus: list[GpuState] = field(default_factory=list)
+    machine_gpus: list[GpuState] = field(default_factory=list)
     host: HostState | None = None
     workload: Workload | None = None
     phase: Phase | None = None
     trends: list[Trend] = field(default_factory=list)
-    machine_gpus: list[GpuState] = field(default_factory=list)
+    peak_used_bytes: int | None = None
 
 
 def case_of(failure: Failure, server_run: ServerRun, at_failure: StateAtFailure, shape_of: ShapeOf) -> Case:
@@ -40,12 +41,12 @@ def case_of(failure: Failure, server_run: ServerRun, at_failure: StateAtFailure,
         server_run.memory(),
         memory_evidence=list(server_run.run.evidence) if server_run.run else [],
         shape=shape_of(launch.model),
-        gpus=[state for state, _ in at_failure.gpus],
+        gpus=at_failure.gpus,
         usable_gpus=usable_gpus(launch, at_failure.machine_gpus),
         host=at_failure.host,
         live=not server_run.historical,
         phase=at_failure.phase,
-        peak_used_bytes=at_failure.gpus[0][1] if at_failure.gpus else None,
+        peak_used_bytes=at_failure.peak_used_bytes,
         trends=at_failure.trends,
         log_followed=server_run.run is not None,
     )

@@ -1,12 +1,15 @@
 """Telling a creep from a staircase that has levelled off."""
 
 from collections import deque
-from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Literal
 
+from oomwatch.records.case import Trend
 from oomwatch.records.units import MIB
 
+CREEP_WINDOWS = (300, 1800, 3 * 3600, 24 * 3600)
+NEIGHBOUR_WINDOWS = (60, *CREEP_WINDOWS)
 PARTS = 5
 LEAST_GROWTH_BYTES = 128 * MIB
 # A slope says little about a time much further away than it was measured over.
@@ -20,13 +23,6 @@ class _Point:
     time: float
     least_bytes: float
     most_running: int
-
-
-@dataclass(frozen=True, slots=True)
-class Growth:
-    bytes_per_second: float
-    over_seconds: float
-    seconds_to_limit: float | None
 
 
 class Series:
@@ -44,16 +40,18 @@ class Series:
             else:
                 points.append(_Point(time, used_bytes, running))
 
-    def growth(self, now: float, windows: Sequence[float], room_bytes: float | None) -> Growth | None:
-        """Over the shortest of `windows` in which use rose from each part to the next, and hardly slowed."""
-        for window in windows:
+    def trend(
+        self, what: Literal["gpu", "host", "neighbour"], gpu: int | None, now: float, room: float | None
+    ) -> Trend | None:
+        """Return the trend over the shortest window in which use rose from each part to the next, and hardly slowed."""
+        for window in NEIGHBOUR_WINDOWS if what == "neighbour" else CREEP_WINDOWS:
             points = self._fine if window <= 1800 else self._coarse
             rate = _steady_rate([point for point in points if point.time > now - window], now - window, window)
             if rate is None:
                 continue
-            seconds_to_limit = None if room_bytes is None else max(0.0, room_bytes) / rate
+            seconds_to_limit = None if room is None else max(0.0, room) / rate
             if (seconds_to_limit or 0) <= FARTHEST_FORECAST_WINDOWS * window:
-                return Growth(rate, window, seconds_to_limit)
+                return Trend(what, rate, window, gpu, seconds_to_limit)
         return None
 
 

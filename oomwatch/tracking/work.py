@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from oomwatch.logs.episodes import POOL_CROWDED, POOL_FULL
+from oomwatch.records.machine import Workload
 from oomwatch.records.observation import EngineMetrics
 
 Activity = Literal["prefill", "decode", "idle", "unknown"]
@@ -25,6 +26,7 @@ CACHED_REMAINDER = 128
 class Pool:
     tokens: int | None = None
     block_tokens: int = 16
+    max_num_seqs: int | None = None
 
 
 @dataclass(slots=True)
@@ -69,13 +71,13 @@ class Interval:
         return self.work.prompt_tokens / tokens if tokens else None
 
 
-def is_pool_bound(was_bound: bool, usage: float | None, waiting: int, generating: bool, preempted: bool) -> bool:
-    if usage is None:
-        return False
-    if usage >= POOL_FULL:
+def is_pool_bound(was_bound: bool, now: Workload, generating: bool, max_num_seqs: int | None) -> bool:
+    """`now.preemptions` are those since the reading before."""
+    if (now.kv_usage or 0) >= POOL_FULL:
         return was_bound or generating
+    waits_for_pool = bool(now.waiting) and (max_num_seqs is None or now.running != max_num_seqs)
     # A preemption proves that the pool was full at a moment between two readings.
-    return (was_bound or preempted) and usage > POOL_CROWDED and waiting > 0
+    return (was_bound or bool(now.preemptions)) and (now.kv_usage or 0) > POOL_CROWDED and waits_for_pool
 
 
 def restarted(before: EngineMetrics, after: EngineMetrics) -> bool:
@@ -109,7 +111,7 @@ class OpenPrompts:
             self._requests = self._hidden_steps = 0
 
         if now.prefix_queries:
-            # Before 0.28, a waiting request's queries count again at each refused admission.
+            # In older releases, a waiting request's queries count again at each refused admission.
             admitted = work.new_requests or prompted or not now.waiting
             queried = _change(before.prefix_queries, now.prefix_queries) if admitted else 0
             self._tokens = max(0.0, self._tokens + queried - prompted)
@@ -124,7 +126,7 @@ class EngineWork:
     """Reads one engine's scrapes in order."""
 
     def __init__(self, first: EngineMetrics) -> None:
-        self.latest = first
+        self.latest, self.workload = first, Workload()
         self._work = Work("unknown" if first.running or first.waiting else "idle")
         self._open_prompts = OpenPrompts()
         # Prompt tokens counted from the pool's growth, which the prompt counter will report again.
@@ -132,7 +134,7 @@ class EngineWork:
 
     def advance(self, now: EngineMetrics, pool: Pool) -> Work:
         before, self.latest = self.latest, now
-        running, waiting = now.running or 0, now.waiting or 0
+        running = now.running or 0
         prompted = _change(before.prompt_tokens, now.prompt_tokens)
         queried = _change(before.prefix_queries, now.prefix_queries)
         finished = int(_change(before.finished_requests, now.finished_requests))
@@ -167,8 +169,9 @@ class EngineWork:
         work.prompt_tokens = self._computed(work, before, now, surplus)
         work.activity = self._activity(work, now, finished_a_prompt=prompted > 0 and not cached)
         generating = work.generated_tokens > 0 or work.activity == "decode"
+        self.workload = Workload(now.running, now.waiting, now.kv_usage, work.preemptions)
         work.pool_bound = running > 0 and is_pool_bound(
-            self._work.pool_bound, now.kv_usage, waiting, generating, work.preemptions > 0
+            self._work.pool_bound, self.workload, generating, pool.max_num_seqs
         )
         self._work = work
         return work

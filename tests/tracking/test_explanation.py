@@ -101,3 +101,10 @@ def test_the_daemon_and_explain_draw_the_same_phases(seed):
     # The middle of each line's interval, on the daemon's clock.
     times = [sample.time + timeline.step_seconds - 2 - timeline.end + EPOCH + end for sample in timeline.samples]
     assert [sample.phase for sample in timeline.samples] == [records.phase_at(time) for time in times]
+
+
+@pytest.mark.parametrize(("running", "phase"), [(7, "kv_growth"), (8, "decode")])
+def test_a_queue_behind_max_num_seqs_is_no_kv_growth(running, phase):
+    lines = [(second, logs.stats(second, usage, 3, running, prompt=0)) for second, usage in ((50, 95), (60, 80))]
+    pieces = [(0, logs.serving(arguments="'max_num_seqs': 8")), *lines, (65, logs.crash(65))]
+    assert explained(pieces)[-1].timeline.samples[-1].phase == watched(pieces).phase_at(EPOCH + 55) == phase
