@@ -7,7 +7,7 @@ from oomwatch.records.failure import FailedStep
 from oomwatch.records.machine import Workload
 
 _MAX_REQUESTS = 20_000
-_MARKS = ("RequestData(", "num_scheduled_tokens=", "SchedulerStats(", "mm_position=")
+DUMP_MARKS = ("RequestData(", "num_scheduled_tokens=", "SchedulerStats(", "mm_position=")
 _ID = r"'?([^\s,'{}]{1,200})'?"
 _NEW = re.compile(rf"NewRequestData\(req_id={_ID}, ?prompt_token_ids_len=(\d{{1,9}})")
 _CACHED_IDS = re.compile(r"CachedRequestData\(req_ids=\[([^\]]*)")
@@ -27,7 +27,7 @@ _USAGE = re.compile(r"(?:kv|gpu)_cache_usage=([01](?:\.\d{1,20})?)[,)]")
 
 
 def is_dump(text: str, origin: str) -> bool:
-    return "dump_input" in origin or any(mark in text for mark in _MARKS)
+    return "dump_input" in origin or any(mark in text for mark in DUMP_MARKS)
 
 
 @dataclass(slots=True)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from oomwatch.engine.logs.allocation import read_allocation, read_free_check
 from oomwatch.engine.logs.lifecycle_lines import is_advice
-from oomwatch.engine.logs.phrases import find_count, find_size, phrase, squeeze
+from oomwatch.engine.logs.phrases import find_count, find_size, phrase, required_words, squeeze
 from oomwatch.records.failure import Allocation, FailureKind, Figures
 
 MAX_MESSAGE_CHARACTERS = 8000
@@ -76,7 +76,8 @@ _KINDS: tuple[tuple[FailureKind, re.Pattern[str]], ...] = (
             | total capacity; \d | is reserved by pytorch but unallocated | torch\.(?:cuda\.)?outofme
             | ^outofmemoryerror | hsa_status_error_out_of_resources .{0,300} free mem: \d{1,2} mb
             | resource_exhausted: .{0,200} (?:hbm|allocat) | allocation failed with oom on device
-            | pt_devmem allocation failed | error: (?:cuda|hip) (?:error:)? out (?:of (?:m|me|mem|memo|memor)?)? $"""
+            | pt_devmem allocation failed
+            | (?:error: cuda|error: hip) (?:error:)? out (?:of (?:m|me|mem|memo|memor)?)? $"""
         ),
     ),
     (
@@ -87,13 +88,13 @@ _KINDS: tuple[tuple[FailureKind, re.Pattern[str]], ...] = (
             | ^(?!.{0,400}ibv_) .{0,400}? cannot allocate memory (?!in static tls)"""
         ),
     ),
-    ("gpu_allocation", phrase("runtimeerror: .{0,200}? out of memory | error: (?:out of memory|(?:cuda|hip|gpu) oom)")),
+    ("gpu_allocation", phrase("(?:runtimeerror: .{0,200}?|error:) out of memory")),
+    ("gpu_allocation", phrase("error: cuda oom | error: hip oom | error: gpu oom")),
 )
 # In the words of a lack of memory: a kernel's on-chip limit, a driver that won't start, an RDMA registration.
 _LOOK_ALIKES = phrase("error: out of resource: | unexpected error from cudagetdevicecount | failed to register address")
-_WORTH_A_LOOK = re.compile(
-    r"(?:cuda|hip|error:)out|freeblocks|mem|cache|alloc|oom|swap|shm|space|torch|seqlen|request|errno|capac|exhausted"
-)
+# Every squeezed message of those kinds holds one of these.
+ERROR_WORDS = required_words(pattern for _, pattern in _KINDS)
 
 _DIED = re.compile(
     r"died unexpectedly|core exited unexpectedly|died, exit code"
@@ -105,20 +106,15 @@ _DIED = re.compile(
     r"|\*\*\* SIG(?:BUS|SEGV|ILL|ABRT) received"
     r"|exited with code 1(?:3[24-9])|Main process exited, code=(?:killed|dumped), status=(?!15|2/)"
 )
+DEATH_MARKS = required_words([_DIED])
 _EXIT_STATUS = re.compile(r"(?:exit ?code:?|with code|proc\(s\): \{'[^']{1,80}':) ?(-?\d{1,3})\b")
 _SIGNAL_NUMBER = re.compile(r"(?:Caught signal |code=(?:killed|dumped), status=)(\d{1,2})")
 _SIGNAL_WORDS = {
-    "Bus error": signal.SIGBUS,
-    "* SIGBUS": signal.SIGBUS,
-    "* SIGSEGV": signal.SIGSEGV,
-    "* SIGILL": signal.SIGILL,
-    "* SIGABRT": signal.SIGABRT,
-    "Segmentation fault": signal.SIGSEGV,
-    "Segfault": signal.SIGSEGV,
-    "Illegal instruction": signal.SIGILL,
-    "Aborted": signal.SIGABRT,
-    "Killed": signal.SIGKILL,
-    " killed  ": signal.SIGKILL,
+    signal.SIGBUS: ("Bus error", "* SIGBUS"),
+    signal.SIGSEGV: ("Segmentation fault", "Segfault", "* SIGSEGV"),
+    signal.SIGILL: ("Illegal instruction", "* SIGILL"),
+    signal.SIGABRT: ("Aborted", "* SIGABRT"),
+    signal.SIGKILL: ("Killed", " killed  "),
 }
 
 _SIZES = {
@@ -161,7 +157,7 @@ def read_error(text: str) -> Error | None:
 @functools.lru_cache(maxsize=64)
 def _read_error(text: str) -> Error | None:
     squeezed = squeeze(text)
-    if _WORTH_A_LOOK.search(squeezed) and not _LOOK_ALIKES.search(squeezed):
+    if any(map(squeezed.__contains__, ERROR_WORDS)) and not _LOOK_ALIKES.search(squeezed):
         for kind, pattern in _KINDS:
             if pattern.search(squeezed):
                 error = _with_figures(kind, squeezed)
@@ -205,4 +201,4 @@ def _exit_status(text: str) -> int | None:
         return status_of_exit_code(int(match[1]))
     if match := _SIGNAL_NUMBER.search(text):
         return -int(match[1])
-    return next((-int(number) for words, number in _SIGNAL_WORDS.items() if words in text), None)
+    return next((-int(number) for number, words in _SIGNAL_WORDS.items() if any(w in text for w in words)), None)

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Literal
 
+from oomwatch.engine.logs.phrases import required_words
 from oomwatch.records.failure import Frame
 
 # `*_failing`: the root error follows. `*_failed`: it came before, or there is none.
@@ -45,6 +46,7 @@ _SIGNS: tuple[tuple[Sign, tuple[str, ...]], ...] = (
 )
 _WORDS = tuple((words, sign) for sign, wordings in _SIGNS for words in wordings)
 _UVICORN_STOP = re.compile(r"(?:INFO:\s+)?Shutting down\s*")
+SIGN_MARKS = {words for words, _ in _WORDS} | required_words([_UVICORN_STOP])
 _ANSWERED = r" HTTP/1\.[01]\\?\" 200"
 INFERENCE_ANSWERED = re.compile(
     rf"POST /(?:v[12]/(?:chat/c|c|emb|res|mes|aud|sco|rer)|generate|invocations|pooling)\S{{0,200}}{_ANSWERED}"
@@ -78,17 +80,8 @@ _REQUEST_ERROR = re.compile(
 _REPEATS_A_CLIENT = re.compile(rf'\S HTTP/1\.[01]\\?" [1-4]\d\d|The model `|{_REQUEST_ERROR.pattern}')
 _REQUEST_CODE = re.compile(r"serving|starlette/|fastapi/|uvicorn/|api_router|chat_utils|tool_parser|error_response")
 _ENGINE_CODE = re.compile(r"vllm\w*/(?:v1/)?(?:worker|executor|model_executor|attention|core)/|vllm/v1/engine/core\.py")
-_MAIN_FUNCTIONS = frozenset(
-    [
-        "<module>",
-        "_run_module_as_main",
-        "run_engine_core",
-        "run_mp_engine",
-        "run_engine_loop",
-        "_bootstrap",
-        "run_server",
-    ]
-)
+_MAIN_FUNCTIONS = {"<module>", "_run_module_as_main", "_bootstrap"}
+_MAIN_FUNCTIONS |= {"run_engine_core", "run_mp_engine", "run_engine_loop", "run_server"}
 _MENTIONS_VLLM = re.compile(
     r"vllm|cuda|nccl|nvidia|nvrm|torch|gpu|triton|rocm|engine ?core|kv.cache|huggingface|transformers|safetensors"
     r"|tensor.parallel|max.model.len|tokeniz|/v1/(?:chat|completions)|\bray(?:let)?\b|context length|quantiz"

@@ -1,6 +1,7 @@
 """Patterns that ignore case and spacing, so that a message reads the same however a paste wrapped it."""
 
 import re
+from collections.abc import Iterable, Iterator
 
 from oomwatch.records.units import GIB, KIB, MIB
 
@@ -12,6 +13,8 @@ _PARTS = {
 }
 # vLLM, PyTorch, Ray and the kernel all mean powers of two, also where they print "GB" or "kB".
 _UNITS = {"b": 1, "k": KIB, "m": MIB, "g": GIB, "t": 1024 * GIB}
+# One element of a pattern, and what repeats it.
+_ELEMENT = re.compile(r"(\\.|\[(?:\\.|[^]])*]|\((?:\?(?::|<?[=!]|P<\w+>))?|.)([?*+]|\{[\d,]*})?\??")
 _SIZE = re.compile(rf"({NUMBER})([kmgtb])")
 
 
@@ -25,6 +28,29 @@ def phrase(pattern: str) -> re.Pattern[str]:
     for name, part in _PARTS.items():
         pattern = pattern.replace(name, part)
     return re.compile("".join(pattern.split()), re.ASCII)
+
+
+def required_words(patterns: Iterable[re.Pattern[str]]) -> set[str]:
+    """Texts of which each match of these patterns holds one. They are much quicker to look for."""
+    return {word for each in patterns for word in _group_words(iter(_ELEMENT.findall(f"{each.pattern})")))[0]}
+
+
+def _group_words(elements: Iterator[tuple[str, str]]) -> tuple[set[str], str]:
+    """The longest words that each branch needs, up to the group's closing bracket, and what repeats the group."""
+    words, choices, run = set[str](), list[set[str]](), ""
+    while True:
+        element, repeat = next(elements)
+        if not repeat and re.fullmatch(r"[^.^$|()]|\\\W", element):
+            run += element[-1]
+            continue
+        choices, run = [*choices, {run}], ""
+        if element[0] == "(":
+            inner, repeat = _group_words(elements)
+            choices += [] if repeat or element[-1] in "=!" else [inner]
+        elif element in "|)":
+            words, choices = words | max(choices, key=lambda choice: min(map(len, choice))), []
+            if element == ")":
+                return words, repeat
 
 
 def size_bytes(text: str) -> int:

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Literal
 
-from oomwatch.engine.logs.phrases import count, phrase, size_bytes, squeeze
+from oomwatch.engine.logs.phrases import count, phrase, required_words, size_bytes, squeeze
 from oomwatch.engine.redaction import redact
 from oomwatch.records.launch import Launch, StartupMemory
 from oomwatch.records.vocabulary import Stage
@@ -23,135 +23,119 @@ _ARCHITECTURE = re.compile(r"Resolved architecture: (\w{1,100})")
 _PLATFORM = re.compile(r"detected platform (cuda|rocm|cpu)")
 
 
-@dataclass(frozen=True, slots=True)
 class _Template:
-    # Must be in the line as printed: it is quicker to test than the pattern.
-    mark: str
-    pattern: re.Pattern[str]
-    # Where each group goes: a field of StartupMemory, a flag, or a name that `apply_figures` knows.
-    names: tuple[str, ...]
-    # The stage that has begun once this line is printed.
-    stage: Stage | None
-    # What the line shows just by being there, as `name=value`.
-    implies: dict[str, str]
-
-
-def _template(
-    mark: str, pattern: str = "", names: str = "", stage: Stage | None = None, implies: str = ""
-) -> _Template:
-    implied = dict(pair.split("=") for pair in implies.split())
-    return _Template(mark, phrase(pattern), tuple(names.split()), stage, implied)
+    def __init__(self, mark: str, pattern: str = "", names: str = "", stage: Stage | None = None, implies: str = ""):
+        # The mark must be in the line as printed: it is quicker to test than the pattern.
+        self.mark, self.pattern = mark, phrase(pattern)
+        # Where each group goes: a field of StartupMemory, a flag, or a name that `apply_figures` knows.
+        self.names = names.split()
+        # The stage that has begun once this line is printed.
+        self.stage = stage
+        # What the line shows just by being there, as `name=value`.
+        self.implies = dict(pair.split("=") for pair in implies.split())
 
 
 _UTILIZATION = "--gpu-memory-utilization"
 _TEMPLATES = (
-    _template("max model len", r"using max model len (\d{1,10})", "--max-model-len", "init"),
-    _template("Auto-fit", r"reduced from \d+ to (\d{1,10})", "--max-model-len"),
-    _template("auto reduced", r"from \d+ to (\d{1,10})", "--max-model-len"),
-    _template("Chunked prefill is en", r"max_num_batched_tokens = (\d{1,10})\.", "--max-num-batched-tokens", "init"),
-    _template("Chunked prefill is en", implies="--enable-chunked-prefill=true"),
-    _template("Defaulting max_num_seqs", r"to (\d{1,10}) for", "--max-num-seqs"),
-    _template("init memory snap", "free_memory = {size}, total_memory = {size}", "free_at_start_bytes total_bytes"),
-    _template("Starting to load model", stage="weights"),
-    _template("Loading model from scratch", stage="weights"),
-    _template("checkpoint shards", stage="weights"),
-    _template("Loading weights took", stage="weights"),
-    _template(" took ", "(?:loading model weights | model loading) took {size}", "weights_bytes", "profile"),
-    _template("torch.compile t", stage="profile"),
-    _template("Encoder cache will be", "budget of {count} tokens", "multimodal_tokens", "profile"),
-    _template("multi-modal embeddings", r"worst case \({count} tokens", "multimodal_tokens", "profile"),
-    _template("Computed max_num_seqs", r"// {count}\)", "multimodal_tokens", "profile"),
-    _template("Estimated CUDA graph memory", "memory: {size} total", "cuda_graph_estimate_bytes", "profile"),
-    _template(
+    _Template("max model len", r"using max model len (\d{1,10})", "--max-model-len", "init"),
+    _Template("Auto-fit", r"reduced from \d+ to (\d{1,10})", "--max-model-len"),
+    _Template("auto reduced", r"from \d+ to (\d{1,10})", "--max-model-len"),
+    _Template("Chunked prefill is en", r"max_num_batched_tokens = (\d{1,10})\.", "--max-num-batched-tokens", "init"),
+    _Template("Chunked prefill is en", implies="--enable-chunked-prefill=true"),
+    _Template("Defaulting max_num_seqs", r"to (\d{1,10}) for", "--max-num-seqs"),
+    _Template("init memory snap", "free_memory = {size}, total_memory = {size}", "free_at_start_bytes total_bytes"),
+    _Template("Starting to load model", stage="weights"),
+    _Template("Loading model from scratch", stage="weights"),
+    _Template("checkpoint shards", stage="weights"),
+    _Template("Loading weights took", stage="weights"),
+    _Template(" took ", "(?:loading model weights | model loading) took {size}", "weights_bytes", "profile"),
+    _Template("torch.compile t", stage="profile"),
+    _Template("Encoder cache will be", "budget of {count} tokens", "multimodal_tokens", "profile"),
+    _Template("multi-modal embeddings", r"worst case \({count} tokens", "multimodal_tokens", "profile"),
+    _Template("Computed max_num_seqs", r"// {count}\)", "multimodal_tokens", "profile"),
+    _Template("Estimated CUDA graph memory", "memory: {size} total", "cuda_graph_estimate_bytes", "profile"),
+    _Template(
         "Memory profiling results",
         "total_gpu_memory = {size} .{0,200} non_torch_memory = {size} kv_cache_size = {size} [a-z_]+ = {number}",
         f"total_bytes non_torch_bytes kv_pool_bytes {_UTILIZATION}",
         "kv_alloc",
     ),
-    _template("Memory profiling results", "peak_torch_memory = {size}", "weights_and_activation"),
-    _template(
+    _Template("Memory profiling results", "peak_torch_memory = {size}", "weights_and_activation"),
+    _Template(
         "instance can use",
         r"total_gpu_memory \({size}\) x gpu_memory_utilization \({number}\)",
         f"total_bytes {_UTILIZATION}",
         "kv_alloc",
     ),
-    _template("instance can use", r"gpu_memory_utilization \([\d.]+\) = {size}", "requested_bytes"),
-    _template("worker requested memory", "memory: {size}", "requested_bytes"),
-    _template("Desired GPU memory", r"utilization is \([\d.]+, {size}", "requested_bytes"),
-    _template("model weights take", "model weights take {size}", "weights_bytes", "kv_alloc"),
-    _template("non_torch_memory takes", "non_torch_memory takes {size}", "non_torch_bytes"),
-    _template("peak memory takes", "peak memory takes {size}", "activation_bytes"),
-    _template("reserved for KV Cache is", "kv cache is {size}", "kv_pool_bytes", "kv_alloc"),
-    _template("torch peak memory increase", "peak memory increase: {size}", "activation_bytes"),
-    _template("non-torch forward", "increase memory: {size}", "non_torch_bytes"),
-    _template("Available KV cache memory", "memory: {size}", "kv_pool_bytes", "kv_alloc"),
-    _template(
+    _Template("instance can use", r"gpu_memory_utilization \([\d.]+\) = {size}", "requested_bytes"),
+    _Template("worker requested memory", "memory: {size}", "requested_bytes"),
+    _Template("Desired GPU memory", r"utilization is \([\d.]+, {size}", "requested_bytes"),
+    _Template("model weights take", "model weights take {size}", "weights_bytes", "kv_alloc"),
+    _Template("non_torch_memory takes", "non_torch_memory takes {size}", "non_torch_bytes"),
+    _Template("peak memory takes", "peak memory takes {size}", "activation_bytes"),
+    _Template("reserved for KV Cache is", "kv cache is {size}", "kv_pool_bytes", "kv_alloc"),
+    _Template("torch peak memory increase", "peak memory increase: {size}", "activation_bytes"),
+    _Template("non-torch forward", "increase memory: {size}", "non_torch_bytes"),
+    _Template("Available KV cache memory", "memory: {size}", "kv_pool_bytes", "kv_alloc"),
+    _Template(
         "as specified by kv_cache_memory",
         "free memory {size}, reserved {size}",
         "free_at_start_bytes kv_pool_bytes",
         "kv_alloc",
     ),
-    _template("for KV cache on node", r"\({number} / {number}\) gib", "kv_pool_bytes total_bytes", "kv_alloc"),
-    _template(" blocks: ", "# (?:gpu|cuda|rocm) blocks: {count},", "kv_blocks", "kv_alloc"),
-    _template("KV cache size: ", "size: {count} tokens", "kv_tokens", "kv_alloc"),
-    _template(
+    _Template("for KV cache on node", r"\({number} / {number}\) gib", "kv_pool_bytes total_bytes", "kv_alloc"),
+    _Template(" blocks: ", "# (?:gpu|cuda|rocm) blocks: {count},", "kv_blocks", "kv_alloc"),
+    _Template("KV cache size: ", "size: {count} tokens", "kv_tokens", "kv_alloc"),
+    _Template(
         "Maximum concurrency for",
         "for {count} tokens per request: {number} x",
         "--max-model-len max_concurrency",
         "kv_alloc",
     ),
-    _template("Capturing ", "capturing (?:the model for)? cuda graph", stage="graph_capture"),
-    _template("Graph capturing finished", stage="warmup"),
-    _template("Graph capturing finished", "took {size}", "cuda_graph_bytes"),
-    _template(
+    _Template("Capturing ", "capturing (?:the model for)? cuda graph", stage="graph_capture"),
+    _Template("Graph capturing finished", stage="warmup"),
+    _Template("Graph capturing finished", "took {size}", "cuda_graph_bytes"),
+    _Template(
         "graph pool memory",
         r"{size} \(actual\), {size} \(estimated",
         "cuda_graph_bytes cuda_graph_estimate_bytes",
         "warmup",
     ),
-    _template(
+    _Template(
         "Desired GPU memory",
         r"\({number} / {number} gib\) on startup\. desired gpu memory utilization is \({number},",
         f"free_at_start_bytes total_bytes {_UTILIZATION}",
     ),
-    _template(
+    _Template(
         "Actual usage is",
         "{size} for weight, {size} for peak activation, {size} for non-torch",
         "weights_bytes activation_bytes non_torch_bytes",
     ),
-    _template(
+    _Template(
         "Actual usage is",
         r"{size} for consumed memory \([^)]{0,40}\), {size} for peak activation",
         "weights_and_non_torch activation_and_estimate",
     ),
-    _template("Actual usage is", "{size} for cudagraph memory", "cuda_graph_bytes"),
-    _template(
+    _Template("Actual usage is", "{size} for cudagraph memory", "cuda_graph_bytes"),
+    _Template(
         "Memory after warmup",
         r"{size} kept for transient .{0,300}? ; {count} kv cache blocks \({size}\)",
         "activation_bytes kv_blocks final_pool",
         "warmup",
     ),
-    _template("Memory after warmup", "{size} free, {size} committed", "free_after_warmup_bytes warmup_pool_bytes"),
-    _template("Memory after warmup", "{size} kept for transient", "transient_bytes"),
-    _template("Memory after warmup", "within the requested {size}", "requested_bytes"),
-    _template("Memory after warmup", "may reserve up to {size}", "torch_limit_bytes"),
-    _template("Disabling the extensible KV cache", implies="--enable-extensible-kv-cache=false"),
-    _template("Extended KV cache", r"to {count} blocks \({size}\)", "kv_blocks final_pool", "warmup"),
-    _template("init engine (", stage="warmup"),
+    _Template("Memory after warmup", "{size} free, {size} committed", "free_after_warmup_bytes warmup_pool_bytes"),
+    _Template("Memory after warmup", "{size} kept for transient", "transient_bytes"),
+    _Template("Memory after warmup", "within the requested {size}", "requested_bytes"),
+    _Template("Memory after warmup", "may reserve up to {size}", "torch_limit_bytes"),
+    _Template("Disabling the extensible KV cache", implies="--enable-extensible-kv-cache=false"),
+    _Template("Extended KV cache", r"to {count} blocks \({size}\)", "kv_blocks final_pool", "warmup"),
+    _Template("init engine (", stage="warmup"),
 )
-_MARKS = {template.mark for template in _TEMPLATES} | {
-    *("ersion", "args: ", "Initializing a", " model ", "architecture", "detected platform")
-}
+# Every line of a start holds one of these, but for the logo's line with the model, which follows the version's.
+START_MARKS = {each.mark for each in _TEMPLATES} | required_words([_MILESTONE, _VERSION, _ARCHITECTURE, _PLATFORM])
 # Where ranks differ, the tightest GPU has the least of these and the most of the others.
-_LEAST: tuple[str, ...] = (
-    "total_bytes",
-    "free_at_start_bytes",
-    "kv_pool_bytes",
-    "kv_blocks",
-    "kv_tokens",
-    "max_concurrency",
-)
-_LEAST += ("requested_bytes", "free_after_warmup_bytes", "torch_limit_bytes")
+_LEAST = {"total_bytes", "free_at_start_bytes", "kv_pool_bytes", "kv_blocks", "kv_tokens", "max_concurrency"}
+_LEAST |= {"requested_bytes", "free_after_warmup_bytes", "torch_limit_bytes"}
 
 
 @dataclass(slots=True)
@@ -168,7 +152,7 @@ def could_be_of_start(text: str) -> bool:
 
 @functools.lru_cache(maxsize=512)
 def _has_mark(head: str) -> bool:
-    return any(mark in head for mark in _MARKS)
+    return " model " in head or any(mark in head for mark in START_MARKS)
 
 
 def read_milestone(text: str) -> Milestone | None:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 
 from oomwatch.engine.logs.clock import STAMP, clock_in
+from oomwatch.engine.logs.phrases import required_words
 from oomwatch.records.machine import Workload
 from oomwatch.records.run import StatsLine, Step
 
@@ -26,6 +27,7 @@ _STEP = re.compile(
 )
 _PREEMPTED = re.compile(r"is preempted (?:by|in) \S+ mode(?:.{0,600}total_num_cumulative_preemption=(\d{1,12}))?")
 _NEVER_FITS = re.compile(r"Input prompt \(\d{1,9} tokens\)[^.]{0,60} exceeds the capacity of block_manager")
+WARNING_MARKS = required_words([_PREEMPTED, _NEVER_FITS])
 
 
 def read_stats(text: str) -> tuple[str, StatsLine] | None:
