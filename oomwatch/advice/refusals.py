@@ -12,7 +12,7 @@ from oomwatch.engine.weights import NEEDS_CHECKPOINT
 from oomwatch.memory.setup import Setup
 from oomwatch.records.errors import UserError
 from oomwatch.records.incident import Change, Fix
-from oomwatch.records.launch import Launch
+from oomwatch.records.launch import UNREADABLE, Launch
 
 # Each count's greatest value that can be meant.
 _COUNTS = {
@@ -48,7 +48,7 @@ class Refusal:
 def check_values(launch: Launch) -> None:
     """Raises UserError for the first value of a memory flag that can't be read."""
     for flag, text in launch.flags.items():
-        wanted = None if text == "None" else _wanted(flag, text)
+        wanted = None if text in ("None", UNREADABLE) else _wanted(flag, text)
         if wanted:
             raise UserError(f"{flag} needs {wanted}" + ("" if text == "true" else f", not {text[:40]!r}"))
 
@@ -88,9 +88,8 @@ def is_unknown_flag(setup: Setup, flag: str) -> bool:
 
 def _is_missing(setup: Setup, flag: str) -> bool:
     # A log that shows a flag in effect outranks the table.
-    if flag in setup.accepted_flags:
-        return False
-    return flag_exists(flag, setup.version) is False or is_unknown_flag(setup, flag)
+    exists = flag in setup.accepted_flags or flag_exists(flag, setup.version)
+    return is_unknown_flag(setup, flag) if exists is None else not exists
 
 
 def _missing_flag(setup: Setup, flag: str) -> Refusal:

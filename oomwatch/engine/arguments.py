@@ -85,9 +85,8 @@ def _read_flag(words: list[Word], index: int) -> Argument:
     value = " ".join(each.text for each in words[index + 1 : end])
     if is_switch(flag) and not key:
         # Old releases take `--enable-chunked-prefill False`.
-        if value.lower() in ("true", "false"):
-            return Argument(flag, value.lower(), words[index:end])
-        return Argument(flag, "true", [word])
+        has_value = value.lower() in ("true", "false")
+        return Argument(flag, value.lower(), words[index:end]) if has_value else Argument(flag, "true", [word])
     return Argument(flag, value if end > index + 1 else "true", words[index:end], key)
 
 

@@ -5,7 +5,7 @@ import shlex
 from dataclasses import replace
 
 from oomwatch.engine.arguments import Argument, flag_values, is_switch, read_arguments, value_text
-from oomwatch.engine.flag_table import LISTS
+from oomwatch.engine.flag_table import LISTS, OPPOSITES
 from oomwatch.engine.flags import canonical, default, parse_mapping
 from oomwatch.engine.invocation import Invocation, find_invocation
 from oomwatch.engine.redaction import memory_env
@@ -62,7 +62,7 @@ def corrected_command(launch: Launch, changes: list[Change]) -> str | None:
 
     None where the command isn't known in full, where no change is one to a command, or where one can't be typed.
     """
-    changes = [change for change in changes if not change.name.startswith("action:")]
+    changes = list({change.name: change for change in changes if not change.name.startswith("action:")}.values())
     if not changes or any(change.to is None and change.direction != "unset" for change in changes):
         return None
     for script in (join_words(launch.argv or []), _rebuilt(launch)):
@@ -71,18 +71,15 @@ def corrected_command(launch: Launch, changes: list[Change]) -> str | None:
             script = _with_program(script, found)
             found = find_invocation(script)
         if found is not None:
-            if any(_cannot_unset(found, launch, change) for change in changes):
-                return None
-            return _edit(script, found, launch, list({change.name: change for change in changes}.values()))
+            stuck = any(_cannot_unset(found, launch, change) for change in changes)
+            return None if stuck else _edit(script, found, launch, changes)
     return None
 
 
 def with_changes(launch: Launch, changes: list[Change]) -> Launch:
     """The launch as it would be after these changes."""
     flags, resolved, env = dict(launch.flags), dict(launch.resolved), dict(launch.env)
-    for change in changes:
-        if change.name.startswith("action:"):
-            continue
+    for change in (change for change in changes if not change.name.startswith("action:")):
         values, name = (env, change.name[4:]) if change.name.startswith("env:") else (flags, canonical(change.name))
         for replaced in [each for each in values if _replaces(change, each)]:
             del values[replaced]
@@ -96,17 +93,15 @@ def _replaces(change: Change, name: str) -> bool:
     """Whether the change takes the place of this flag or variable. A draft model's flags go together."""
     changed = change.name[4:] if change.name.startswith("env:") else canonical(change.name)
     whole_draft = changed == "--speculative-config" or (changed == "--speculative-model" and change.to is None)
-    is_made = change.to is not None or change.direction == "unset"
-    return is_made and (name == changed or (whole_draft and _SPECULATIVE.fullmatch(name) is not None))
+    is_same = name in (changed, OPPOSITES.get(changed)) or (whole_draft and _SPECULATIVE.fullmatch(name) is not None)
+    return is_same and (change.to is not None or change.direction == "unset")
 
 
 def _outdates(launch: Launch, changed: str, reported: str) -> bool:
-    if reported == changed or (reported == "--speculative-config" and _SPECULATIVE.fullmatch(changed)):
-        return True
+    is_same = reported == changed or (reported == "--speculative-config" and bool(_SPECULATIVE.fullmatch(changed)))
+    sources = (_V0_DERIVED if engine_of(launch) == "V0" else _DERIVED).get(reported, "").split()
     # A utilization in a fragment of a log is more likely the user's than the default.
-    if reported == "--gpu-memory-utilization" and not launch.flags_complete:
-        return False
-    return changed in (_V0_DERIVED if engine_of(launch) == "V0" else _DERIVED).get(reported, "").split()
+    return is_same or (changed in sources and (launch.flags_complete or reported != "--gpu-memory-utilization"))
 
 
 def _cannot_unset(found: Invocation, launch: Launch, change: Change) -> bool:
@@ -179,19 +174,16 @@ def _flag_edits(script: str, found: Invocation, launch: Launch, change: Change) 
     flag = canonical(change.name)
     present = [argument for argument in read_arguments(found.arguments) if _replaces(change, argument.flag)]
     value = None if change.to is None else value_text(change.to)
-    if value is None and is_switch(flag) and (default(launch, flag) == "true" or _from_file(launch, flag, present)):
+    # The command line wins over a YAML file, but can't take a key out.
+    from_file = "--config" in launch.flags and not present
+    if value is None and is_switch(flag) and (default(launch, flag) == "true" or from_file):
         value = "false"
-    text = "" if value is None else _spell(flag, value, launch, _from_file(launch, flag, present))
+    text = "" if value is None else _spell(flag, value, launch, from_file)
     if value is not None and text and present and present[-1].flag == flag and not present[-1].key:
         kept = present.pop()
         return [*(_removal(script, argument.words) for argument in present), _new_value(kept, value, text)]
     end = found.command[-1].end
     return [*(_removal(script, argument.words) for argument in present), Edit(end, end, f" {text}" if text else "")]
-
-
-def _from_file(launch: Launch, flag: str, present: list[Argument]) -> bool:
-    """Whether only a YAML file can have set it. The command line wins over the file, but can't take a key out."""
-    return "--config" in launch.flags and not present
 
 
 def _new_value(argument: Argument, value: str, whole: str) -> Edit:
@@ -227,11 +219,9 @@ def _env_edits(script: str, found: Invocation, change: Change) -> list[Edit]:
     name = change.name[4:]
     present = [word for word in found.assignments if word.text.startswith(f"{name}=")]
     if change.to is None:
-        if present and all(word in found.command for word in present):
+        if found.container_verb or (present and all(word in found.command for word in present)):
             return [_removal(script, _with_env_option(found, word)) for word in present]
         text, option = f"env -u {name} ", ""
-        if found.container_verb:
-            return [_removal(script, _with_env_option(found, word)) for word in present]
     else:
         value = str(int(change.to)) if isinstance(change.to, bool) else str(change.to)
         text = quote_assignment(name, value)

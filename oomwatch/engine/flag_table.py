@@ -1,4 +1,6 @@
-"""Which flags `vllm serve` takes, and in which releases. Read from the argument parsers of `RELEASES`."""
+"""Which flags `vllm serve` takes, and in which releases. `python -m benchmarks.flag_table` updates it."""
+
+import re
 
 from oomwatch.engine.version import NEWEST, Version, parse_version
 
@@ -8,17 +10,16 @@ _RELEASES = """
 0.33.0 0.34.0 0.35.0
 """
 
-# The first and last release with the flags that follow. "!" marks a switch, "+" a flag with several values.
+# The first and last release with the flags that follow. "!" marks a switch, "+" several values, "/" a short name.
 _FLAGS = """
 0.4.2.. allow-credentials! allowed-headers allowed-methods allowed-origins api-key+ block-size chat-template
-    code-revision disable-custom-all-reduce! disable-log-stats! download-dir dtype enable-chunked-prefill!
-    enable-lora! enable-prefix-caching! enforce-eager! fully-sharded-loras! gpu-memory-utilization help! host
-    kv-cache-dtype load-format lora-dtype lora-modules+ max-cpu-loras max-log-len max-logprobs max-lora-rank max-loras
-    max-model-len max-num-batched-tokens max-num-seqs max-parallel-loading-workers middleware model
-    model-loader-extra-config num-gpu-blocks-override pipeline-parallel-size port quantization ray-workers-use-nsight!
-    response-role revision root-path seed served-model-name+ skip-tokenizer-init! ssl-ca-certs ssl-cert-reqs
-    ssl-certfile ssl-keyfile tensor-parallel-size tokenizer tokenizer-mode tokenizer-revision trust-remote-code!
-    uvicorn-log-level
+    code-revision disable-custom-all-reduce! disable-log-stats! download-dir dtype enable-chunked-prefill! enable-lora!
+    enable-prefix-caching! enforce-eager! fully-sharded-loras! gpu-memory-utilization help!/-h host kv-cache-dtype
+    load-format lora-dtype lora-modules+ max-cpu-loras max-log-len max-logprobs max-lora-rank max-loras max-model-len
+    max-num-batched-tokens max-num-seqs max-parallel-loading-workers middleware model model-loader-extra-config
+    num-gpu-blocks-override pipeline-parallel-size/-pp port quantization/-q ray-workers-use-nsight! response-role
+    revision root-path seed served-model-name+ skip-tokenizer-init! ssl-ca-certs ssl-cert-reqs ssl-certfile ssl-keyfile
+    tensor-parallel-size/-tp tokenizer tokenizer-mode tokenizer-revision trust-remote-code! uvicorn-log-level
 0.4.2..0.17.0 swap-space
 0.4.2..0.16.0 disable-log-requests!
 0.4.2..0.11.1 lora-extra-vocab-size num-lookahead-slots
@@ -39,15 +40,15 @@ _FLAGS = """
 0.5.4..0.9.2 long-lora-scaling-factors+ max-prompt-adapter-token max-prompt-adapters prompt-adapters+
     qlora-adapter-name-or-path
 0.5.4..0.8.0 disable-logprobs-during-spec-decoding! spec-decoding-acceptance-method speculative-disable-by-batch-size
-    speculative-draft-tensor-parallel-size typical-acceptance-sampler-posterior-alpha
+    speculative-draft-tensor-parallel-size/-spec-draft-tp typical-acceptance-sampler-posterior-alpha
     typical-acceptance-sampler-posterior-threshold
-0.6.3.. collect-detailed-traces+ config config-format disable-fastapi-docs! enable-auto-tool-choice!
-    limit-mm-per-prompt mm-processor-kwargs scheduling-policy tool-call-parser tool-parser-plugin
+0.6.3.. collect-detailed-traces+ config config-format disable-fastapi-docs! enable-auto-tool-choice! limit-mm-per-prompt
+    mm-processor-kwargs scheduling-policy tool-call-parser tool-parser-plugin
 0.6.3..0.10.2 disable-async-output-proc!
 0.6.3..0.10.1 override-neuron-config
 0.6.3..0.10.0 multi-step-stream-outputs! num-scheduler-steps
 0.6.3..0.8.0 speculative-disable-mqa-scorer! speculative-model-quantization
-0.6.5.. allowed-local-media-path chat-template-content-format compilation-config enable-prompt-tokens-details!
+0.6.5.. allowed-local-media-path chat-template-content-format compilation-config/-cc enable-prompt-tokens-details!
     hf-overrides kv-transfer-config worker-cls
 0.6.5..0.16.0 logits-processor-pattern
 0.6.5..0.12.0 task
@@ -60,40 +61,40 @@ _FLAGS = """
 0.7.3..0.26.0 max-long-partial-prefills max-num-partial-prefills
 0.7.3..0.12.0 disable-mm-preprocessor-cache!
 0.7.3..0.9.2 enable-reasoning!
-0.8.0.. enable-expert-parallel! enable-server-load-tracking! enable-ssl-refresh! hf-config-path
+0.8.0.. enable-expert-parallel!/-ep enable-server-load-tracking! enable-ssl-refresh! hf-config-path
     show-hidden-metrics-for-version use-tqdm-on-load! worker-extension-cls
-0.8.5.. data-parallel-size disable-chunked-mm-input! disable-uvicorn-access-log! hf-token prefix-caching-hash-algo
-    speculative-config
+0.8.5.. data-parallel-size/-dp disable-chunked-mm-input! disable-uvicorn-access-log! hf-token prefix-caching-hash-algo
+    speculative-config/-sc
 0.8.5..0.34.0 disable-cascade-attn!
-0.9.0.. data-parallel-address data-parallel-rpc-port data-parallel-size-local data-parallel-start-rank
-    enable-prompt-embeds! headless! kv-events-config pt-load-map-location
+0.9.0.. data-parallel-address/-dpa data-parallel-rpc-port/-dpp data-parallel-size-local/-dpl
+    data-parallel-start-rank/-dpr enable-prompt-embeds! headless! kv-events-config pt-load-map-location
 0.9.0..0.12.0 cuda-graph-sizes+
 0.9.0..0.10.2 guided-decoding-disable-additional-properties! guided-decoding-disable-any-whitespace!
     guided-decoding-disable-fallback!
-0.9.1.. api-server-count data-parallel-backend disable-hybrid-kv-cache-manager!
+0.9.1.. api-server-count/-asc data-parallel-backend/-dpb disable-hybrid-kv-cache-manager!
 0.9.1..0.34.0 log-config-file
 0.9.1..0.12.0 enable-multimodal-encoder-data-parallel!
-0.9.2.. data-parallel-rank enable-eplb! enable-force-include-usage! media-io-kwargs
+0.9.2.. data-parallel-rank/-dpn enable-eplb! enable-force-include-usage! media-io-kwargs
 0.9.2..0.27.0 override-attention-dtype
 0.9.2..0.11.1 eplb-log-balancedness! eplb-step-interval eplb-window-size num-redundant-experts
 0.9.2..0.9.2 expand-tools-even-if-tool-choice-none!
-0.10.0.. async-scheduling! data-parallel-hybrid-lb! default-mm-loras enable-tokenizer-info-endpoint!
+0.10.0.. async-scheduling! data-parallel-hybrid-lb!/-dph default-mm-loras enable-tokenizer-info-endpoint!
     interleave-mm-strings! logprobs-mode
-0.10.1.. convert enable-log-outputs! enable-log-requests! exclude-tools-when-tool-choice-none!
-    kv-sharing-fast-prefill! logits-processors+ mamba-cache-dtype mamba-ssm-cache-dtype mm-processor-cache-gb runner
-    skip-mm-profiling! tool-server uds
-0.10.2.. decode-context-parallel-size eplb-config h11-max-header-count h11-max-incomplete-event-size
+0.10.1.. convert enable-log-outputs! enable-log-requests! exclude-tools-when-tool-choice-none! kv-sharing-fast-prefill!
+    logits-processors+ mamba-cache-dtype mamba-ssm-cache-dtype mm-processor-cache-gb runner skip-mm-profiling!
+    tool-server uds
+0.10.2.. decode-context-parallel-size/-dcp eplb-config h11-max-header-count h11-max-incomplete-event-size
     io-processor-plugin kv-cache-memory-bytes log-error-stack! mm-encoder-tp-mode safetensors-load-strategy
 0.11.0.. allowed-media-domains+ dbo-decode-token-threshold dbo-prefill-token-threshold enable-dbo!
     expert-placement-strategy mm-processor-cache-type mm-shm-cache-max-object-size-mb pooler-config
     structured-outputs-config trust-request-chat-template! video-pruning-rate
-0.11.1.. aggregate-engine-logging! all2all-backend cudagraph-capture-sizes+ data-parallel-external-lb!
+0.11.1.. aggregate-engine-logging! all2all-backend cudagraph-capture-sizes+ data-parallel-external-lb!/-dpe
     dcp-kv-cache-interleave-size disable-nccl-for-dp-synchronization! ec-transfer-config enable-mm-embeds!
     kv-offloading-backend kv-offloading-size mamba-block-size master-addr master-port max-cudagraph-capture-size
-    mm-encoder-attn-backend nnodes node-rank reasoning-parser-plugin stream-interval tokens-only!
+    mm-encoder-attn-backend nnodes/-n node-rank/-r reasoning-parser-plugin stream-interval tokens-only!
 0.12.0.. cp-kv-cache-interleave-size kv-cache-metrics! kv-cache-metrics-sample optimization-level
-    prefill-context-parallel-size
-0.13.0.. attention-backend attention-config cudagraph-metrics! enable-layerwise-nvtx-tracing! profiler-config
+    prefill-context-parallel-size/-pcp
+0.13.0.. attention-backend attention-config/-ac cudagraph-metrics! enable-layerwise-nvtx-tracing! profiler-config
 0.14.0.. allow-deprecated-quantization! default-chat-template-kwargs enable-log-deltas!
     enable-logging-iteration-details! enable-mfu-metrics! enable-offline-docs! enable-return-routed-experts!
     enable-tower-connector-lora! ubatch-size
@@ -112,19 +113,19 @@ _FLAGS = """
 0.21.0.. fingerprint-mode fingerprint-value mm-encoder-attn-dtype mm-encoder-fp8-scale-path
     mm-encoder-fp8-scale-save-margin mm-encoder-fp8-scale-save-path safetensors-prefetch-block-size
     safetensors-prefetch-num-threads
-0.22.0.. cpu-distributed-timeout-seconds data-parallel-multi-port-external-lb! data-parallel-supervisor-port
+0.22.0.. cpu-distributed-timeout-seconds data-parallel-multi-port-external-lb!/-dpm data-parallel-supervisor-port
     dp-supervisor-probe-failure-threshold dp-supervisor-probe-interval-s dp-supervisor-probe-timeout-s
     enable-cumem-allocator! enable-mixed-moe-lora-format! linear-backend quantization-config spec-method spec-model
     spec-tokens use-fp64-gumbel!
-0.24.0.. device-ids diffusion-config jit-monitor-verbose! prefill-schedule-interval watermark
+0.24.0.. device-ids diffusion-config/-dc jit-monitor-verbose! prefill-schedule-interval watermark
 0.25.0.. enable-per-request-metrics! jit-monitor-mode mm-ipc-gpu-memory-gb model-class-overrides
 0.26.0.. enable-moe-shared-loras! max-num-scheduled-tokens prefix-match-unit
 0.26.0..0.29.0 enable-bf16x3-router-gemm!
 0.27.0.. cohere-format cohere-is-reasoning-model! enable-fault-tolerance! fault-tolerance-config kda-prefill-backend
     mamba-ssu-algorithm mm-hasher-algorithm replayssm-buffer-len use-replayssm! video-pruning-method
 0.28.0.. ec-manager-config mm-device-do-normalize! mm-processor-device return-sampling-mask!
-0.29.0.. dcp-q-replicate! enable-batch-sharded-sampling! enable-trace-replay! max-num-queued-reqs
-    max-num-queued-tokens per-request-spec-decode-metrics prefix-cache-retention-interval sse-keep-alive-interval
+0.29.0.. dcp-q-replicate! enable-batch-sharded-sampling! enable-trace-replay! max-num-queued-reqs max-num-queued-tokens
+    per-request-spec-decode-metrics prefix-cache-retention-interval sse-keep-alive-interval
 0.30.0.. dp-sync-interval elastic-ep-max-dp-size enable-nccl-comm-suspend! enable-scale-out! engram-config
     kda-decode-backend sparse-indexer-topk-backend watermark-config
 0.30.0..0.30.0 enable-mamba-fine-grained-prefix-cache!
@@ -138,38 +139,13 @@ _FLAGS = """
     enable-extensible-kv-cache! headless-client-handshake-address max-num-inflight-kv-loads shuffle-safetensors-files!
 0.35.0.. async-scheduling-depth data-parallel-coordinator-startup-timeout-seconds dbo-schedule ec-events-config
     enable-lora-embedding-modules! encoder-cache-size lora-split-k-reduction mamba-prefill-backend masked-token-ids+
-    max-async-kv-loads-per-step max-expert-lora-rank max-tokenize-tokens mm-shm-cache-buffer-name
-    mm-tensor-refs-config pp-microbatch-min-tokens
+    max-async-kv-loads-per-step max-expert-lora-rank max-tokenize-tokens mm-shm-cache-buffer-name mm-tensor-refs-config
+    pp-microbatch-min-tokens
 """
 
-ALIASES = {
-    "-h": "--help",
-    "-pp": "--pipeline-parallel-size",
-    "-tp": "--tensor-parallel-size",
-    "-q": "--quantization",
-    "-spec-draft-tp": "--speculative-draft-tensor-parallel-size",
-    "-dp": "--data-parallel-size",
-    "-dpl": "--data-parallel-size-local",
-    "-dpa": "--data-parallel-address",
-    "-dpp": "--data-parallel-rpc-port",
-    "-dpr": "--data-parallel-start-rank",
-    "-dpb": "--data-parallel-backend",
-    "-asc": "--api-server-count",
-    "-dpn": "--data-parallel-rank",
-    "-dcp": "--decode-context-parallel-size",
-    "-n": "--nnodes",
-    "-r": "--node-rank",
-    "-dph": "--data-parallel-hybrid-lb",
-    "-dpe": "--data-parallel-external-lb",
-    "-pcp": "--prefill-context-parallel-size",
-    "-cc": "--compilation-config",
-    "-ac": "--attention-config",
-    "-ep": "--enable-expert-parallel",
-    "-sc": "--speculative-config",
-    "-dpm": "--data-parallel-multi-port-external-lb",
-    "-dc": "--diffusion-config",
+# vLLM's own log suggests the second, an abbreviation.
+_LONG_ALIASES = {
     "--device-memory-utilization": "--gpu-memory-utilization",
-    # vLLM's own log suggests this abbreviation.
     "--kv-cache-memory": "--kv-cache-memory-bytes",
 }
 
@@ -180,22 +156,19 @@ SPECULATIVE_KEYS = {"--spec-method": "method", "--spec-model": "model", "--spec-
 INVENTED = ("--enable-flash-attn", "--disable-continuous-batching")
 
 
-def _read_table() -> tuple[dict[str, tuple[Version, Version]], set[str], set[str]]:
-    lifetimes, switches, lists = {}, set(), set()
-    lifetime = (NEWEST, NEWEST)
-    for word in _FLAGS.split():
-        if ".." in word:
-            first, last = (parse_version(bound) or NEWEST for bound in word.split(".."))
-            lifetime = (first, last)
-            continue
-        flag = "--" + word.rstrip("!+")
-        lifetimes[flag] = lifetime
-        if word.endswith("!"):
-            switches.add(flag)
-        elif word.endswith("+"):
-            lists.add(flag)
-    return lifetimes, switches, lists
-
-
 RELEASES = [parse_version(release) or NEWEST for release in _RELEASES.split()]
-LIFETIMES, SWITCHES, LISTS = _read_table()
+_ROWS = [
+    (f"--{name}", kind, short, (parse_version(first) or NEWEST, parse_version(last) or RELEASES[-1]))
+    for first, last, words in re.findall(r"(?m)^(\S+)\.\.(\S*)(.*(?:\n .*)*)", _FLAGS)
+    for name, kind, short in re.findall(r"([\w-]+)([!+]?)/?(\S*)", words)
+]
+LIFETIMES: dict[str, tuple[Version, Version]] = {flag: lifetime for flag, _, _, lifetime in _ROWS}
+SWITCHES, LISTS = ({flag for flag, kind, _, _ in _ROWS if kind == mark} for mark in "!+")
+ALIASES = {short: flag for flag, _, short, _ in _ROWS if short} | _LONG_ALIASES
+# From this release on, `--disable-x` turns `--enable-x` off, and the reverse (`EnableDisableAction`).
+OPPOSITES_SINCE = (0, 33, 0)
+OPPOSITES = {
+    flag: flag.replace("--enable-", "--disable-") if "--enable-" in flag else flag.replace("--disable-", "--enable-")
+    for flag in SWITCHES - {"--disable-log-stats"}
+    if flag.startswith(("--enable-", "--disable-")) and LIFETIMES[flag][1] >= OPPOSITES_SINCE
+}

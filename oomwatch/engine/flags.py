@@ -7,32 +7,29 @@ import math
 import re
 from typing import Any
 
-from oomwatch.engine.flag_table import ALIASES, INVENTED, LIFETIMES, RELEASES, SPECULATIVE_KEYS
-from oomwatch.engine.version import Version, engine_of, parse_version
+from oomwatch.engine.flag_table import (
+    ALIASES,
+    INVENTED,
+    LIFETIMES,
+    OPPOSITES,
+    OPPOSITES_SINCE,
+    RELEASES,
+    SPECULATIVE_KEYS,
+)
+from oomwatch.engine.version import NEWEST, Version, engine_of, parse_version
 from oomwatch.records.launch import Launch
 from oomwatch.records.units import GIB
 
 # From this size on, the V1 engine has higher limits by default.
 LARGE_GPU_BYTES = 70 * GIB
 
-_STEADY_DEFAULTS = {
-    "--tensor-parallel-size": "1",
-    "--pipeline-parallel-size": "1",
-    "--data-parallel-size": "1",
-    "--dtype": "auto",
-    "--kv-cache-dtype": "auto",
-    "--enforce-eager": "false",
-    "--cpu-offload-gb": "0",
-    "--swap-space": "4",
-    "--max-logprobs": "20",
-    "--enable-lora": "false",
-    "--max-loras": "1",
-    "--max-lora-rank": "16",
-    "--enable-sleep-mode": "false",
-    "--enable-expert-parallel": "false",
-    "--language-model-only": "false",
-    "--max-seq-len-to-capture": "8192",
-}
+_STEADY_DEFAULTS = """
+--tensor-parallel-size=1 --pipeline-parallel-size=1 --data-parallel-size=1 --dtype=auto --kv-cache-dtype=auto
+--enforce-eager=false --cpu-offload-gb=0 --swap-space=4 --max-logprobs=20 --enable-lora=false --max-loras=1
+--max-lora-rank=16 --enable-sleep-mode=false --enable-expert-parallel=false --language-model-only=false
+--max-seq-len-to-capture=8192
+"""
+_STEADY = dict(pair.split("=") for pair in _STEADY_DEFAULTS.split())
 _SIZE = re.compile(r"([0-9]{1,18}(?:\.[0-9]{1,18})?)([kmgtKMGT])")
 _TRUTH = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
 
@@ -51,6 +48,8 @@ def flag_exists(flag: str, version: Version | None) -> bool | None:
     # An alias may be younger than its flag.
     flag = flag if flag in LIFETIMES else canonical(flag)
     flag = f"--{flag[5:]}" if flag.startswith("--no-") else flag
+    if version and version >= OPPOSITES_SINCE:
+        flag = next((switch for switch, opposite in OPPOSITES.items() if opposite == flag), flag)
     if flag not in LIFETIMES:
         return False if flag in INVENTED else None
     first, last = LIFETIMES[flag]
@@ -152,14 +151,12 @@ def default(launch: Launch, flag: str, total_bytes: int | None = None) -> str | 
     if flag == "--block-size" and launch.platform != "cpu":
         # CacheConfig.DEFAULT_BLOCK_SIZE in vllm/config/cache.py.
         return "64" if version and version >= (0, 34, 0) else "16"
-    return _STEADY_DEFAULTS.get(flag)
+    return _STEADY.get(flag)
 
 
 def _given(launch: Launch, flag: str) -> str | None:
-    for values in (launch.resolved, launch.flags):
-        if values.get(flag, "None") != "None":
-            return values[flag]
-    return None
+    off = "false" if launch.flags.get(OPPOSITES.get(flag, "")) == "true" else None
+    return next((each[flag] for each in (launch.resolved, launch.flags) if each.get(flag, "None") != "None"), off)
 
 
 def _default_utilization(launch: Launch, version: Version | None) -> str | None:
@@ -184,24 +181,28 @@ def _v0_limits(launch: Launch, version: Version | None) -> tuple[int | None, int
     return 256, None if length is None else max(length, 2048)
 
 
+def size_for_defaults(launch: Launch, gpu_name: str | None, total_bytes: int | None) -> int | None:
+    """The `total_bytes` to ask for defaults with. An A100 and a GB10 have a small card's, though they are large."""
+    version, name = parse_version(launch.version) or NEWEST, (gpu_name or "").lower()
+    is_small = ("a100" in name and version >= (0, 9, 0)) or ("gb10" in name and version >= (0, 33, 0))
+    return LARGE_GPU_BYTES - 1 if is_small else total_bytes
+
+
 def _v1_limits(launch: Launch, version: Version | None, total_bytes: int | None) -> tuple[int | None, int | None]:
-    """Sequences and batched tokens. An A100 has the small card's limits, which its size alone doesn't show."""
-    if launch.platform == "cpu":
+    """Sequences and batched tokens, from `get_batch_defaults`. The tokens that vLLM chose show the card's class."""
+    small_tokens, large_tokens = (8192, 16384) if launch.embedded else (2048, 8192)
+    factor = 2 if _given(launch, "--performance-mode") == "throughput" else 1
+    reported = (parse_int(launch.resolved.get("--max-num-batched-tokens")) or 0) / factor
+    tells = "--max-num-batched-tokens" not in launch.flags and reported in (small_tokens, large_tokens, 16384)
+    if launch.platform == "cpu" or (total_bytes is None and not tells):
         return None, None
-    reported = launch.resolved.get("--max-num-batched-tokens")
-    if "--max-num-batched-tokens" not in launch.flags and reported in ("2048", "8192", "16384"):
-        large = reported != "2048"
-    elif total_bytes is None:
-        return None, None
-    else:
-        large = total_bytes >= LARGE_GPU_BYTES
-    sequences, tokens = (1024, 8192) if large else (256, 2048)
+    large = reported != small_tokens if tells else (total_bytes or 0) >= LARGE_GPU_BYTES
+    sequences, tokens = (1024, large_tokens) if large else (256, small_tokens)
     if version is not None and version < (0, 8, 4):
         sequences = 1024
     if version is not None and version >= (0, 28, 0) and (total_bytes or 0) >= 160 * GIB:
         tokens = 16384
-    if _given(launch, "--performance-mode") == "throughput":
-        sequences, tokens = 2 * sequences, 2 * tokens
+    sequences, tokens = factor * sequences, factor * tokens
     if effective_bool(launch, "--enable-chunked-prefill") is False:
         tokens = max(tokens, effective_int(launch, "--max-model-len") or 0)
     return min(sequences, parse_int(_given(launch, "--max-num-batched-tokens")) or tokens), tokens

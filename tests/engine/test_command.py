@@ -247,6 +247,13 @@ def test_the_utilization_keeps_the_users_spelling_and_can_be_unset(name):
     assert effective(with_changes(launch, [unset]), "--gpu-memory-utilization") == "1.0"
 
 
+def test_a_switchs_opposite_turns_it_off_and_gives_way_to_a_change():
+    launch, on = parse("vllm serve m --disable-chunked-prefill"), Change("--enable-chunked-prefill", False, True, "set")
+    assert effective(launch, "--enable-chunked-prefill") == "false"
+    assert corrected_command(launch, [on]) == "vllm serve m --enable-chunked-prefill"
+    assert with_changes(launch, [on]).flags == {"--enable-chunked-prefill": "true"}
+
+
 def test_a_value_from_a_config_file_cannot_be_unset_on_the_command_line():
     launch = parse("vllm serve --config a.yaml")
     launch.flags["--gpu-memory-utilization"] = "0.5"

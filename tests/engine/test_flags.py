@@ -1,6 +1,14 @@
 import pytest
 
-from oomwatch.engine.flags import canonical, effective, effective_bool, effective_int, flag_exists, parse_int
+from oomwatch.engine.flags import (
+    canonical,
+    effective,
+    effective_bool,
+    effective_int,
+    flag_exists,
+    parse_int,
+    size_for_defaults,
+)
 from oomwatch.engine.version import engine_of, parse_version
 from oomwatch.records.launch import Launch
 from oomwatch.records.units import GIB
@@ -48,6 +56,13 @@ def test_spellings_of_a_flag():
         ("--swap-space", (0, 17, 1), None),
         ("--swap-space", (0, 18, 0), False),
         ("--max-num-seqs", None, True),
+        ("--device-memory-utilization", (0, 30, 0), False),
+        ("--device-memory-utilization", (0, 31, 0), True),
+        ("--disable-log-requests", (0, 32, 0), False),
+        ("--disable-log-requests", (0, 33, 0), True),
+        ("--enable-sliding-window", (0, 35, 0), True),
+        ("--spec-model", (0, 21, 0), False),
+        ("--spec-model", (0, 22, 0), True),
         ("--no-enable-prefix-caching", (0, 19, 0), True),
         ("--enable-flash-attn", None, False),
         ("--a-plugins-flag", (0, 19, 0), None),
@@ -101,6 +116,9 @@ def test_default_block_size(version, tokens):
         # An A100 shows itself by its default.
         (launch("0.19.0", resolved={"--max-num-batched-tokens": "2048"}), 79, (256, 2048)),
         (launch("0.19.0", flags={"--performance-mode": "throughput"}), 24, (512, 4096)),
+        (launch("0.19.0", embedded=True), 24, (256, 8192)),
+        (launch("0.19.0", embedded=True), 79, (1024, 16384)),
+        (launch("0.19.0", embedded=True, resolved={"--max-num-batched-tokens": "8192"}), 79, (256, 8192)),
         (launch("0.7.3", resolved={"--max-model-len": "32768"}), 79, (256, 32768)),
         (launch("0.7.3", resolved={"--max-model-len": "131072"}), 79, (256, 2048)),
     ],
@@ -108,6 +126,21 @@ def test_default_block_size(version, tokens):
 def test_default_limits_of_a_batch(given, gib, limits):
     flags = ("--max-num-seqs", "--max-num-batched-tokens")
     assert tuple(effective_int(given, flag, gib and gib * GIB) for flag in flags) == limits
+
+
+@pytest.mark.parametrize(
+    ("version", "name", "sequences"),
+    [
+        ("0.35.0", "NVIDIA H100", 1024),
+        ("0.35.0", "NVIDIA A100-SXM4-80GB", 256),
+        ("0.8.5", "NVIDIA A100-SXM4-80GB", 1024),
+        ("0.33.0", "NVIDIA GB10", 256),
+        ("0.32.0", "NVIDIA GB10", 1024),
+    ],
+)
+def test_some_large_cards_have_a_small_cards_limits(version, name, sequences):
+    given = launch(version, flags={"--max-num-batched-tokens": "8192"})
+    assert effective_int(given, "--max-num-seqs", size_for_defaults(given, name, 79 * GIB)) == sequences
 
 
 def test_prefix_caching_is_on_only_in_v1():

@@ -233,6 +233,12 @@ def test_the_engines_configuration_names_the_draft_model(shown, config):
     assert effective_mapping(follow(logged(line)).run.launch, "--speculative-config") == config
 
 
+def test_the_arguments_line_names_a_draft_model_in_parts():
+    line = "non-default args: {'model': 'm', 'speculative_config': {'method': 'eagle'}, 'spec_model': 'd', 'spec_tokens': 2}"
+    config = effective_mapping(follow(logged(line)).run.launch, "--speculative-config")
+    assert config == {"method": "eagle", "model": "d", "num_speculative_tokens": 2}
+
+
 def test_arguments_that_are_cut_off_are_not_complete_and_give_no_half_value():
     launch = follow(logged("non-default args: {'model': 'm', 'max_num_seqs': 8, 'max_model_len': 81")).run.launch
     assert (launch.flags, launch.flags_complete) == ({"--max-num-seqs": "8"}, False)

@@ -58,9 +58,7 @@ def read_arguments(text: str, launch: Launch) -> bool:
     if "Namespace" in match[0]:
         if not {"gpu_memory_utilization", "tensor_parallel_size", "model_tag"} & values.keys():
             return False
-        launch.resolved.update(
-            (canonical(name), values[name]) for name in ("gpu_memory_utilization", "max_num_seqs") if name in values
-        )
+        launch.resolved |= {canonical(k): values[k] for k in ("gpu_memory_utilization", "max_num_seqs") if k in values}
         values = _without_defaults(values, launch)
     else:
         # `LLM()` turns the stats off, and its model is added last (`log_non_default_args`).
