@@ -56,3 +56,20 @@ def test_a_pure_layer_reads_no_clock_file_or_socket(layer):
 def test_only_the_plugin_that_runs_inside_vllm_imports_vllm_or_torch():
     names = imports("", without=ROOT / "oomwatch/gpusim/plugin.py")
     assert {"vllm", "torch"}.isdisjoint(name.split(".")[0] for name in names)
+
+
+PACKAGE = ROOT / "oomwatch"
+
+
+def sources_outside(*folders):
+    return [path for path in PACKAGE.rglob("*.py") if path.relative_to(PACKAGE).parts[0] not in folders]
+
+
+def test_only_advice_makes_fixes():
+    made = [path for path in sources_outside("advice") if re.search(r"(?<!class )\b(Fix|Avoid)\(", path.read_text())]
+    assert made == []
+
+
+def test_only_the_engine_compares_vllms_versions():
+    compared = re.compile(r"([<>]=?|==) \(0, [0-9]+(, [0-9]+)?\)|\(0, [0-9]+(, [0-9]+)?\) [<>]")
+    assert [path for path in sources_outside("engine", "gpusim") if compared.search(path.read_text())] == []

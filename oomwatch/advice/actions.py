@@ -1,84 +1,196 @@
-"""Changes outside vLLM's flags: the allocator, the neighbours, the host and the clients."""
+"""Fixes for what the memory model doesn't describe: neighbours, the allocator, the host and the clients."""
 
+import json
 import math
+from collections.abc import Callable
 
-from oomwatch.advice.sentences import listing
+from oomwatch.advice.levers import FREE_GPU, PROCESSOR, SEQUENCES, SMALLER_WEIGHTS, UTILIZATION
+from oomwatch.advice.pool_size import moved_pool
+from oomwatch.engine import releases, signs
+from oomwatch.engine.flags import effective_float, effective_mapping
+from oomwatch.engine.placement import gpu_count
+from oomwatch.memory.calibration import model_of
 from oomwatch.memory.failure_context import FailureContext
 from oomwatch.memory.failure_point import has_graphs
+from oomwatch.memory.shortage import Unmodelled
 from oomwatch.records.incident import Change, Fix
-from oomwatch.records.units import GIB, MIB, format_bytes
+from oomwatch.records.machine import HostState
+from oomwatch.records.units import GIB, MIB, format_bytes, listing
 
 # PyTorch reads the first name on ROCm too, and still reads it now that the last exists.
 _ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
-_EXPANDABLE = "expandable_segments:True"
+EXPANDABLE = "expandable_segments:True"
 _STRANDED_BYTES_WORTH_A_FIX = 256 * MIB
-_NEIGHBOUR_BYTES_WORTH_A_FIX = GIB // 2
+# What vLLM's own examples for Llama 3.2 Vision use.
+_MEDIA_SEQUENCES = 16
+_SWAP, _MEDIA_LIMIT = "--swap-space", "--limit-mm-per-prompt"
+# On the CPU, the rest of what is free is for activations and the API server.
+_FREE_SHARE_TAKEN = 0.8
+
+
+def action(name: str, why: str, cost: str) -> Fix:
+    return Fix([Change(f"action:{name}")], why, cost)
+
+
+def smaller_model() -> Fix:
+    why = "no change of flags is sure to make room: take a smaller model, or a 4-bit checkpoint (AWQ, GPTQ)"
+    return Fix([Change(SMALLER_WEIGHTS)], why, "some accuracy")
 
 
 def breaks_with_expandable_segments(ctx: FailureContext) -> bool:
     # Sleep mode keeps the weights and the pool in private pools, far larger than any graphs'.
-    sleeps = (
-        ctx.allocation.private_pool_bytes and ctx.allocation.torch_allocated_bytes and not has_graphs(ctx.allocation)
-    )
-    sleeps = sleeps or ctx.point.work == "wake_up" or any("cumem" in frame.file for frame in ctx.failure.frames)
+    allocation = ctx.allocation
+    sleeps = allocation.private_pool_bytes and allocation.torch_allocated_bytes and not has_graphs(allocation)
+    sleeps = sleeps or ctx.point.work == "wake_up" or signs.passes_through(ctx.failure, signs.SLEEP_MODE)
     return bool(sleeps or ctx.switch("--enable-sleep-mode") or ctx.text("--kv-transfer-config"))
 
 
-def expandable_segments(ctx: FailureContext) -> Fix | None:
+def _expandable_segments(ctx: FailureContext) -> list[Fix]:
     stranded, env = ctx.allocation.torch_unallocated_bytes or 0, ctx.launch.env
-    if stranded < max(ctx.shortfall or 0, _STRANDED_BYTES_WORTH_A_FIX) or breaks_with_expandable_segments(ctx):
-        return None
     name = next((name for name in _ALLOCATOR_VARIABLES if name in env), _ALLOCATOR_VARIABLES[0])
     present = env.get(name)
-    if _EXPANDABLE in (present or "") or "cudaMallocAsync" in (present or ""):
-        return None
+    useless = stranded < max(ctx.shortfall or 0, _STRANDED_BYTES_WORTH_A_FIX) or breaks_with_expandable_segments(ctx)
+    if useless or EXPANDABLE in (present or "") or "cudaMallocAsync" in (present or ""):
+        return []
     kept = [option for option in (present or "").split(",") if option and "expandable_segments" not in option]
-    return Fix(
-        [Change(f"env:{name}", present, ",".join([*kept, _EXPANDABLE]), "set")],
-        f"lets PyTorch reuse the {format_bytes(stranded)} that it held in pieces",
-        "none, but vLLM won't start with it beside sleep mode or a KV connector",
-    )
+    change = Change(f"env:{name}", present, ",".join([*kept, EXPANDABLE]), "set")
+    why = f"lets PyTorch reuse the {format_bytes(stranded)} that it held in pieces"
+    return [Fix([change], why, "none, but vLLM won't start with it beside sleep mode or a KV connector")]
 
 
-def free_gpu(ctx: FailureContext) -> Fix:
-    others = ctx.ledger.other_processes_bytes
-    if others and others >= _NEIGHBOUR_BYTES_WORTH_A_FIX:
-        why = f"stopping {_holders(ctx, others)}, or moving vLLM to another GPU, frees {format_bytes(others)}"
+def _free_gpu(ctx: FailureContext) -> list[Fix]:
+    """It names the PIDs where up to three processes hold nearly all of the memory."""
+    held = ctx.ledger.other_processes_bytes or 0
+    named = [process for process in ctx.neighbours[:3] if (process.used_bytes or 0) > held / 20]
+    holders = "the other processes"
+    if named and sum(process.used_bytes or 0 for process in named) >= 0.9 * held:
+        holders = f"PID{'s' * (len(named) > 1)} {listing([str(process.pid) for process in named])}"
+    if ctx.point.work == "wake_up":
+        why = "free the GPU before waking vLLM: a trainer must offload its state and call torch.cuda.empty_cache()"
+    elif ctx.failure.kind == "profiling_disturbed":
+        why = "start vLLM once the GPU's other processes have ended or settled; start servers on one GPU one by one"
+    elif held >= GIB // 2:
+        why = f"stopping {holders}, or moving vLLM to another GPU, frees {format_bytes(held)}"
     else:
         why = "run nvidia-smi on the host, and stop what else holds memory on this GPU or move vLLM to another"
-    return Fix([Change("action:free_gpu")], why, "none to vLLM")
+    return [Fix([Change(FREE_GPU)], why, "none to vLLM")]
 
 
-def _holders(ctx: FailureContext, held: int) -> str:
-    """By PID, where up to three processes hold nearly all of it."""
-    named = [process for process in ctx.neighbours[:3] if (process.used_bytes or 0) > held / 20]
-    if sum(process.used_bytes or 0 for process in named) < 0.9 * held:
-        return "the other processes"
-    return f"PID{'s' * (len(named) > 1)} {listing([str(process.pid) for process in named])}"
+def _less_media(ctx: FailureContext) -> list[Fix]:
+    text, given = ctx.text(_MEDIA_LIMIT), effective_mapping(ctx.launch, _MEDIA_LIMIT)
+    counts = {str(kind): limit.get("count") if isinstance(limit, dict) else limit for kind, limit in given.items()}
+    limits = {kind: count for kind, count in counts.items() if isinstance(count, int)}
+    audio = any("audio" in frame.function for frame in ctx.failure.frames)
+    new = {kind: 0 if kind == "video" else min(count, max(1, count // 4)) for kind, count in limits.items()}
+    new = new or ({"audio": 1} if audio else {"image": 1, "video": 0})
+    pairs = releases.likely_version(ctx.launch) not in releases.MEDIA_LIMITS_AS_JSON or "=" in (text or "")
+    value = ",".join(f"{kind}={count}" for kind, count in new.items()) if pairs else json.dumps(new)
+    allowed = ", ".join(f"{count} {kind}" if count else f"no {kind}" for kind, count in new.items())
+    why = "the encoder's peak grows with the images, audio clips and video frames of a prompt"
+    fewer = Fix([Change(_MEDIA_LIMIT, text, value, "down" if limits else "set")], why, f"a prompt may hold {allowed}")
+    why = "the encoder's peak grows with an item's pixels; the model's card names the option, such as max_pixels"
+    smaller = Fix([Change(PROCESSOR, ctx.text(PROCESSOR), None, "set")], why, "less detail")
+    # By default V0 allows one item a prompt, and profiles a prompt for each sequence.
+    sequences = ctx.count(SEQUENCES) or 0
+    by_sequence = ctx.on_v0 and not (text or ctx.point.serving or ctx.failure.figures.multimodal_tokens)
+    change = Change(SEQUENCES, sequences or None, min(sequences // 4, _MEDIA_SEQUENCES) or None, "down")
+    first = [Fix([change], "the profile encodes an item for each sequence", "fewer requests at a time")] * by_sequence
+    return first + [fewer] * (new != limits and set(new) != {"video"}) + [smaller] * (not audio)
 
 
-def free_gpu_if_enough(ctx: FailureContext) -> Fix | None:
-    """For a small neighbour that isn't the cause, but whose memory would have done; or for one that can't be seen."""
-    others = ctx.ledger.other_processes_bytes or 0
-    unseen = ctx.total is None and ctx.point.stage in ("weights", "kv_alloc")
-    return free_gpu(ctx) if unseen or others >= max(_NEIGHBOUR_BYTES_WORTH_A_FIX, ctx.shortfall or 0) else None
+def _limit_requests(ctx: FailureContext) -> list[Fix]:
+    if ctx.failure.kind == "kv_pressure":
+        why = "send fewer requests at once or lower their max_tokens; or add a replica"
+    elif ctx.failure.kind == "gpu_allocation" or ctx.point.work == "logprobs":
+        why = "refuse prompt_logprobs and echo in front of vLLM, or give them their own server"
+    else:
+        why = "queued requests, their images and their logprobs are all held in host RAM"
+    return [action("limit_requests", why, "some requests wait in the client, or are refused")]
 
 
-def limit_requests(why: str, cost: str = "some requests wait in the client, or are refused") -> Fix:
-    return Fix([Change("action:limit_requests")], why, cost)
+def _more_host_memory(ctx: FailureContext) -> list[Fix]:
+    limit, offloaded = ctx.host_limit, ctx.offloaded_bytes
+    why, cost = "raise the container's or the process's memory limit, or take a host with more RAM", "host RAM"
+    if limit:
+        # The true peak is unknown: the limit cut it off.
+        new = math.ceil(max(1.5 * limit, sum(offloaded.values()) + limit / 2) / GIB) * GIB
+        why = (
+            f"{format_bytes(limit)} weren't enough; try {format_bytes(new)}, then trim to the peak that oomwatch shows"
+        )
+        cost = f"{format_bytes(new - limit)} more host RAM"
+    less = [
+        Fix(
+            [Change(flag, effective_float(ctx.launch, flag), None, "down")],
+            "keeps less in host RAM",
+            "less is offloaded",
+        )
+        for flag in offloaded
+    ]
+    pool = _smaller_cpu_pool(ctx) if ctx.on_cpu else []
+    more = [action("raise_host_memory", why, cost), *less]
+    return pool + more if ctx.point.serving is False else more + pool
 
 
-def host_limit(ctx: FailureContext) -> int | None:
-    host = ctx.case.host
-    return ctx.failure.figures.host_limit_bytes or (host.cgroup_limit_bytes if host else None)
+def _smaller_cpu_pool(ctx: FailureContext) -> list[Fix]:
+    figures, model = ctx.failure.figures, model_of(ctx.facts())
+    free, total = ctx.allocation.free_bytes, ctx.allocation.total_bytes or figures.host_limit_bytes
+    if free is None and total and figures.host_used_bytes:
+        free = max(0, total - figures.host_used_bytes)
+    if free and total and signs.says(ctx.failure, *signs.CPU_SHARE_REFUSED):
+        share = math.floor(100 * _FREE_SHARE_TAKEN * free / total) / 100
+        why = f"on the CPU backend it is a share of host RAM: this asks for {format_bytes(share * total)}"
+        return [Fix([Change(UTILIZATION, ctx.utilization, share, "down")], why, "a smaller KV pool")] * (share > 0)
+    pool = model.tightest.pool.size
+    change = moved_pool(model, min(pool / 2, _FREE_SHARE_TAKEN * (free or pool)) - pool) if pool >= GIB else None
+    return [Fix([change], "on the CPU the KV pool is in host RAM", "a smaller KV pool")] if change else []
 
 
-def more_host_memory(ctx: FailureContext) -> Fix:
-    limit = host_limit(ctx)
-    if limit is None:
-        why = "raise the container's or the process's memory limit, or take a host with more RAM"
-        return Fix([Change("action:raise_host_memory")], why, "host RAM")
-    # The true peak is unknown: the limit cut it off.
-    new = math.ceil(1.5 * limit / GIB) * GIB
-    why = f"{format_bytes(limit)} weren't enough; try {format_bytes(new)}, then trim to the peak that oomwatch shows"
-    return Fix([Change("action:raise_host_memory")], why, f"{format_bytes(new - limit)} more host RAM")
+def _less_swap(ctx: FailureContext) -> list[Fix]:
+    present, refused = effective_float(ctx.launch, _SWAP), ctx.failure.figures.swap_bytes
+    present = refused / GIB if present is None and refused and refused <= 4 * GIB else present
+    size = f"{format_bytes(present * GIB * gpu_count(ctx.launch))} of" if present else "the"
+    cost = "requests with several sequences (n > 1, beam search) fail when preempted on the V0 engine"
+    fix = Fix([Change(_SWAP, present, 0, "down")], f"frees {size} host RAM set aside for swapping", cost)
+    return [fix] * (present is None or present > 0)
+
+
+def _more_swap(ctx: FailureContext) -> list[Fix]:
+    present = ctx.count(_SWAP)
+    change = Change(_SWAP, present, 4 * present if present else None, "up")
+    return [Fix([change], "preempted requests with several sequences (n > 1) wait there", "that much host RAM a GPU")]
+
+
+def _more_shared_memory(ctx: FailureContext) -> list[Fix]:
+    size, needed = (ctx.case.host or HostState()).shm_total_bytes or 0, ctx.failure.figures.shm_needed_bytes or 0
+    new = 2 * math.ceil(max(size, needed, GIB * max(4, gpu_count(ctx.launch))) / GIB)
+    why = (
+        f"docker run --shm-size {new}g, or in Kubernetes an emptyDir with medium Memory and sizeLimit {new}Gi on"
+        " /dev/shm; containers get 64 MiB by default"
+    )
+    larger = action("raise_shm", why, "what is used there counts against the container's memory limit")
+    change = Change("env:NCCL_SHM_DISABLE", ctx.launch.env.get("NCCL_SHM_DISABLE"), "1", "set")
+    bypass = Fix([change], "NCCL stops using /dev/shm", "slower transfers between GPUs that lack a direct link")
+    return [larger] + [bypass] * signs.says(ctx.failure, "nccl", "NCCL")
+
+
+def _relax_probe(ctx: FailureContext) -> list[Fix]:
+    why = "give a slow load a startupProbe on /health whose failureThreshold x periodSeconds is twice the load time"
+    why += "" if ctx.point.serving is False else "; for a busy server, raise the probe's timeoutSeconds"
+    return [action("relax_probe", why, "a server that really hangs is restarted later")]
+
+
+_RESTART = "restart when oomwatch warns of the creep, until a vLLM release without it is found"
+_SMALLER_STEP = "lower the trainer's micro-batch size, or offload its optimizer; no flag of vLLM sizes that step"
+ACTIONS: dict[Unmodelled, Callable[[FailureContext], list[Fix]]] = {
+    "neighbour": _free_gpu,
+    "fragments": _expandable_segments,
+    "leak": lambda ctx: [action("restart_regularly", _RESTART, "a restart's downtime")],
+    "media": _less_media,
+    "requests": _limit_requests,
+    "swap": _more_swap,
+    "pinned_swap": _less_swap,
+    "host": _more_host_memory,
+    "shm": _more_shared_memory,
+    "probe": _relax_probe,
+    "trainer": lambda ctx: [action("smaller_training_step", _SMALLER_STEP, "slower training")],
+}

@@ -4,7 +4,7 @@ import difflib
 import re
 from dataclasses import dataclass
 
-from oomwatch.engine.flag_table import LIFETIMES, SWITCHES
+from oomwatch.engine.flag_table import ALIASES, LIFETIMES, SWITCHES
 from oomwatch.engine.flags import effective_bool, flag_exists, parse_float, parse_int, parse_mapping
 from oomwatch.engine.placement import gpu_count, pipeline_parallel
 from oomwatch.engine.version import NEWEST, format_version
@@ -77,7 +77,7 @@ def find_refusals(setup: Setup) -> list[Refusal]:
     missing = [flag for flag in setup.launch.flags if _is_missing(setup, flag)]
     found: list[Refusal | None] = [_missing_flag(setup, flag) for flag in missing[:_MOST_REFUSALS]]
     found += [_too_few_gpus(setup) or _uneven_heads(setup), _too_long(setup), _unchunked(setup), _not_quantized(setup)]
-    found.append(_other_format(setup))
+    found += [_other_format(setup), _later_alias(setup)]
     return [refusal for refusal in found if refusal]
 
 
@@ -103,6 +103,16 @@ def _missing_flag(setup: Setup, flag: str) -> Refusal:
     return Refusal(summary, Fix(changes, f"vLLM stops at {name}", ""))
 
 
+def _later_alias(setup: Setup) -> Refusal | None:
+    """A launch holds each flag under its first name, so only the typed words show a second one."""
+    typed = {word.partition("=")[0].replace("_", "-") for word in setup.launch.argv or []}
+    for alias in sorted(typed & ALIASES.keys() & LIFETIMES.keys()):
+        if flag_exists(alias, setup.version) is False:
+            summary = f"vLLM {format_version(setup.version)} has no flag {alias}: write {ALIASES[alias]} instead."
+            return Refusal(summary, Fix([], "", ""))
+    return None
+
+
 def _too_few_gpus(setup: Setup) -> Refusal | None:
     flags, needed = setup.launch.flags, gpu_count(setup.launch)
     several_machines = any(flag in flags for flag in _CLUSTER_FLAGS) or flags.get(_EXECUTOR) == "ray"
@@ -116,14 +126,9 @@ def _too_few_gpus(setup: Setup) -> Refusal | None:
 
 def _uneven_heads(setup: Setup) -> Refusal | None:
     shape, tensor = setup.shape, setup.tensor
-
-    def divides(ranks: int) -> bool:
-        kv_divides = shape.latent is not None or shape.kv_heads % ranks == 0 or ranks % shape.kv_heads == 0
-        return shape.attention_heads % ranks == 0 and kv_divides
-
-    if setup.stand_in or divides(tensor) or set(shape.layer_kinds) == {"recurrent"}:
+    if setup.heads_divide(tensor):
         return None
-    ranks = max(ranks for ranks in range(1, tensor) if tensor % ranks == 0 and divides(ranks))
+    ranks = max(ranks for ranks in range(1, tensor) if tensor % ranks == 0 and setup.heads_divide(ranks))
     stages = pipeline_parallel(setup.launch)
     changes = [
         Change("--tensor-parallel-size", tensor, ranks, "down"),

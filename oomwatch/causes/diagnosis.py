@@ -3,27 +3,24 @@
 import hashlib
 import re
 from collections.abc import Iterable
-from dataclasses import replace
 from typing import TypeVar
 
-from oomwatch.advice.batch import still_chunked
-from oomwatch.advice.sentences import listing, quoted
+from oomwatch.advice.incident import advise
 from oomwatch.causes.gaps import common_gaps
 from oomwatch.causes.rules import judge
+from oomwatch.causes.sentences import quoted
 from oomwatch.causes.verdict import Verdict
-from oomwatch.engine.command import corrected_command
+from oomwatch.engine import releases
 from oomwatch.memory.failure_context import FailureContext, failure_context
 from oomwatch.records.case import Case
 from oomwatch.records.failure import Evidence
-from oomwatch.records.incident import Fix, Gap, Impact, Incident
+from oomwatch.records.incident import Gap, Impact, Incident
 from oomwatch.records.machine import Workload
-from oomwatch.records.units import format_bytes
+from oomwatch.records.units import format_bytes, listing
 from oomwatch.records.vocabulary import Cause, Phase, Stage
 
 T = TypeVar("T")
 
-# More would be the ten contradictory tips again.
-_MOST_FIXES = 4
 _STAGE_NAMES: dict[Stage, str] = {
     "init": "start-up checks",
     "weights": "weights",
@@ -64,10 +61,12 @@ def diagnose_or_raise(case: Case) -> Incident:
     phase = verdict.phase or ctx.point.phase
     stage = (ctx.point.stage or _implied_stage(verdict)) if phase == "load" else None
     title = _title(ctx, verdict, phase, stage)
-    incident = _incident(case, verdict.cause, phase, title, " ".join(_present(verdict.summary)), stage)
+    summary = " ".join(_present([*verdict.summary, releases.newer_than_known(case.launch.version)]))
+    incident = _incident(case, verdict.cause, phase, title, summary, stage)
     incident.confidence, incident.ledger = verdict.confidence, ctx.ledger
-    incident.fixes = _finished(ctx, _present(verdict.fixes))
-    incident.avoid = _present(verdict.avoid)
+    incident.fixes, incident.avoid = advise(ctx, _present(verdict.shortages))
+    if not incident.fixes and verdict.confidence == "low":
+        incident.avoid = []
     incident.not_observed = _present(verdict.gaps) + common_gaps(ctx, incident.fixes)
     if verdict.cause == "other_process":
         incident.evidence += _process_evidence(ctx)
@@ -118,14 +117,6 @@ def _title(ctx: FailureContext, verdict: Verdict, phase: Phase, stage: Stage | N
         return title
     names = f"{len(gpus)} GPUs" if len(gpus) > 4 else f"GPU{'s' * (len(gpus) > 1)} {listing([*map(str, gpus)])}"
     return f"{title}, {names}"
-
-
-def _finished(ctx: FailureContext, fixes: list[Fix]) -> list[Fix]:
-    distinct: dict[frozenset[str], Fix] = {}
-    for fix in fixes:
-        distinct.setdefault(frozenset(change.name for change in fix.changes), fix)
-    best = [still_chunked(ctx, fix) for fix in distinct.values()][:_MOST_FIXES]
-    return [replace(fix, command=corrected_command(ctx.launch, fix.changes)) for fix in best]
 
 
 def _process_evidence(ctx: FailureContext) -> list[Evidence]:

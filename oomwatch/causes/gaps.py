@@ -19,6 +19,8 @@ def common_gaps(ctx: FailureContext, fixes: list[Fix]) -> list[Gap]:
         gaps.append(Gap("vLLM's version, which decides defaults and flags", "add the log's first lines"))
     if ctx.ledger.weights_bytes is None and ctx.point.stage not in ("init", "weights") and case.log_followed:
         gaps.append(Gap("The sizes of the weights and the KV pool", "add the log's start-up lines"))
+    if ctx.case.shape is None and any(fix.command and not fix.checked for fix in fixes):
+        gaps.append(Gap("The model's config.json", "run oomwatch where the model's folder or cache can be read"))
     if ctx.total is None and not ctx.on_cpu:
         remedy = "see the nvml source in `oomwatch status`" if case.live else "add the output of nvidia-smi to the log"
         gaps.append(Gap("The GPU's size and its other processes", remedy))

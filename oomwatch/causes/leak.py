@@ -1,11 +1,10 @@
 """`memory_leak`: use crept up under steady work until it ran out. Only a timeline can show that."""
 
-from oomwatch.advice.actions import expandable_segments, more_host_memory
-from oomwatch.advice.headroom import shrink_pool
 from oomwatch.causes.host import HOST_HEADLINE, host_memory
 from oomwatch.causes.verdict import Verdict
 from oomwatch.memory.failure_context import FailureContext
-from oomwatch.records.incident import Avoid, Change, Fix, Gap
+from oomwatch.memory.shortage import Shortage
+from oomwatch.records.incident import Gap
 from oomwatch.records.units import MIB, format_bytes, format_duration
 
 _SMALLEST_LEAK_BYTES = 256 * MIB
@@ -25,20 +24,6 @@ def memory_leak(ctx: FailureContext) -> Verdict | None:
         f" of steady work ({format_bytes(3600 * trend.bytes_per_second)} an hour) without levelling off, until none"
         " was left."
     )
-    restart = Fix(
-        [Change("action:restart_regularly")],
-        "restart when oomwatch warns of the creep, until a vLLM release without it is found",
-        "a restart's downtime",
-    )
-    more_room = shrink_pool(ctx) if on_gpu else more_host_memory(ctx)
-    if more_room:
-        more_room.cost += "; it only postpones the failure"
-    return Verdict(
-        "memory_leak",
-        "medium",
-        [summary],
-        [restart, more_room, expandable_segments(ctx) if on_gpu else None],
-        [Avoid("smaller batches", "the last step was not unusual; it only came last")],
-        [Gap("What leaks", "turn off LoRA loading, structured output and multimodal caching in turn, and compare")],
-        headline=None if on_gpu else HOST_HEADLINE,
-    )
+    shortages = [Shortage("leak"), *([Shortage("serving"), Shortage("fragments")] if on_gpu else [Shortage("host")])]
+    gap = Gap("What leaks", "turn off LoRA loading, structured output and multimodal caching in turn, and compare")
+    return Verdict("memory_leak", "medium", [summary], shortages, [gap], None if on_gpu else HOST_HEADLINE)

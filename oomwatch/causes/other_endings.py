@@ -3,18 +3,16 @@
 import re
 import signal
 
-from oomwatch.advice.sentences import quoted
+from oomwatch.causes.sentences import quoted
 from oomwatch.causes.verdict import Verdict
+from oomwatch.engine import signs
 from oomwatch.engine.logs.lifecycle_lines import NO_ERROR_LINE, is_consequence, read_sign
 from oomwatch.memory.failure_context import FailureContext
-from oomwatch.memory.failure_point import says
-from oomwatch.records.incident import Avoid, Change, Fix, Gap
+from oomwatch.memory.shortage import Shortage
+from oomwatch.records.incident import Gap
 from oomwatch.records.units import format_bytes
 
-_NO_TUNING = Avoid("tuning memory flags", "nothing shows that memory ran out")
 _SHELL_SIGNAL_BASE = 128
-# Errors that stand for whatever ended a worker, which may have been memory.
-_WRAPPERS = ("See root cause above", "See stack trace", "EngineDeadError", "failed to start")
 # Libraries that allocate outside PyTorch report a full GPU in the words that they use for any fault.
 _VAGUE = re.compile(
     r"unhandled (?:cuda|system) error|cublasCreate|Error 2: out of|(?:CUBLAS|CUDNN)_STATUS_(?:NOT_INIT|INTERNAL)"
@@ -42,7 +40,6 @@ def killed(ctx: FailureContext) -> Verdict | None:
         "killed",
         "medium" if ctx.case.log_followed else "low",
         [f"A vLLM process {ending}, {error}.", hint if ctx.case.log_followed or name else None, _full_gpu(ctx)],
-        avoid=[Avoid("tuning GPU memory flags", "a full GPU raises an error") if ctx.case.log_followed else None],
         gaps=[Gap("Who ended it", "look for 'Killed process' in `dmesg -T`, or OOMKilled in `kubectl describe pod`")],
         headline="A vLLM process died",
     )
@@ -51,22 +48,18 @@ def killed(ctx: FailureContext) -> Verdict | None:
 def probe_kill(ctx: FailureContext) -> Verdict | None:
     if ctx.failure.kind != "probe_kill":
         return None
-    loading = ctx.point.serving is False or says(ctx.case, "tartup probe")
+    loading = ctx.point.serving is False or signs.says(ctx.failure, "tartup probe")
     if loading:
         summary = "Kubernetes killed the container after failed probes while it was still loading. vLLM doesn't listen"
         summary += " until it has loaded, so this is a slow start, not a lack of memory, although it may exit with 137."
-        why = "add a startupProbe on /health whose failureThreshold x periodSeconds is twice the load time"
     else:
         summary = "Kubernetes killed the container after failed probes. That is not a lack of memory, although it may"
         summary += " exit with 137."
-        why = "raise the probe's timeoutSeconds and failureThreshold; give a slow load a startupProbe"
-    fix = Fix([Change("action:relax_probe")], why, "a server that really hangs is restarted later")
     return Verdict(
         "not_memory",
         "high",
         [summary, f"The event: {quoted(ctx.failure.message)}" if ctx.failure.message else None],
-        [fix],
-        [Avoid("raising the memory limit", "the container wasn't killed for memory")],
+        [Shortage("probe")],
         headline="Killed by a Kubernetes probe",
         phase="load" if loading else None,
     )
@@ -80,14 +73,14 @@ def not_memory(ctx: FailureContext) -> Verdict | None:
         summary = f"vLLM failed, and nothing shows a lack of memory. {doubt[0]}"
         return Verdict("not_memory", "low", [summary], gaps=[doubt[1]], headline="vLLM failed")
     summary = f"vLLM failed, but not for lack of memory: {message}"
-    return Verdict("not_memory", "high", [summary], avoid=[_NO_TUNING], headline="A failure unrelated to memory")
+    return Verdict("not_memory", "high", [summary], headline="A failure unrelated to memory")
 
 
 def _doubt(message: str) -> tuple[str, Gap] | None:
     """Why this error doesn't rule memory out, and what would."""
     if message in ("", NO_ERROR_LINE):
         return f"{NO_ERROR_LINE}.", Gap("The error", "give the log through the end of its first traceback")
-    wraps = read_sign(message) in ("start_failed", "engine_failed") or any(words in message for words in _WRAPPERS)
+    wraps = read_sign(message) in ("start_failed", "engine_failed") or any(words in message for words in signs.WRAPPERS)
     if wraps or is_consequence(message):
         gap = Gap("The first error", "give the log from its start, with the output of every worker")
         return f"This error only reports that another process failed or stalled: {message}", gap

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-from oomwatch.advice.weights import when_the_pool_cannot_shrink
 from oomwatch.causes import (
     free_memory,
     graphs,
@@ -18,6 +17,7 @@ from oomwatch.causes import (
     serving,
     shared_memory,
     startup,
+    trainer,
     unexplained,
     wake_up,
     weights,
@@ -43,6 +43,7 @@ _RULES: tuple[Callable[[FailureContext], Verdict | None], ...] = (
     max_model_len.state_cache_too_small,
     kv_exhaustion.kv_exhaustion,
     # Failed allocations, by where they happened.
+    trainer.trainer,
     unexplained.fragmented_weights,
     weights.weights_too_large,
     startup.sampler_warmup,
@@ -61,7 +62,4 @@ _RULES: tuple[Callable[[FailureContext], Verdict | None], ...] = (
 
 
 def judge(ctx: FailureContext) -> Verdict:
-    verdict = next((verdict for rule in _RULES if (verdict := rule(ctx))), None) or unexplained.undetermined(ctx)
-    if ctx.failure.kind == "gpu_allocation" and not any(verdict.fixes):
-        verdict.fixes = [when_the_pool_cannot_shrink(ctx)]
-    return verdict
+    return next((verdict for rule in _RULES if (verdict := rule(ctx))), None) or unexplained.undetermined(ctx)

@@ -2,17 +2,13 @@
 
 from collections.abc import Sequence
 
-from oomwatch.advice import avoid
-from oomwatch.advice.actions import expandable_segments, free_gpu_if_enough
-from oomwatch.advice.batch import fewer_sequences, fewer_tokens, shorter_context, with_pool_held
-from oomwatch.advice.headroom import shrink_pool
-from oomwatch.advice.media import fewer_media, smaller_media
-from oomwatch.advice.sentences import counted, needed_and_free, outside_budget, pool_share
+from oomwatch.causes.sentences import counted, needed_and_free, outside_budget, pool_share
 from oomwatch.causes.unexplained import stranded_bytes
 from oomwatch.causes.verdict import Verdict
+from oomwatch.engine.frames import Work
 from oomwatch.memory.failure_context import FailureContext
 from oomwatch.memory.failure_point import has_graphs
-from oomwatch.records.incident import Fix
+from oomwatch.memory.shortage import Shortage
 from oomwatch.records.units import MIB, format_bytes
 from oomwatch.records.vocabulary import Cause, Confidence, Phase
 
@@ -24,12 +20,12 @@ def encoder(ctx: FailureContext) -> Verdict | None:
     if not ctx.failed_serving() or ctx.point.work != "encoder":
         return None
     summary = [needed_and_free(ctx, "Encoding a request's images, audio or video")]
-    fixes = [fewer_media(ctx), smaller_media(ctx)]
     if ctx.point.serving or has_graphs(ctx.allocation):
-        return _verdict(ctx, "multimodal_encoder", "high", "prefill", summary, fixes)
-    # A lower utilization helps only while serving; these two help in the profile too.
+        return _verdict(ctx, "multimodal_encoder", "high", "prefill", summary, "encoder")
+    # A lower utilization helps only while serving; fewer and smaller items help in the profile too.
     summary.append("The traceback is cut, so these may have been the memory profile's dummy items.")
-    return Verdict("multimodal_encoder", "medium", summary, [*fixes, shrink_pool(ctx)], phase="unknown")
+    shortages = [Shortage("media"), Shortage("serving", "encoder", condition="if it was serving")]
+    return Verdict("multimodal_encoder", "medium", summary, shortages, phase="unknown")
 
 
 def prefill(ctx: FailureContext) -> Verdict | None:
@@ -45,17 +41,14 @@ def prefill(ctx: FailureContext) -> Verdict | None:
         subject, doubt = "A prefill kernel", None
     else:
         subject, doubt = "A step", "No scheduler dump shows its batch, but " + _sign_of_prefill(ctx)
-    smaller = [
-        with_pool_held(ctx, fewer_tokens(ctx)),
-        with_pool_held(ctx, shorter_context(ctx)) if ctx.may_be_unchunked else None,
-        fewer_media(ctx) if step and step.multimodal else None,
-    ]
-    return _verdict(ctx, "prefill_activations", confidence, "prefill", [needed_and_free(ctx, subject), doubt], smaller)
+    return _verdict(
+        ctx, "prefill_activations", confidence, "prefill", [needed_and_free(ctx, subject), doubt], "prefill"
+    )
 
 
 def decode(ctx: FailureContext) -> Verdict | None:
     step, work = ctx.failure.step, ctx.point.work
-    dumped = step is not None and step.decode_tokens > 0
+    dumped = step is not None and (step.decode_tokens > 0 or work == "sampler")
     if not ctx.failed_serving() or not (dumped or work in ("decode", "sampler") or ctx.case.phase == "decode"):
         return None
     workload = ctx.failure.workload
@@ -63,8 +56,7 @@ def decode(ctx: FailureContext) -> Verdict | None:
     doing = "Sampling" if work == "sampler" else "Decoding"
     summary = [needed_and_free(ctx, f"{doing} {counted(sequences, 'sequence')}" if sequences else doing)]
     confidence: Confidence = "high" if dumped else "medium" if work in ("decode", "sampler") else "low"
-    fewer = with_pool_held(ctx, fewer_sequences(ctx, "the step's buffers shrink", sequences))
-    return _verdict(ctx, "decode_batch", confidence, "decode", summary, [fewer])
+    return _verdict(ctx, "decode_batch", confidence, "decode", summary, "decode")
 
 
 def _verdict(
@@ -73,25 +65,28 @@ def _verdict(
     confidence: Confidence,
     phase: Phase,
     summary: Sequence[str | None],
-    own: list[Fix | None],
+    work: Work,
 ) -> Verdict:
     usage = ctx.failure.workload.kv_usage if ctx.failure.workload else None
     unused = (
         f"The pool was only {usage:.0%} full, but other work can't use its memory." if usage and usage < 0.7 else None
     )
-    fixes = [shrink_pool(ctx), *own, expandable_segments(ctx), free_gpu_if_enough(ctx)]
+    media = work == "encoder" or (ctx.failure.step and ctx.failure.step.multimodal)
+    # Prompt logprobs would have come next in that step.
+    work = "logprobs" if work == "prefill" and ctx.failure.step and ctx.failure.step.prompt_logprobs else work
+    shortages = [Shortage("serving", work), Shortage("media") if media else None, Shortage("fragments")]
     if stranded := stranded_bytes(ctx):
-        fixes.insert(0, expandable_segments(ctx))
+        shortages.insert(0, shortages.pop())
         summary = [*summary, f"PyTorch held another {format_bytes(stranded)} unused, but not in one piece."]
     summary = [*summary, pool_share(ctx), outside_budget(ctx), unused]
-    return Verdict(cause, confidence, summary, fixes, avoid.when_headroom_ran_out(ctx), phase=phase)
+    return Verdict(cause, confidence, summary, shortages, phase=phase)
 
 
 def _prefill_confidence(ctx: FailureContext) -> Confidence | None:
     step, work = ctx.failure.step, ctx.point.work
     if step and (step.prefill_tokens or step.decode_tokens):
-        if work == "sampler" and step.decode_requests > 8 * max(1, step.prefill_requests):
-            return None
+        if work == "sampler" and step.decode_requests + step.prefill_requests > 1:
+            return None  # its tensors grow with the sequences, whatever else the step holds
         return "high" if step.prefill_tokens > step.decode_tokens else "medium" if work == "prefill" else None
     if work in ("prefill", "decode", "sampler"):
         return None if work != "prefill" else "high" if ctx.point.serving else "medium"

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from oomwatch.records.incident import Avoid, Fix, Gap
+from oomwatch.memory.shortage import Shortage
+from oomwatch.records.incident import Gap
 from oomwatch.records.vocabulary import Cause, Confidence, Phase
 
 
@@ -13,8 +14,8 @@ class Verdict:
     confidence: Confidence
     # Sentences. Here and in the lists below, None stands for an entry that lacks its figures or doesn't apply.
     summary: Sequence[str | None]
-    fixes: Sequence[Fix | None] = ()
-    avoid: Sequence[Avoid | None] = ()
+    # What ran short, most pressing first. The advice follows from these.
+    shortages: Sequence[Shortage | None] = ()
     gaps: Sequence[Gap | None] = ()
     # The title's first words, where "Out of GPU memory" is wrong.
     headline: str | None = None

@@ -27,6 +27,7 @@ _MAX_CONTEXT, _MAX_CONCURRENCY = 2**30, 2**20
 @option("--from", "from_", metavar="LOG|ID", help="Start from a real server's figures: its log, or an incident.")
 @option("--context", metavar="TOKENS", help="Find the flags for requests this long.")
 @option("--concurrency", metavar="N", type=click.IntRange(1, _MAX_CONCURRENCY), help="... and this many at once.")
+@option("--strict", is_flag=True, help="Also exit 1 if it would run out while serving, or miss its goal.")
 @data_dir_option()
 @format_option("text", "json")
 @click.argument("words", nargs=-1, type=click.UNPROCESSED, metavar="-- vllm serve MODEL ...")
@@ -36,6 +37,7 @@ def command(
     from_: str | None,
     context: str | None,
     concurrency: int | None,
+    strict: bool,
     data_dir: Path,
     format_: str,
     words: tuple[str, ...],
@@ -58,7 +60,8 @@ def command(
         from oomwatch.cli.plan_what_if import gather_what_if
 
         inputs = gather_what_if(from_, data_dir, list(words), gpu, vllm_version)
-    plan = make_plan(inputs.setup, inputs.estimator, tokens, concurrency)
+    plan = make_plan(inputs.model, tokens, concurrency)
     plan.notes += inputs.notes
     write_result(render_plan(plan, format_, wants_color()))
-    return 1 if plan.fits is False else 0
+    falls_short = plan.serves is False or (plan.goal is not None and plan.goal.reached is False)
+    return int(plan.fits is False or (strict and falls_short))

@@ -9,13 +9,14 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from oomwatch.advice.refusals import check_values
+from oomwatch.engine import releases
 from oomwatch.engine.command import parse_command
 from oomwatch.engine.flag_table import SWITCHES
 from oomwatch.engine.flags import canonical, effective, effective_mapping, parse_float
 from oomwatch.engine.placement import gpu_count
 from oomwatch.engine.redaction import memory_env, redact_argv
 from oomwatch.engine.version import NEWEST, format_version, parse_version
-from oomwatch.memory.model import Estimator, estimate_model
+from oomwatch.memory.model import MemoryModel, estimate_model
 from oomwatch.memory.setup import Setup
 from oomwatch.records.errors import UserError
 from oomwatch.records.launch import Launch
@@ -37,8 +38,7 @@ _ONCE_WITH_VALUES = (
 
 @dataclass(slots=True)
 class Inputs:
-    setup: Setup
-    estimator: Estimator
+    model: MemoryModel
     notes: list[str]
 
 
@@ -61,7 +61,7 @@ def estimated_inputs(
     gpu, visible = (gpu, None) if gpu else _own_gpu(launch)
     shape, model_notes = read_model(_mounted_from(launch.model, launch.argv or []), launch)
     setup = Setup(launch, shape, gpu, read_draft(launch), visible_gpus=visible)
-    return Inputs(setup, estimate_model, notes + model_notes)
+    return Inputs(estimate_model(setup), notes + model_notes)
 
 
 def _mounted_from(model: str, words: list[str]) -> str:
@@ -112,10 +112,9 @@ def with_version(launch: Launch, given: str | None, notes: list[str], remote: bo
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             version = importlib.metadata.version("vllm")
     if parse_version(version) is None:
-        version = "0.7.3" if launch.engine == "V0" else format_version(NEWEST)
+        version = format_version(releases.LAST_V0 if launch.engine == "V0" else NEWEST)
         notes.append(f"Planned for vLLM {version}. The budget's rules differ between versions: give --vllm-version.")
-    elif (parse_version(version) or NEWEST)[:2] > NEWEST[:2]:
-        notes.append(f"vLLM {version} is newer than any known here; the rules of {format_version(NEWEST)} were used.")
+    notes += filter(None, [releases.newer_than_known(version)])
     return replace(launch, version=version)
 
 

@@ -11,87 +11,98 @@ from oomwatch.cli.log_input import read_runs
 from oomwatch.cli.plan_input import Inputs, estimated_inputs, read_command, read_draft, with_version
 from oomwatch.engine.command import corrected_command, with_changes
 from oomwatch.engine.flag_table import LIFETIMES
-from oomwatch.engine.flags import effective_int, parse_int
 from oomwatch.engine.weights import weight_bytes
-from oomwatch.memory.calibration import Baseline, WhatIf, inferred_gpu
-from oomwatch.memory.setup import Setup
-from oomwatch.plan.baseline import baseline_of_incident, baseline_of_runs, stand_in_shape
+from oomwatch.memory.calibration import model_of
+from oomwatch.memory.facts import Facts, likely_setup
+from oomwatch.plan.baseline import baseline_of_incident, baseline_of_runs
 from oomwatch.records.errors import UserError
 from oomwatch.records.incident import Change, Incident
 from oomwatch.records.launch import Launch
 from oomwatch.records.machine import GpuState
 from oomwatch.records.units import format_bytes
+from oomwatch.records.vocabulary import Cause
 from oomwatch.sources.model_reader import read_model
 from oomwatch.store.store import Store
 
 _SEARCHED_INCIDENTS = 500
-_NOT_GPU_MEMORY = ("not_memory", "killed", "host_memory", "shared_memory", "memory_leak", "wake_up", "undetermined")
+_NOT_GPU_MEMORY = (
+    "not_memory",
+    "killed",
+    "host_memory",
+    "shared_memory",
+    "memory_leak",
+    "wake_up",
+    "undetermined",
+    "trainer",
+)
 
 
 def gather_what_if(origin: str, data_dir: Path, words: list[str], gpu: GpuState | None, version: str | None) -> Inputs:
-    baseline = _read_baseline(origin, data_dir)
+    baseline, cause = _read_baseline(origin, data_dir)
     notes = [] if baseline.launch.flags_complete else ["Flags that the log doesn't show were taken as their defaults."]
-    if baseline.cause in _NOT_GPU_MEMORY:
-        notes.append(f"That server ended for a reason that a plan doesn't judge ({baseline.cause}), and may again.")
+    if cause in _NOT_GPU_MEMORY:
+        notes.append(f"That server ended for a reason that a plan doesn't judge ({cause}), and may again.")
     old = replace(baseline.launch, flags_complete=True)
     new = _changed_launch(old, words)
     if new.model and old.model != new.model and _is_same_model(baseline, new.model, old):
         old = replace(old, model=new.model)
     elif new.model and old.model != new.model:
         notes = ["Only the GPU's size was taken over: the measured weights are those of another model."]
-        size = baseline.ledger.total_bytes
+        size = baseline.gpu.total_bytes
         launch = replace(new, resolved={})
         return estimated_inputs(launch, gpu or (GpuState(0, total_bytes=size) if size else None), version, notes, True)
     check_values(old)
     old = with_version(old, old.version or version, notes, remote=True)
     new = replace(new, version=version or old.version, engine=None if version else old.engine)
-    before = _measured_setup(baseline, old, notes)
-    inferred = inferred_gpu(baseline, before)
-    before = replace(before, gpu=inferred if baseline.ledger.total_bytes else gpu or inferred)
-    if before.gpu is None and not before.rules.pinned:
-        raise UserError("the log doesn't tell the GPU's size: give --gpu-memory")
-    if gpu is None and inferred and not baseline.ledger.total_bytes:
-        guess = format_bytes(inferred.total_bytes or 0)
+    facts = _with_model(replace(baseline, launch=old), notes)
+    if gpu and not facts.gpu.total_bytes:
+        facts = replace(facts, gpu=gpu)
+    model = model_of(facts)
+    before = model.setup
+    if "total" in model.unknown and not before.rules.pinned:
+        if not facts.memory.weights_bytes or not (facts.memory.kv_pool_bytes or (facts.shape and facts.pool_tokens)):
+            raise UserError("the log doesn't tell the GPU's size: give --gpu-memory")
+        guess = format_bytes(before.total_bytes or 0)
         notes.append(f"The log doesn't print the GPU's size; its budget suggests {guess}. Give --gpu-memory if known.")
     overridden = any(old.flags.get(flag) != new.flags.get(flag) for flag in ("--hf-overrides", "--rope-scaling"))
+    same_draft = old.flags.get("--speculative-config") == new.flags.get("--speculative-config")
     setup = replace(
         before,
         launch=new,
-        gpu=gpu or before.gpu,
+        gpu=gpu or (None if before.rules.pinned and "total" in model.unknown else before.gpu),
         shape=read_model(new.model, new)[0] if overridden and new.model and not before.stand_in else before.shape,
-        draft=read_draft(new),
+        draft=before.draft if same_draft else read_draft(new),
         # A log also lists settings that are no flag of any release.
         accepted_flags=tuple(flag for flag in old.flags if not version or flag not in LIFETIMES),
     )
     if setup.gpu is None and not setup.rules.pinned:
         raise UserError("without a pinned pool the GPU's size is needed: give --gpu-memory")
-    return Inputs(setup, WhatIf(baseline, before), notes)
+    return Inputs(model.estimator(setup), notes)
 
 
-def _is_same_model(baseline: Baseline, model: str, old: Launch) -> bool:
+def _is_same_model(baseline: Facts, model: str, old: Launch) -> bool:
     """A log often names it by a path in a container. Its size, where one was measured, tells whether this is a copy."""
-    measured = baseline.measured("weights_bytes")
+    measured = baseline.memory.weights_bytes
     if measured is None:
         return True
     return abs(weight_bytes(read_model(model, replace(old, model=model))[0], old) / max(measured, 1) - 1) < 0.03
 
 
-def _measured_setup(baseline: Baseline, launch: Launch, notes: list[str]) -> Setup:
+def _with_model(facts: Facts, notes: list[str]) -> Facts:
+    launch = facts.launch
     try:
         if not launch.model:
             raise UserError("the log names no model")
-        return Setup(launch, read_model(launch.model, launch)[0], draft=read_draft(launch))
+        return replace(facts, shape=read_model(launch.model, launch)[0], draft=read_draft(launch))
     except UserError as error:
-        length = effective_int(launch, "--max-model-len")
-        shape = stand_in_shape(baseline, None if (parse_int(launch.flags.get("--max-model-len")) or 0) > 0 else length)
-        if shape is None or length is None:
+        if likely_setup(facts)[1] & {"weights", "tokens"}:
             raise UserError(f"too little was measured to plan without the model's config: {error}") from None
         notes.append(
             f"Without the model's config ({error}), changes are those of a typical dense model, without sliding"
             " windows or MLA, and the model's own limit on the context isn't checked. To name a copy, give the whole"
             " command."
         )
-        return Setup(launch, shape, stand_in=True)
+        return facts
 
 
 def _changed_launch(old: Launch, words: list[str]) -> Launch:
@@ -110,7 +121,7 @@ def _changed_launch(old: Launch, words: list[str]) -> Launch:
     return replace(new, argv=shlex.split(command) if command else old.argv, model=new.flags.pop("--model", old.model))
 
 
-def _read_baseline(origin: str, data_dir: Path) -> Baseline:
+def _read_baseline(origin: str, data_dir: Path) -> tuple[Facts, Cause | None]:
     if origin != "-" and not os.path.exists(origin) and re.fullmatch(r"latest|[0-9a-f]+", origin):
         return baseline_of_incident(_stored_incident(origin, data_dir))
     runs = read_runs([origin])[0]

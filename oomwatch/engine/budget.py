@@ -1,17 +1,23 @@
 """How each version of vLLM turns `--gpu-memory-utilization` into a KV pool.
 
 The functions take a Ledger and count its unknown parts as nothing, so their answers are upper limits on the pool
-where parts are missing. Where the pool is known, `pool_after` needs no other part.
+where parts are missing.
 """
 
 import math
 from dataclasses import dataclass
 
 from oomwatch.engine.flags import effective, effective_bool
-from oomwatch.engine.version import NEWEST, Version, engine_of, parse_version
+from oomwatch.engine.releases import EXTENSIBLE_POOL, likely_version
+from oomwatch.engine.version import engine_of
 from oomwatch.records.launch import Launch
 from oomwatch.records.ledger import Ledger
 from oomwatch.records.units import GIB
+
+# It sizes the pool of the CPU backend, in GiB.
+CPU_POOL = "VLLM_CPU_KVCACHE_SPACE"
+# KV_CACHE_NON_TORCH_RESERVE_BYTES in vllm/v1/worker/extensible_kv_cache.py: PyTorch is capped to leave it free.
+TORCH_CAP_RESERVE_BYTES = GIB // 2
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,21 +33,15 @@ class BudgetRules:
     extensible: bool = False
     # A flag sets the pool's size, so utilization doesn't, and no saving goes to the pool.
     pinned: bool = False
-    # False where the version is unknown and these are only the commonest rules.
-    certain: bool = True
 
 
 def budget_rules(launch: Launch) -> BudgetRules:
-    known, engine = parse_version(launch.version), engine_of(launch)
-    version: Version = known or ((0, 7, 3) if engine == "V0" else (0, 19, 0))
+    version, engine = likely_version(launch), engine_of(launch)
     charges_device = version < (0, 9, 1) if engine == "V1" else version == (0, 6, 4)
     pinned = any(effective(launch, flag) for flag in ("--kv-cache-memory-bytes", "--num-gpu-blocks-override"))
-    extensible = (
-        version >= (0, 34, 0)
-        and not pinned
-        and launch.platform != "cpu"
-        and effective_bool(launch, "--enable-extensible-kv-cache") is not False
-    )
+    pinned = pinned or launch.platform == "cpu"
+    switched_off = effective_bool(launch, "--enable-extensible-kv-cache") is False
+    extensible = version in EXTENSIBLE_POOL and not pinned and not switched_off
     estimate = launch.env.get("VLLM_MEMORY_PROFILER_ESTIMATE_CUDAGRAPHS", "1" if version >= (0, 20, 0) else "0")
     return BudgetRules(
         context_inside=charges_device,
@@ -50,7 +50,6 @@ def budget_rules(launch: Launch) -> BudgetRules:
         free_check=engine != "V0" and version >= (0, 9, 1) and not extensible,
         extensible=extensible,
         pinned=pinned,
-        certain=known is not None and known[:2] <= NEWEST[:2],
     )
 
 
@@ -74,20 +73,10 @@ def pool_for_utilization(rules: BudgetRules, ledger: Ledger, utilization: float)
 
 
 def utilization_for_pool(rules: BudgetRules, ledger: Ledger, pool_bytes: int) -> float | None:
-    """The least utilization that gives this pool, unrounded. Compare it with `highest_utilization`."""
+    """The least utilization that gives this pool, unrounded."""
     if not ledger.total_bytes:
         return None
     return (pool_bytes + inside_bytes(rules, ledger)) / ledger.total_bytes
-
-
-def pool_after(rules: BudgetRules, ledger: Ledger, utilization: float, new_utilization: float) -> int | None:
-    """The ledger's own pool, which `utilization` gave, moved to `new_utilization`."""
-    if ledger.kv_pool_bytes is None or not ledger.total_bytes:
-        return pool_for_utilization(rules, ledger, new_utilization)
-    if rules.pinned:
-        return ledger.kv_pool_bytes
-    before, after = (pool_for_utilization(rules, ledger, share) or 0 for share in (utilization, new_utilization))
-    return ledger.kv_pool_bytes + after - before
 
 
 def headroom_for_pool(rules: BudgetRules, ledger: Ledger, pool_bytes: int) -> int | None:
@@ -95,15 +84,6 @@ def headroom_for_pool(rules: BudgetRules, ledger: Ledger, pool_bytes: int) -> in
     if not ledger.total_bytes:
         return None
     return ledger.total_bytes - inside_bytes(rules, ledger) - outside_bytes(rules, ledger) - pool_bytes
-
-
-def highest_utilization(rules: BudgetRules, ledger: Ledger, headroom_bytes: int = 0) -> float | None:
-    """The most that passes the free-memory check and leaves `headroom_bytes` at the peak, rounded down to 0.01."""
-    if not ledger.total_bytes:
-        return None
-    budget = ledger.total_bytes - outside_bytes(rules, ledger) - headroom_bytes
-    budget = min(budget, _budget_limit(rules, ledger, ledger.total_bytes))
-    return max(0, math.floor(100 * budget / ledger.total_bytes + 1e-9)) / 100
 
 
 def extensible_margin(activation_bytes: int) -> int:

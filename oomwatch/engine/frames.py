@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from oomwatch.engine.signs import IN_VLLM
 from oomwatch.records.failure import Frame
 from oomwatch.records.vocabulary import Stage
 
@@ -157,7 +158,6 @@ _V0 = _marks(
 )
 
 
-_VLLM_FILE = re.compile(r"^vllm\w*/|model_executor/|model_runner\.py|gpu_worker\.py")
 _COMMON_NAME = _marks("load_model get_model _?initialize_model init_device initialize_cache", "model_loader")
 
 
@@ -187,12 +187,8 @@ def _is_the_applications(frame: Frame) -> bool:
 
     A frame with no file is a worker's method that vLLM's own message named.
     """
-    elsewhere = bool(frame.file) and not _VLLM_FILE.search(frame.file)
+    elsewhere = bool(frame.file) and not IN_VLLM.search(frame.file)
     return elsewhere and bool(_COMMON_NAME.search(f"{frame.file}:{frame.function}"))
-
-
-def in_file(frames: Sequence[Frame], *names: str) -> bool:
-    return any(frame.file.endswith(names) for frame in frames)
 
 
 def has_function(frames: Sequence[Frame], *functions: str) -> bool:

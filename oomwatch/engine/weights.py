@@ -111,9 +111,11 @@ def _layer_bytes(shape: ModelShape, launch: Launch, stage: range, loaded: bool =
 
 def _allocator_slack(shape: ModelShape, launch: Launch) -> int:
     """PyTorch rounds a large tensor's memory up to 2 MiB, and counts the rest with it unless that exceeds 1 MiB."""
-    if shape.experts or shape.latent or shape.recurrence or not shape.gated_mlp or quantization_of(shape, launch):
+    if shape.experts or shape.latent or shape.recurrence or not shape.gated_mlp:
         return 0
-    bits = 8 * dtype_bytes(shape, launch)
+    quantization = quantization_of(shape, launch)
+    # Scales are tensors of their own.
+    bits = int(quantization.bits) if quantization else 8 * dtype_bytes(shape, launch)
     heads = (shape.attention_heads + 2 * shape.kv_heads, shape.attention_heads)
     rows = (2 * shape.intermediate_size, shape.intermediate_size, *(count * shape.head_size for count in heads))
     sizes = [count * shape.hidden_size * bits // 8 // tensor_parallel(launch) for count in rows]

@@ -1,5 +1,6 @@
 """The peak that vLLM's profile run measures: the largest of the sampler, a full batch, compilation and the encoder."""
 
+from oomwatch.engine import releases
 from oomwatch.engine.flags import effective_mapping, parse_int
 from oomwatch.engine.weights import quantization_of, takes_media
 from oomwatch.memory.figure import Figure, estimate
@@ -12,35 +13,36 @@ _CUBLAS_WORKSPACE = 32 * MIB
 _SAMPLER_BYTES, _SORTING_SAMPLER_BYTES = 14, 38
 # The top-k kernel keeps a float32 row of the vocabulary for each multiprocessor; an H100 has this many.
 _MULTIPROCESSORS = 132
+# The second model runner keeps 16-bit logits only, and a float32 copy once a request changes them.
+_LOGITS_BYTES, _COPIED_LOGITS_BYTES = 2, 6
 _PICTURE_BYTES = 96 * MIB
+# In Qwen2-VL. Later models have larger patches, so fewer tokens.
+PIXELS_IN_A_TOKEN = 28 * 28
 
 
 def activation_peak(setup: Setup, stage: range) -> Figure:
-    peak = _work_bytes(setup, stage)
+    peak, least = _work_bytes(setup, stage), _work_bytes(setup, stage, least=True)
     kept = workspace_bytes(setup)
     if stage.start > 0:
         kept += 2 * _hidden_bytes(setup, setup.batched_tokens)
-    doubt, slack = 0.0, first_start_bytes(setup, stage)
+    doubt = 0.0
     if stage.start == 0 and takes_media(setup.shape, setup.launch):
         kept += _hidden_bytes(setup, setup.batched_tokens) + _PICTURE_BYTES
         # The processor's limits on a picture aren't in config.json.
-        encoder = _encoder_bytes(setup)
+        encoder = 0 if setup.launch.flags.get("--skip-mm-profiling") == "true" else encoder_bytes(setup)
         doubt = max(0, (2 if _any_resolution(setup) else 1.2) * encoder - peak) / 2
         doubt += encoder if setup.is_v0 else 0
-        size = kept + max(peak, encoder)
-    else:
-        size = kept + peak + slack
-        if (0, 22, 0) <= setup.version < (0, 33, 0):
-            # Where the second model runner is used, its profile leaves out most of the sampler.
-            slack += peak - _batch_bytes(setup)
+        peak, least = max(peak, encoder), max(least, encoder)
+    size = kept + peak + first_start_bytes(setup, stage)
+    slack = size - kept - least
     # These were compared with logs. Other versions have another sampler, or may use FlashInfer's.
-    compared = (setup.is_v0 or (0, 17, 0) <= setup.version < (0, 21, 0)) and not setup.speculation
+    compared = (setup.is_v0 or setup.version in releases.LIKE_MEASURED) and not setup.speculation
     return estimate(size, max(0.06 * size, 0 if compared else 0.3 * (size - slack)) + doubt, slack)
 
 
 def workspace_bytes(setup: Setup) -> int:
     """The part of the peak that is never freed."""
-    return _CUBLAS_WORKSPACE + (_expert_bytes(setup) if setup.version >= (0, 13, 0) else 0)
+    return _CUBLAS_WORKSPACE + (_expert_bytes(setup) if setup.version in releases.KEEPS_EXPERT_BUFFERS else 0)
 
 
 def first_start_bytes(setup: Setup, stage: range) -> int:
@@ -50,8 +52,21 @@ def first_start_bytes(setup: Setup, stage: range) -> int:
     return max(0, _compilation_bytes(setup, stage) - _work_bytes(setup, stage))
 
 
-def _work_bytes(setup: Setup, stage: range) -> int:
-    return max(_batch_bytes(setup), sampler_bytes(setup) if stage.stop == setup.shape.layers else 0)
+def _work_bytes(setup: Setup, stage: range, least: bool = False) -> int:
+    """Return the peak without compilation: the most or the least, where the installation picks the kernels."""
+    batch = batch_bytes(setup) + (0 if least else _shuffled_bytes(setup))
+    if stage.stop < setup.shape.layers or not setup.samples:
+        return batch
+    version, changes_logits = setup.version, setup.version in releases.EXTENSIBLE_POOL
+    sampler, logits = sampler_bytes(setup), min(setup.sequences, setup.batched_tokens) * setup.shape.vocab_size
+    second_runner = version in (releases.SOME_ON_SECOND_RUNNER if least else releases.MOST_ON_SECOND_RUNNER)
+    if second_runner and not setup.speculation and (least or not changes_logits):
+        # Once its profile changes the logits, only FlashInfer's sampler needs more than their copy.
+        sampler = logits * (_COPIED_LOGITS_BYTES if changes_logits else _LOGITS_BYTES)
+    elif least and not setup.is_v0 and version in releases.PREFERS_FLASHINFER_SAMPLER:
+        # FlashInfer doesn't sort, and is used wherever it is installed, as in vLLM's image.
+        sampler = logits * _SAMPLER_BYTES
+    return max(batch, sampler)
 
 
 def sampler_bytes(setup: Setup) -> int:
@@ -60,7 +75,7 @@ def sampler_bytes(setup: Setup) -> int:
         return 0
     rows, vocabulary = min(setup.sequences, setup.batched_tokens), setup.shape.vocab_size
     hidden = _hidden_bytes(setup, setup.batched_tokens + 2 * rows)
-    if setup.version < (0, 17, 0):
+    if setup.version in releases.SORTS_LOGITS:
         per_logit, scratch = _SORTING_SAMPLER_BYTES, 0
     else:
         per_logit, scratch = _SAMPLER_BYTES, min(rows, _MULTIPROCESSORS) * vocabulary * 4
@@ -69,7 +84,7 @@ def sampler_bytes(setup: Setup) -> int:
     return rows * vocabulary * per_logit + scratch + hidden
 
 
-def _batch_bytes(setup: Setup) -> int:
+def batch_bytes(setup: Setup) -> int:
     """The widest point of a layer: the MLP's projections beside the hidden states."""
     shape, tokens = setup.shape, setup.batched_tokens
     dense = shape.experts is None or len(shape.experts.layers) < shape.layers
@@ -82,7 +97,11 @@ def _batch_bytes(setup: Setup) -> int:
         context = min(max(8 * setup.max_model_len, 64 * setup.sequences), 64 * 1024)
         width = shape.attention_heads * (latent.plain_size + latent.value_size) // setup.tensor
         widest = max(widest, context * width * setup.element_bytes)
-    return widest + 4 * _hidden_bytes(setup, tokens) + (_expert_bytes(setup) if setup.version < (0, 13, 0) else 0)
+    return (
+        widest
+        + 4 * _hidden_bytes(setup, tokens)
+        + (_expert_bytes(setup) if setup.version not in releases.KEEPS_EXPERT_BUFFERS else 0)
+    )
 
 
 def _expert_bytes(setup: Setup) -> int:
@@ -95,22 +114,34 @@ def _expert_bytes(setup: Setup) -> int:
     return setup.batched_tokens * experts.per_token * (max(size, hidden) + max(2 * size, hidden)) * setup.element_bytes
 
 
+def _shuffled_bytes(setup: Setup) -> int:
+    """CUTLASS's kernel for NVFP4 experts makes three more copies of each token for each of its experts."""
+    experts, quantization = setup.shape.experts, setup.shape.quantization
+    nvfp4 = quantization and quantization.bits == 4.5 and quantization.activations
+    return 3 * _hidden_bytes(setup, setup.batched_tokens * experts.per_token) if experts and nvfp4 else 0
+
+
 def _compilation_bytes(setup: Setup, stage: range) -> int:
     """With an empty compile cache, kernels are timed on made-up inputs, one of them the size of the embeddings."""
-    if setup.eager or stage.start > 0 or setup.version < (0, 11, 1):
+    if setup.eager or stage.start > 0 or setup.version not in releases.TUNES_KERNELS:
         return 0
     rows = setup.shape.vocab_size // setup.tensor + 2 * setup.batched_tokens
     return max(0, _hidden_bytes(setup, rows) - _CUBLAS_WORKSPACE)
 
 
-def _encoder_bytes(setup: Setup) -> int:
+def encoder_bytes(setup: Setup) -> int:
+    """Return the encoder's peak on the largest input that the flags allow."""
     encoder = setup.shape.encoder
-    if encoder is None or setup.launch.flags.get("--skip-mm-profiling") == "true":
+    if encoder is None or not takes_media(setup.shape, setup.launch):
         return 0
     # The old engine encodes all of a prompt's pictures at once.
     limit = effective_mapping(setup.launch, "--limit-mm-per-prompt").get("image") if setup.is_v0 else None
     pictures = max(1, parse_int(str(limit)) or 1)
-    return max(setup.batched_tokens, pictures * encoder.max_tokens) * encoder.elements_per_token * setup.element_bytes
+    pixels = parse_int(str(effective_mapping(setup.launch, "--mm-processor-kwargs").get("max_pixels")))
+    tokens = min(encoder.max_tokens, pixels // PIXELS_IN_A_TOKEN) if pixels else encoder.max_tokens
+    ranks = 1 if setup.launch.flags.get("--mm-encoder-tp-mode") == "data" else setup.tensor
+    elements = encoder.elements_per_token - encoder.divided_per_token * (ranks - 1) // ranks
+    return max(setup.batched_tokens, pictures * tokens) * elements * setup.element_bytes
 
 
 def _any_resolution(setup: Setup) -> bool:

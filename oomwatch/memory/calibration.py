@@ -1,190 +1,368 @@
-"""A what-if: a real start's figures, each moved by as much as its estimate moves with the changed flags."""
+"""The model of a real start: its measured figures, each moved by as much as its estimate moves with a flag."""
 
 import bisect
-from dataclasses import dataclass, replace
+import math
+from dataclasses import replace
 
-from oomwatch.engine.budget import inside_bytes
+from oomwatch.engine import releases, signs
+from oomwatch.engine.flags import effective_bool
+from oomwatch.engine.frames import Work
+from oomwatch.engine.kv_cache import Group, KvLayout
 from oomwatch.engine.model_config.families import UNUSUAL_CACHE_NAME
-from oomwatch.memory.checks import Step, run_checks
+from oomwatch.engine.weights import weight_bytes
+from oomwatch.memory.activations import first_start_bytes, workspace_bytes
+from oomwatch.memory.checks import WHILE_SERVING, check_of, run_checks
+from oomwatch.memory.facts import Facts, likely_setup
 from oomwatch.memory.figure import Figure, estimate
-from oomwatch.memory.model import MemoryModel, Precedent, Rank, estimate_model, make_rank
+from oomwatch.memory.holders import CONTEXT_OR_DESKTOP_BYTES
+from oomwatch.memory.model import MemoryModel, Precedent, Rank, estimate_model, make_rank, provisional_pool
 from oomwatch.memory.parts import Parts
+from oomwatch.memory.serving import Load, step_bytes
 from oomwatch.memory.setup import Setup
 from oomwatch.records.incident import Change
-from oomwatch.records.launch import Launch
-from oomwatch.records.ledger import Ledger
-from oomwatch.records.machine import GpuState
+from oomwatch.records.machine import Workload
 from oomwatch.records.units import GIB, MIB
-from oomwatch.records.vocabulary import Cause
 
-_PARTS = ("weights", "activation", "non_torch", "context", "cuda_graph")
-# The share of a change that is in doubt without the model's config, where it is less than usual.
-_STAND_IN_DOUBTS = {"weights": 0.1}
+_PARTS = ("weights", "activation", "warm_up", "non_torch", "context", "cuda_graph")
+# The part that a step which failed beyond its estimate is charged to.
+_OWN_PART = {
+    "weights": "weights",
+    "profile": "activation",
+    "graph_estimate": "cuda_graph",
+    "graphs": "cuda_graph",
+    "sampler": "warm_up",
+}
 # Logs round to 0.01 GiB.
 _ROUNDING_BYTES = GIB // 200 + 1
-# Where a log doesn't say how much was missing, and how much more may have followed the failed allocation.
-_USUAL_SHORTFALL_BYTES = 256 * MIB
-_FAILED_STEP: dict[Cause, Step] = {
-    "weights_too_large": "weights",
-    "profile_activations": "profile",
-    "no_kv_budget": "budget",
-    "context_exceeds_kv": "context",
-    "state_cache_too_small": "state",
-    "cuda_graphs": "graphs",
-    "sampler_warmup": "sampler",
-}
-_SERVING_CAUSES = ("prefill_activations", "decode_batch", "logprobs", "multimodal_encoder", "fragmentation")
+# The H100 starts of one command differ by up to this much in their pool.
+_START_TO_START_BYTES = 64 * MIB
+# The share of a change that is in doubt: with the model's config, and without it.
+_DOUBT, _STAND_IN_DOUBT = 0.1, 0.4
+# A stand-in's vocabulary and widths can hide a second peak of this many times its first.
+_HIDDEN_PEAK = 4
+# Weights divide and shrink by simple arithmetic, so they are this much surer.
+_SURER_WEIGHTS = 4
+# vLLM's own estimate of the graphs is within this share of what they took, in the H100 starts.
+_GRAPH_ESTIMATE_DOUBT = 0.45
+# The share of the GPU that is taken as missing where an error has no sizes.
+_USUAL_SHORTFALL = 0.02
+# Taken for a pool of which it is only known that a request fitted.
+_REQUESTS_FITTED = 2
+# A pool counts as full from 90%, and requests go on growing after the fullest moment that was seen.
+_GROWTH, _GROWTH_UNSEEN = 1.3, 1.5
 
 
-@dataclass(frozen=True, slots=True)
-class Baseline:
-    launch: Launch
-    ledger: Ledger
-    served: bool
-    # What ended it.
-    cause: Cause | None = None
-    shortfall_bytes: int | None = None
-    # The KV cache of one request of its `--max-model-len`.
-    request_bytes: int | None = None
-
-    def measured(self, field: str) -> int | None:
-        size: int | None = getattr(self.ledger, field)
-        return size if self.ledger.basis.get(field) == "measured" else None
+def model_of(facts: Facts) -> MemoryModel:
+    """Return the model of this start. Its `after` gives that of a changed command."""
+    calibration = _Calibration(facts)
+    return replace(calibration(calibration.before), load=calibration.load)
 
 
-class WhatIf:
-    """An Estimator. `before` is the setup of the real start."""
+def _tokens_in(layout: KvLayout, size: int) -> int:
+    """Return the length of a request that takes so many bytes, rounded up to a block."""
+    return layout.longest_context(size + (layout.reserved_blocks + 1) * layout.block_bytes - 1)
 
-    def __init__(self, baseline: Baseline, before: Setup) -> None:
-        self._baseline, self._before = baseline, before
-        self._estimated = estimate_model(before).tightest
-        self._block_scale = self._measured_block_scale()
-        self._real = self._calibrated()
+
+class _Calibration:
+    def __init__(self, facts: Facts) -> None:
+        self._facts = facts
+        self.before, self._unknown = likely_setup(facts)
+        self._estimated = estimate_model(self.before).tightest
+        self._block_scale, self._fixed_bytes = 1.0, 0
+        self._precedents: dict[str, Precedent] = {}
+        parts = self._measured_parts()
+        self._scale_cache(parts)
+        self._pool = self._seen_pool(parts)
+        parts = self._with_pool(parts)
+        self.load = self._seen_load(self._real_rank(parts))
+        self._real = self._real_rank(self._with_offset(self._with_shortage(self._with_headroom(parts))))
         self._precedents = self._read_precedents()
 
     def __call__(self, setup: Setup) -> MemoryModel:
-        estimated = estimate_model(setup).tightest
-        parts = replace(self._real.parts, other_processes=self._neighbours(estimated.parts))
-        for name in _PARTS:
-            figures = (getattr(rank.parts, name) for rank in (self._real, self._estimated, estimated))
-            moved = self._moved(_STAND_IN_DOUBTS.get(name, 0.6), *figures)
-            parts = replace(parts, **{name: moved})  # type: ignore[arg-type]
-        rank = self._rank(setup, estimated, parts)
-        if self._baseline.measured("kv_pool_bytes") and rank.pool.size == self._real.pool.size:
-            rank = replace(rank, pool=Figure(rank.pool.size, measured=True))
+        estimated, real = estimate_model(setup).tightest, self._real
+        parts = real.parts
+        if setup.gpu_freed:
+            parts = replace(parts, other_processes=Figure(0), late_bytes=0)
+        moved = {
+            name: self._moved(name, *(getattr(rank.parts, name) for rank in (real, self._estimated, estimated)))
+            for name in _PARTS
+        }
+        if work := self._profiled_work():
+            sizes = (Figure(step_bytes(each, work, each.batched_tokens)) for each in (self.before, setup))
+            moved["activation"] = max(
+                self._moved("activation", parts.activation, *sizes),
+                estimated.parts.activation,
+                key=lambda peak: peak.size,
+            )
+        rank = self._rank(setup, estimated, replace(parts, **moved))  # type: ignore[arg-type]
+        same_pool = rank.pool.size == real.pool.size
+        if same_pool and self._has_final_pool():
             rank.ledger.basis["kv_pool_bytes"] = "measured"
-        same = (rank.pool.size, rank.layout) == (self._real.pool.size, self._real.layout)
-        same = same and setup.max_model_len == self._before.max_model_len
-        tokens = self._baseline.measured("kv_tokens") if same else None
-        return MemoryModel(setup, [rank], self._precedents, tokens, self._request_error(setup, rank))
+        same = same_pool and rank.layout == real.layout and setup.max_model_len == self.before.max_model_len
+        tokens = self._facts.memory.kv_tokens if same else None
+        error = self._request_error(setup, rank) + _ROUNDING_BYTES * bool(self._facts.failure.figures.kv_needed_bytes)
+        room = self._facts.host_room_bytes
+        return MemoryModel(setup, [rank], self, self.load, self._precedents, self._unknown, tokens, error, room)
+
+    def _rank(self, setup: Setup, estimated: Rank, parts: Parts) -> Rank:
+        return make_rank(setup, estimated.layers, parts, self._layout(estimated.layout))
+
+    def _real_rank(self, parts: Parts) -> Rank:
+        return self._rank(self.before, self._estimated, parts)
+
+    def _real_model(self, parts: Parts) -> MemoryModel:
+        return MemoryModel(self.before, [self._real_rank(parts)], self, self.load)
+
+    def _layout(self, layout: KvLayout) -> KvLayout:
+        layout = replace(layout, block_bytes=max(1, round(layout.block_bytes * self._block_scale)))
+        if self.before.stand_in and (blocks := self._facts.failure.figures.state_blocks):
+            # The context was checked before the states, so one request fitted.
+            return replace(
+                layout, groups=(Group("full", math.ceil(_REQUESTS_FITTED * self.before.max_model_len / blocks)),)
+            )
+        if not self._fixed_bytes:
+            return layout
+        groups = (*layout.groups, Group("recurrent", layout.groups[0].block_tokens))
+        return replace(layout, groups=groups, state_blocks=self._fixed_bytes // layout.block_bytes)
+
+    def _moved(self, name: str, real: Figure, before: Figure, after: Figure) -> Figure:
+        """The further an estimate was off, the less it says of a change."""
+        if after.size == before.size:
+            return real
+        ratio = after.size / before.size if before.size else 1
+        size = real.size * ratio if before.size else real.size + after.size
+        mismatch = abs(real.size - before.size) / max(real.size, before.size, 1)
+        doubt = max(_STAND_IN_DOUBT if self.before.stand_in else _DOUBT, min(mismatch, _STAND_IN_DOUBT))
+        doubt /= _SURER_WEIGHTS if name == "weights" else 1
+        # What is nearly gone can't be far off, unless another peak takes its place.
+        reach = min(
+            abs(size - real.size), size * (_HIDDEN_PEAK if name == "activation" and self.before.stand_in else 1)
+        )
+        return estimate(size, real.error * ratio + doubt * reach, after.slack and real.slack)
 
     def _request_error(self, setup: Setup, rank: Rank) -> int:
         """A window or a state needn't follow the context, nor MLA the number of GPUs: the cache may stay as it was."""
-        if not setup.stand_in or not UNUSUAL_CACHE_NAME.search(setup.launch.model or ""):
+        if not setup.stand_in or self._fixed_bytes or not UNUSUAL_CACHE_NAME.search(setup.launch.model or ""):
             return 0
-        unchanged = setup.changed([Change("--tensor-parallel-size", to=self._before.tensor)])
-        layout = self._rank(unchanged, estimate_model(unchanged).tightest, rank.parts).layout
-        return abs(rank.layout.needed_bytes(setup.max_model_len) - layout.needed_bytes(self._before.max_model_len))
+        if self._facts.failure.figures.fitting_tokens and setup.tensor == self.before.tensor:
+            return 0
+        needed = rank.layout.needed_bytes(setup.max_model_len)
+        return min(needed, abs(needed - self._real.layout.needed_bytes(self.before.max_model_len)))
 
-    def _rank(self, setup: Setup, estimated: Rank, parts: Parts) -> Rank:
-        layout = replace(estimated.layout, block_bytes=max(1, round(estimated.layout.block_bytes * self._block_scale)))
-        return make_rank(setup, estimated.layers, parts, layout)
+    def _has_final_pool(self) -> bool:
+        memory = self._facts.memory
+        return memory.kv_pool_bytes is not None and (memory.pool_committed or not self.before.rules.extensible)
 
-    def _moved(self, stand_in_doubt: float, real: Figure, before: Figure, after: Figure) -> Figure:
-        if after.size == before.size:
-            return real
-        size = real.size * after.size / before.size if before.size else after.size
-        doubt = stand_in_doubt if self._before.stand_in else max(0.1, after.error / max(after.size, 1))
-        return estimate(size, real.error + (doubt * abs(size - real.size) if after.size else 0))
+    def _measured_parts(self) -> Parts:
+        memory, parts, setup = self._facts.memory, self._estimated.parts, self.before
+        weights = memory.weights_bytes
+        if weights and setup.is_v0 and effective_bool(setup.launch, "--enable-lora"):
+            # V0 logs the weights before it adds the LoRA slots.
+            plain = setup.changed([Change("--enable-lora", direction="unset")]).launch
+            weights += weight_bytes(setup.shape, setup.launch) - weight_bytes(setup.shape, plain)
+        sizes = {
+            "weights": weights or None,
+            "non_torch": memory.non_torch_bytes,
+            "activation": memory.activation_bytes,
+            # Without a pool, the warm-up skips its largest steps.
+            "warm_up": memory.transient_bytes if memory.kv_pool_bytes else None,
+            "cuda_graph": memory.cuda_graph_bytes,
+        }
+        figures = {name: Figure(max(0, size), measured=True) for name, size in sizes.items() if size is not None}
+        if "cuda_graph" not in figures and (graphs := memory.cuda_graph_estimate_bytes):
+            figures["cuda_graph"] = estimate(graphs, _GRAPH_ESTIMATE_DOUBT * graphs)
+        if "weights" not in figures and setup.stand_in and not self._facts.failure.figures.state_blocks:
+            figures["weights"] = estimate(parts.weights.size, _DOUBT * parts.weights.size)
+        if "activation" in figures and "warm_up" not in figures and not setup.rules.extensible:
+            figures["warm_up"] = replace(parts.warm_up, size=min(parts.warm_up.size, figures["activation"].size))
+        parts = replace(parts, **figures)  # type: ignore[arg-type]
+        return self._with_neighbours(parts)
 
-    def _neighbours(self, estimated: Parts) -> Figure:
-        return estimated.other_processes if estimated.other_processes.measured else self._real.parts.other_processes
+    def _with_neighbours(self, parts: Parts) -> Parts:
+        """What held the GPU at vLLM's first look was its own context and the neighbours. The others came later."""
+        facts, others = self._facts, parts.other_processes.size
+        if facts.memory.free_at_start_bytes is None or not facts.gpu.total_bytes:
+            return replace(parts, late_bytes=others if facts.served else 0)
+        held = max(0, facts.gpu.total_bytes - facts.memory.free_at_start_bytes)
+        early = min(others, max(0, held - parts.context.size))
+        early = early if held - early <= CONTEXT_OR_DESKTOP_BYTES else held - parts.context.size
+        neighbours = replace(parts.other_processes, size=max(others, early))
+        context = Figure(held - early, measured=True)
+        return replace(parts, context=context, other_processes=neighbours, late_bytes=neighbours.size - early)
 
-    def _measured_block_scale(self) -> float:
-        """A stand-in's cache gets the size that the log shows."""
-        layout, ledger, length = self._estimated.layout, self._baseline.ledger, self._before.max_model_len
-        if not self._before.stand_in:
-            return 1
-        if request := self._baseline.request_bytes:
+    def _scale_cache(self, parts: Parts) -> None:
+        """Give a request's cache the size that the log shows."""
+        facts, layout, length = self._facts, self._estimated.layout, self.before.max_model_len
+        figures, pool, request = facts.failure.figures, facts.memory.kv_pool_bytes, facts.request_bytes
+        estimated = layout.needed_bytes(length)
+        size = pool if pool and pool > 0 else max(GIB // 8, self._real_rank(parts).pool.size)
+        if not self.before.stand_in:
+            # The concurrency has two decimals, so it corrects only a clear error.
+            if request and request > 20 * _ROUNDING_BYTES and abs(request / estimated - 1) > 0.03:
+                self._block_scale = request / estimated
+        elif figures.state_blocks:
+            self._block_scale = size / figures.state_blocks / layout.block_bytes
+        elif figures.kv_needed_bytes and request:
+            self._fixed_bytes = self._fixed_share(request, figures.kv_available_bytes or pool or 0)
+            self._block_scale = (request - self._fixed_bytes) / estimated
+        elif tokens := facts.pool_tokens:
+            by_tokens = size / tokens * layout.groups[0].block_tokens / layout.block_bytes
             # The count of tokens is the more exact, but says little where layers keep only a window.
-            by_tokens = (ledger.kv_pool_bytes or 0) / (ledger.kv_tokens or 1) * length
-            if abs(by_tokens / request - 1) > 0.01:
-                return request / (layout.request_blocks(length) * layout.block_bytes)
-        return (
-            (ledger.kv_pool_bytes or 1) / (ledger.kv_tokens or 1) * layout.groups[0].block_tokens / layout.block_bytes
-        )
+            windowed = request and abs(size / tokens * length / request - 1) > 0.01
+            self._block_scale = request / estimated if windowed and request else by_tokens
+        elif request:
+            self._block_scale = request / estimated
 
-    def _calibrated(self) -> Rank:
-        """The real start's rank: measured where it can be, and adding up to the pool that was seen."""
-        parts = self._estimated.parts
-        for name in _PARTS:
-            if (size := self._baseline.measured(f"{name}_bytes")) is not None:
-                parts = replace(parts, **{name: Figure(size, measured=True)})  # type: ignore[arg-type]
-        others = self._baseline.ledger.other_processes_bytes or 0
-        parts = replace(
-            parts, other_processes=Figure(others, measured=bool(self._baseline.measured("other_processes_bytes")))
-        )
-        rank = self._rank(self._before, self._estimated, parts)
-        pool = self._seen_pool(rank)
-        if pool is not None and not self._before.rules.pinned:
-            excess = rank.pool.size - pool
-            if not parts.activation.measured:
-                # The peak is what the budget gave to nothing else.
-                peak = max(0, parts.activation.size + excess)
-                excess -= peak - parts.activation.size
-                parts = replace(parts, activation=Figure(peak))
-            # With the pool known, errors within the budget no longer matter.
-            weights, non_torch = replace(parts.weights, error=0, slack=0), replace(parts.non_torch, error=0)
-            parts = replace(parts, weights=weights, non_torch=non_torch, pool_offset_bytes=-excess)
-        return self._with_shortfall(self._rank(self._before, self._estimated, parts))
+    def _fixed_share(self, needed: int, available: int) -> int:
+        """Return what a request takes at any length. The refused length and the one that fits draw the line."""
+        failure, length = self._facts.failure, self.before.max_model_len
+        fitting = failure.figures.fitting_tokens
+        if fitting is None:
+            # vLLM leaves its estimate out when not even one token fits.
+            estimates = "version" not in self._unknown and self.before.version in releases.ESTIMATES_LONGEST_CONTEXT
+            return min(needed - MIB, available) if estimates and signs.says(failure, *signs.AFTER_THE_ESTIMATE) else 0
+        fixed = needed - (needed - available) * length / max(1, length - fitting)
+        return int(fixed) if 10 * _ROUNDING_BYTES < fixed < needed else 0
 
-    def _seen_pool(self, rank: Rank) -> int | None:
+    def _seen_pool(self, parts: Parts) -> int | None:
         """The count of tokens is exact where the size in GiB is rounded, or was never printed."""
-        pool, tokens = self._baseline.measured("kv_pool_bytes"), self._baseline.measured("kv_tokens")
-        if not tokens:
-            return pool
-        layout, length = rank.layout, self._before.max_model_len
+        pool, tokens = self._facts.memory.kv_pool_bytes, self._facts.pool_tokens
+        if not tokens or self._facts.failure.figures.kv_needed_bytes:
+            # vLLM prints some overdrawn pools as empty.
+            return pool or None
+        layout, length = self._real_rank(parts).layout, self.before.max_model_len
         sizes = range(0, 2**41, layout.block_bytes)
-        exact = layout.block_bytes * bisect.bisect_left(
-            sizes, tokens, key=lambda size: layout.logged_tokens(size, length)
-        )
+        exact = sizes.step * bisect.bisect_left(sizes, tokens, key=lambda size: layout.logged_tokens(size, length))
         return exact if pool is None or abs(exact - pool) <= _ROUNDING_BYTES + layout.block_bytes else pool
 
-    def _with_shortfall(self, rank: Rank) -> Rank:
-        """Where it ran out although the ledger leaves room, something that no figure shows took that room."""
-        baseline, parts = self._baseline, rank.parts
-        shortfall = baseline.shortfall_bytes or _USUAL_SHORTFALL_BYTES
-        if baseline.served and baseline.cause in _SERVING_CAUSES:
-            parts = replace(parts, serving_bytes=max(0, (rank.ledger.headroom_bytes or 0) + shortfall))
-        elif not baseline.served and baseline.cause in ("cuda_graphs", "sampler_warmup"):
-            checks = run_checks(MemoryModel(self._before, [rank]))
-            margin = next((check.margin_bytes for check in checks if check.step == _FAILED_STEP[baseline.cause]), 0)
-            hidden = max(0, parts.unattributed.size + margin + shortfall)
-            parts = replace(parts, unattributed=estimate(hidden, shortfall + _USUAL_SHORTFALL_BYTES))
-        return self._rank(self._before, self._estimated, parts)
+    def _with_pool(self, parts: Parts) -> Parts:
+        """The profiled peak is what the budget gave to nothing else."""
+        estimated, rules = self._estimated.parts.activation, self.before.rules
+        if self._pool is None or rules.pinned or self.before.gpu is None:
+            return parts
+        provisional = rules.extensible and not self._has_final_pool()
+        pool = provisional_pool(self.before, parts) if provisional else self._real_rank(parts).pool
+        size = parts.activation.size
+        if not parts.activation.measured:
+            size = max(size + pool.size - self._pool, workspace_bytes(self.before))
+        # A restart may compile where this start didn't, or the other way round.
+        compiling = first_start_bytes(self.before, self._estimated.layers)
+        compiled = min(compiling, max(0, size - estimated.size + compiling))
+        error = _START_TO_START_BYTES + compiling - compiled
+        parts = replace(parts, activation=Figure(size, error, parts.activation.measured, compiled))
+        if not parts.warm_up.measured and not rules.extensible:
+            # The sampler's warm-up is part of the profile too, so a stand-in's vocabulary gives way.
+            most = size if self.before.stand_in else max(size, estimated.size - estimated.slack)
+            parts = replace(parts, warm_up=replace(parts.warm_up, size=min(parts.warm_up.size, most)))
+        # With the pool known, errors within the budget no longer matter, unless the warm-up is still to be measured.
+        parts = replace(parts, weights=replace(parts.weights, error=0, slack=0))
+        if not provisional:
+            return self._with_offset(replace(parts, non_torch=replace(parts.non_torch, error=0, slack=0)))
+        beyond = max(0, provisional_pool(self.before, parts).size - self._pool)
+        return replace(parts, non_torch=replace(parts.non_torch, size=parts.non_torch.size + beyond))
+
+    def _with_offset(self, parts: Parts) -> Parts:
+        if self._pool is None or (self.before.rules.extensible and not self._has_final_pool()):
+            return parts
+        offset = parts.pool_offset_bytes + self._pool - self._real_rank(parts).pool.size
+        return replace(parts, pool_offset_bytes=offset)
+
+    def _with_headroom(self, parts: Parts) -> Parts:
+        """A watched server's worst peak shows what the parts leave out."""
+        seen, estimated = self._facts.headroom_bytes, self._real_rank(parts).ledger.headroom_bytes
+        if seen is None or estimated is None:
+            return parts
+        return self._with_offset(
+            replace(parts, unattributed=Figure(max(0, parts.unattributed.size + estimated - seen)))
+        )
+
+    def _seen_load(self, rank: Rank) -> Load:
+        facts, failure = self._facts, self._facts.failure
+        workload, step, work = (
+            failure.workload or Workload(),
+            failure.step,
+            facts.shortage.work if facts.shortage else None,
+        )
+        wanting = (workload.running or 0) + (workload.waiting or 0)
+        if facts.step == "demand":
+            fewest = failure.figures.fewest_running
+            running = min(fewest or workload.running or self.before.sequences // 2 or 1, self.before.sequences)
+            tokens = _tokens_in(rank.layout, rank.pool.size // running) * (_GROWTH if fewest else _GROWTH_UNSEEN)
+            return Load(requests=wanting or self.before.sequences, tokens=max(1, int(tokens)), least_context=2**31)
+        if facts.step != "serving":
+            return Load()
+        longest = max(step.longest_prompt_tokens or 0, step.longest_context_tokens or 0) if step else 0
+        # A fix shouldn't trade the crash for a full pool.
+        used = int((workload.kv_usage or 0) * max(0, rank.pool.size))
+        tokens = _tokens_in(rank.layout, used // workload.running) if workload.running and used else 0
+        fits = rank.layout.needed_bytes(tokens, workload.running or 0) < rank.pool.size / 2
+        return Load(work, 1, workload.running or 0 if fits else 0, tokens, least_context=int(1.1 * longest))
+
+    def _with_shortage(self, parts: Parts) -> Parts:
+        """Where a step failed although the estimate leaves room, something that no figure shows took that room."""
+        facts, step = self._facts, self._facts.step
+        if facts.shortage is None or step not in (*_OWN_PART, "allocation", "serving"):
+            return parts
+        requested, free = facts.allocation.requested_bytes or 0, facts.allocation.free_bytes or 0
+        usual = facts.shortage.missing_bytes or int(_USUAL_SHORTFALL * (self.before.total_bytes or 0))
+        # The failed tensor is seldom its step's last. With more free than it needed, PyTorch's cap refused it.
+        missing = 2 * requested - (free if free < requested else 0) if requested else usual
+        check = check_of(self._real_model(parts), step or "")
+        if check is None:
+            return parts
+        overlooked = check.margin_bytes + missing
+        if step == "serving" and self.load.work:
+            # That step may have been smaller than the flags allow.
+            failed = self._failed_step_bytes()
+            overlooked = check.available_bytes - failed + missing
+            own = min(max(0, overlooked), 2 * requested)
+            self.load, overlooked = replace(self.load, scale=1 + own / max(failed, MIB)), overlooked - own
+        elif name := _OWN_PART.get(step or ""):
+            own, part = (
+                max(0, overlooked if step != "sampler" else min(overlooked, 2 * requested)),
+                getattr(parts, name),
+            )
+            # Loading and capturing go on in small pieces, so as much again may have been still to come.
+            error = max(part.error, own if name in ("weights", "cuda_graph") else 0)
+            parts = replace(parts, **{name: Figure(part.size + own, error, slack=part.slack) if own else part})  # type: ignore[arg-type]
+            overlooked -= own
+        if overlooked <= 0:
+            return parts
+        hidden = parts.unattributed.size + overlooked
+        if self.before.rules.extensible and step == "serving":
+            parts = replace(parts, pool_offset_bytes=parts.pool_offset_bytes + overlooked)
+        return replace(
+            parts,
+            unattributed=estimate(
+                hidden, min(hidden, max(requested, _USUAL_SHORTFALL * (self.before.total_bytes or 0)))
+            ),
+        )
+
+    def _profiled_work(self) -> Work | None:
+        """Return the work that failed in the profile, where it took more than the whole profile's estimate."""
+        shortage, beyond = (
+            self._facts.shortage,
+            self._real.parts.activation.size > self._estimated.parts.activation.size,
+        )
+        return shortage.work if shortage and shortage.step == "profile" and beyond else None
+
+    def _failed_step_bytes(self) -> int:
+        step = self._facts.failure.step
+        if step is None:
+            return step_bytes(self.before, self.load.work)
+        tokens, sequences = step.prefill_tokens + step.decode_tokens, step.prefill_requests + step.decode_requests
+        return step_bytes(self.before, self.load.work, tokens, sequences)
 
     def _read_precedents(self) -> dict[str, Precedent]:
-        checks = run_checks(MemoryModel(self._before, [self._real]))
-        if self._baseline.served:
-            return {check.step: Precedent(True, check.margin_bytes) for check in checks}
-        failed = _FAILED_STEP.get(self._baseline.cause or "undetermined")
+        """The steps before the failed one passed, and did so without the neighbours that came later."""
+        parts, failed = self._real.parts, self._facts.step
+        early = replace(parts.other_processes, size=parts.other_processes.size - parts.late_bytes)
+        checks = run_checks(self._real_model(replace(parts, other_processes=early, late_bytes=0)))
         steps = [check.step for check in checks]
-        reached = checks[: steps.index(failed) + 1] if failed in steps else []
-        return {check.step: Precedent(check.step != failed, check.margin_bytes) for check in reached}
-
-
-def inferred_gpu(baseline: Baseline, before: Setup) -> GpuState | None:
-    """Most versions log the GPU's size only at DEBUG level, but the budget's parts add up to a share of it."""
-    if baseline.ledger.total_bytes:
-        total, measured = baseline.ledger.total_bytes, baseline.measured("total_bytes")
-        return GpuState(baseline.ledger.gpu or 0, total_bytes=total, used_bytes=0 if measured else None)
-    weights, pool = baseline.measured("weights_bytes"), baseline.measured("kv_pool_bytes")
-    if weights is None or pool is None or before.rules.pinned:
-        return None
-    gpu = GpuState(0, total_bytes=int((weights + max(pool, 0)) / before.utilization) + 3 * GIB)
-    ledger = estimate_model(replace(before, gpu=gpu)).tightest.ledger
-    for name in _PARTS:
-        setattr(ledger, f"{name}_bytes", baseline.measured(f"{name}_bytes") or getattr(ledger, f"{name}_bytes"))
-    budget = (pool + inside_bytes(before.rules, ledger)) / before.utilization
-    beyond = (ledger.context_bytes or 0) + GIB if before.rules.extensible and before.utilization > 0.95 else 0
-    return GpuState(0, total_bytes=max(GIB, int(budget) + beyond))
+        reached = len(steps) if self._facts.served else steps.index(failed) if failed in steps else 0
+        # A server with a full pool has survived its largest steps.
+        passed = [check for check in checks[:reached] if check.step not in WHILE_SERVING or failed == "demand"]
+        precedents = {str(check.step): Precedent(True, check.margin_bytes) for check in passed}
+        if check := check_of(self._real_model(parts), failed or ""):
+            precedents[check.step] = Precedent(False, check.margin_bytes)
+        return precedents

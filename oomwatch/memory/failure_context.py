@@ -2,28 +2,31 @@
 
 from dataclasses import dataclass, replace
 
-from oomwatch.engine.budget import BudgetRules, budget_rules
-from oomwatch.engine.flags import effective, effective_bool, effective_float, effective_int, flag_exists
+from oomwatch.engine import signs
+from oomwatch.engine.budget import CPU_POOL, BudgetRules, budget_rules
+from oomwatch.engine.flags import effective, effective_bool, effective_float, effective_int, size_for_defaults
 from oomwatch.engine.frames import FrameHints, frame_hints
-from oomwatch.engine.version import engine_of, parse_version
-from oomwatch.memory.failure_point import FailurePoint, failure_point, is_cpu_refusal, says
+from oomwatch.engine.placement import gpu_count
+from oomwatch.engine.version import engine_of
+from oomwatch.memory.checks import WHILE_SERVING
+from oomwatch.memory.facts import Facts, likely_weights
+from oomwatch.memory.failure_point import FailurePoint, failure_point
 from oomwatch.memory.holders import torch_bytes
 from oomwatch.memory.ledger import build_ledger, explain_unreached
+from oomwatch.memory.shortage import Shortage
 from oomwatch.records.case import Case
 from oomwatch.records.failure import Allocation, Failure
-from oomwatch.records.launch import Launch
+from oomwatch.records.launch import Launch, StartupMemory
 from oomwatch.records.ledger import Ledger
-from oomwatch.records.machine import GpuProcess, GpuState
+from oomwatch.records.machine import GpuProcess, GpuState, HostState
+from oomwatch.records.units import GIB
 from oomwatch.records.vocabulary import Stage
 
 UTILIZATION = "--gpu-memory-utilization"
-POOL_BYTES = "--kv-cache-memory-bytes"
 CONTEXT = "--max-model-len"
 SEQUENCES = "--max-num-seqs"
 BATCH = "--max-num-batched-tokens"
-CHUNKING = "--enable-chunked-prefill"
 TENSOR_PARALLEL = "--tensor-parallel-size"
-_LOWEST_DEFAULT_UTILIZATION = 0.9
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +34,8 @@ class FailureContext:
     case: Case
     # The case's launch, with the engine and platform that the failure itself gives away.
     launch: Launch
+    # What was logged, with the figures of a refusal.
+    memory: StartupMemory
     point: FailurePoint
     ledger: Ledger
     rules: BudgetRules
@@ -68,17 +73,6 @@ class FailureContext:
         return share if share and 0 < share <= 1 else None
 
     @property
-    def likely_utilization(self) -> float | None:
-        """Where only the version is unknown, the lowest default that vLLM has had."""
-        return self.utilization or (_LOWEST_DEFAULT_UTILIZATION if self.at_default(UTILIZATION) else None)
-
-    @property
-    def may_be_unchunked(self) -> bool:
-        """V0 doesn't chunk the prompts of every model that its default would."""
-        seen = CHUNKING in self.launch.flags | self.launch.resolved
-        return not self.switch(CHUNKING) if seen else self.launch.engine != "V1"
-
-    @property
     def shortfall(self) -> int | None:
         """What the failed allocation lacked."""
         requested = self.allocation.requested_bytes
@@ -98,25 +92,64 @@ class FailureContext:
         return bool(self.point.serving) or self.point.work in ("logprobs", "prefill", "decode", "encoder")
 
     def text(self, flag: str) -> str | None:
-        return effective(self.launch, flag, self.total)
+        return effective(self.launch, flag, self._size_for_defaults)
 
     def count(self, flag: str) -> int | None:
-        number = effective_int(self.launch, flag, self.total)
+        number = effective_int(self.launch, flag, self._size_for_defaults)
         return number if number and number > 0 else None
 
     def switch(self, flag: str) -> bool | None:
-        return effective_bool(self.launch, flag, self.total)
+        return effective_bool(self.launch, flag, self._size_for_defaults)
 
     def at_default(self, flag: str) -> bool:
         """The whole command was seen without this flag, even if the default's value isn't known."""
         return self.launch.flags_complete and flag not in self.launch.flags
 
-    def has_flag(self, flag: str) -> bool:
-        """Whether this vLLM is known to take the flag."""
-        return flag in self.launch.flags or flag_exists(flag, parse_version(self.launch.version)) is True
+    @property
+    def host_limit(self) -> int | None:
+        return self.failure.figures.host_limit_bytes or (self.case.host or HostState()).cgroup_limit_bytes
 
-    def may_have_flag(self, flag: str) -> bool:
-        return flag_exists(flag, parse_version(self.launch.version)) is not False
+    @property
+    def offloaded_bytes(self) -> dict[str, float]:
+        """By flag, what vLLM keeps in host RAM on purpose."""
+        copies = {"--cpu-offload-gb": gpu_count(self.launch), "--kv-offloading-size": 1}
+        sizes = {flag: (effective_float(self.launch, flag) or 0) * times * GIB for flag, times in copies.items()}
+        return {flag: size for flag, size in sizes.items() if size > 0}
+
+    @property
+    def _size_for_defaults(self) -> int | None:
+        return size_for_defaults(self.launch, self.gpu.name if self.gpu else None, self.total)
+
+    @property
+    def _host_room(self) -> int | None:
+        """Half of what the host, or the cgroup, has left."""
+        host = self.case.host or HostState()
+        limited = host.cgroup_limit_bytes and host.cgroup_limit_bytes - (host.tree_bytes or host.cgroup_used_bytes or 0)
+        return min((max(0, room) // 2 for room in (host.available_bytes, limited) if room is not None), default=None)
+
+    def facts(self, shortage: Shortage | None = None) -> Facts:
+        """Return what the memory model is fitted to."""
+        case, gpu, served = self.case, self.gpu or GpuState(0), bool(self.point.serving)
+        gpu = replace(gpu, total_bytes=self.total, other_bytes=self.ledger.other_processes_bytes)
+        step = shortage.step if shortage else None
+        watched = case.live and step == "demand" and self.ledger.basis.get("headroom_bytes") == "measured"
+        return Facts(
+            self.launch,
+            self.memory,
+            served or step in WHILE_SERVING,
+            case.shape,
+            gpu=gpu,
+            usable_gpus=case.usable_gpus,
+            headroom_bytes=self.ledger.headroom_bytes if watched else None,
+            host_room_bytes=self._host_room if self.on_cpu else None,
+            failure=self.failure,
+            shortage=shortage,
+        )
+
+    @property
+    def weights(self) -> int | None:
+        """Each GPU's weights, as logged or as the model's config or name suggests."""
+        return likely_weights(self.facts(Shortage("weights") if self.point.stage == "weights" else None))
 
 
 def failure_context(case: Case) -> FailureContext:
@@ -131,14 +164,20 @@ def failure_context(case: Case) -> FailureContext:
         memory = replace(memory, total_bytes=allocation.total_bytes, free_at_start_bytes=allocation.free_bytes)
     if memory.kv_pool_bytes is None and case.failure.figures.kv_available_bytes is not None:
         memory = replace(memory, kv_pool_bytes=case.failure.figures.kv_available_bytes)
+    rules, held = budget_rules(launch), memory
     if point.stage == "weights" and memory.weights_bytes is None and on_gpu and torch_bytes(allocation):
-        memory, estimated = replace(memory, weights_bytes=allocation.torch_allocated_bytes), ["weights_bytes"]
+        held, estimated = replace(memory, weights_bytes=allocation.torch_allocated_bytes), ["weights_bytes"]
+    no_pool_yet = rules.extensible and point.serving is False and on_gpu and not memory.pool_committed
+    if no_pool_yet:
+        held = replace(held, kv_pool_bytes=None, kv_tokens=None)
     peak = case.peak_used_bytes if case.gpus and gpu is case.gpus[0] else None
-    ledger = build_ledger(launch, memory, gpu, peak, allocation if on_gpu else None)
+    ledger = build_ledger(launch, held, gpu, peak, allocation if on_gpu else None, case.shape)
     ledger.basis.update({part: "estimated" for part in estimated if part in ledger.basis})
     if point.stage and case.failure.fatal and (point.certain or case.live):
         explain_unreached(ledger, point.stage)
-    return FailureContext(case, launch, point, ledger, budget_rules(launch), allocation, gpu)
+    if no_pool_yet:
+        ledger.unknown["kv_pool_bytes"] = "this version allocates the pool after the warm-up"
+    return FailureContext(case, launch, memory, point, ledger, rules, allocation, gpu)
 
 
 def _launch(case: Case, hints: FrameHints) -> Launch:
@@ -146,10 +185,10 @@ def _launch(case: Case, hints: FrameHints) -> Launch:
     engine = engine_of(launch) if launch.engine or hints.engine is None else hints.engine
     if engine is None and (failure.step or failure.figures.kv_needed_bytes or failure.kind == "free_memory_check"):
         engine = "V1"
-    if engine is None and says(case, "CPU swap space", "can be stored in KV cache"):
+    if engine is None and signs.says(failure, *signs.ONLY_IN_V0):
         engine = "V0"
     platform = launch.platform
-    if platform is None and (is_cpu_refusal(case) or "VLLM_CPU_KVCACHE_SPACE" in launch.env):
+    if platform is None and (signs.says(failure, *signs.CPU_REFUSED) or CPU_POOL in launch.env):
         platform = None if case.gpus or failure.kind == "gpu_allocation" else "cpu"
     return replace(launch, engine=engine, platform=platform)
 

@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass, replace
 
+from oomwatch.engine import signs
 from oomwatch.engine.frames import FrameHints, Work
+from oomwatch.engine.signs import says
 from oomwatch.engine.version import engine_of
 from oomwatch.records.case import Case
 from oomwatch.records.failure import Allocation, FailureKind
@@ -17,8 +19,6 @@ _REFUSALS: dict[FailureKind, Stage] = {
     "context_too_long": "kv_alloc",
     "state_cache": "kv_alloc",
 }
-# The last two end the name of a checkpoint that couldn't be mapped.
-_LOADING_ERRORS = ("Failed to load model - not enough", "Failed to create unquantized", ".safetensors>:", ".bin>:")
 _MODEL_WORK = ("forward", "prefill", "decode")
 _SERVING_PHASES = ("prefill", "decode", "kv_growth", "idle")
 
@@ -43,30 +43,20 @@ def failure_point(case: Case, hints: FrameHints) -> FailurePoint:
         return FailurePoint("prefill", True, certain=True)
     if failure.kind in _REFUSALS:
         return FailurePoint("load", False, _REFUSALS[failure.kind], certain=True)
-    if is_cpu_refusal(case):
-        return FailurePoint("load", False, "init" if says(case, "on startup") else "kv_alloc", certain=True)
+    if says(failure, *signs.CPU_REFUSED):
+        return FailurePoint("load", False, "init" if says(failure, *signs.AT_FIRST_LOOK) else "kv_alloc", certain=True)
     if failure.kind == "kv_pressure":
         return FailurePoint("kv_growth", True, certain=True)
-    if says(case, "warming up sampler", "warming up pooler"):
+    if says(failure, *signs.SAMPLER_WARM_UP):
         return FailurePoint("load", False, "profile" if hints.stage == "profile" else "warmup", "sampler", certain=True)
     if hints.stage == "weights" and has_graphs(failure.allocation):
         hints = replace(hints, serving=None, stage=None)  # a trainer is updating the weights of a running engine
     serving = _serving(case, hints)
     if serving is False:
-        if hints.stage is None and says(case, *_LOADING_ERRORS):
+        if hints.stage is None and says(case.failure, *signs.LOADING):
             return FailurePoint("load", False, "weights", certain=True)
         return FailurePoint("load", False, _stage(case, hints), hints.work, certain=hints.stage is not None)
     return FailurePoint(_serving_phase(case, hints), serving, work=hints.work)
-
-
-def says(case: Case, *phrases: str) -> bool:
-    """Whether the error, or one that wraps it, has one of these phrases."""
-    return any(phrase in text for text in (case.failure.message, *case.failure.related) for phrase in phrases)
-
-
-def is_cpu_refusal(case: Case) -> bool:
-    """The CPU backend's own checks of free host RAM."""
-    return says(case, "CPU memory utilization", "Available memory on node")
 
 
 def has_graphs(allocation: Allocation | None) -> bool:
@@ -81,7 +71,7 @@ def _serving(case: Case, hints: FrameHints) -> bool | None:
         return True
     if hints.stage is not None or hints.serving:
         return hints.serving
-    if says(case, *_LOADING_ERRORS):
+    if says(case.failure, *signs.LOADING):
         return False
     if hints.serving is None and case.failure.stage == "warmup" and engine_of(case.launch) == "V0":
         return True  # capturing graphs is the last thing that V0 does

@@ -26,11 +26,16 @@ def beyond_own_overhead(non_torch_bytes: int, total_bytes: int) -> bool:
     return non_torch_bytes > CONTEXT_OR_DESKTOP_BYTES + _NON_TORCH_SHARE * total_bytes
 
 
-def others_in(allocation: Allocation, context_bytes: int) -> tuple[int, Basis] | None:
-    """What wasn't the failing process's. None where its own memory outside PyTorch could explain the rest."""
-    used, in_torch, own = used_bytes(allocation), torch_bytes(allocation), _own_bytes(allocation)
-    if used is None:
+def others_in(allocation: Allocation, context_bytes: int, pool_apart: int | None = 0) -> tuple[int, Basis] | None:
+    """What wasn't the failing process's. None where its own memory outside PyTorch could explain the rest.
+
+    `pool_apart` is an extensible pool, which is in none of PyTorch's figures; None where its size is unknown.
+    """
+    used, in_torch = used_bytes(allocation), torch_bytes(allocation)
+    if used is None or (pool_apart is None and allocation.process_bytes is None and allocation.allowed_bytes):
         return None
+    in_torch = in_torch and in_torch + (pool_apart or 0)
+    own = _own_bytes(allocation, in_torch)
     if own is not None:
         return max(0, used - own), "measured"
     if in_torch is None:
@@ -45,9 +50,9 @@ def others_in(allocation: Allocation, context_bytes: int) -> tuple[int, Basis] |
     return None
 
 
-def _own_bytes(allocation: Allocation) -> int | None:
+def _own_bytes(allocation: Allocation, in_torch: int | None) -> int | None:
     """In a container the failing process lists itself under a host PID: it is the closest to what PyTorch holds."""
-    total, in_torch = allocation.total_bytes or 0, torch_bytes(allocation)
+    total = allocation.total_bytes or 0
     if allocation.process_bytes is not None and 0 < allocation.process_bytes <= total:  # WSL prints 2^64
         return allocation.process_bytes
     if in_torch is None:

@@ -1,10 +1,12 @@
 """One GPU's ledger, from what vLLM printed and what the GPU showed."""
 
+from dataclasses import replace
+
 from oomwatch.engine.budget import budget_rules, inside_bytes
 from oomwatch.engine.flags import effective_float, effective_int
+from oomwatch.engine.kv_cache import kv_layout
 from oomwatch.memory.holders import CONTEXT_OR_DESKTOP_BYTES, others_in, used_bytes
 from oomwatch.memory.overheads import context_size
-from oomwatch.memory.setup import Setup
 from oomwatch.records.failure import Allocation
 from oomwatch.records.launch import Launch, StartupMemory
 from oomwatch.records.ledger import LEDGER_PARTS, Ledger
@@ -49,8 +51,6 @@ _KNOWN_FROM: dict[str, Stage] = {
     "kv_tokens": "kv_alloc",
     "cuda_graph_bytes": "graph_capture",
 }
-# Of a model, the context depends only on whether it has experts.
-_ANY_DENSE_MODEL = ModelShape(1, 1, 1, 1, 1, 1, 1)
 
 
 def build_ledger(
@@ -59,6 +59,7 @@ def build_ledger(
     gpu: GpuState | None = None,
     peak_used_bytes: int | None = None,
     allocation: Allocation | None = None,
+    shape: ModelShape | None = None,
 ) -> Ledger:
     """The known parts add up to the total, where that is known, and none is negative."""
     ledger = Ledger()
@@ -68,6 +69,9 @@ def build_ledger(
         return _with_reasons(ledger, dict.fromkeys(_GPU_ONLY, "vLLM runs on the CPU"))
 
     allocation = allocation or Allocation()
+    if shape and memory.kv_blocks and memory.kv_pool_bytes is None:
+        # V0 logs only the blocks.
+        memory = replace(memory, kv_pool_bytes=memory.kv_blocks * kv_layout(shape, launch).block_bytes)
     indexes = (gpu.gpu if gpu else None, allocation.gpu, memory.gpu)
     ledger.gpu, ledger.uuid = next((index for index in indexes if index is not None), None), gpu.uuid if gpu else None
     totals = (allocation.total_bytes, gpu.total_bytes if gpu else None, memory.total_bytes)
@@ -100,10 +104,6 @@ def explain_unreached(ledger: Ledger, failed_in: Stage) -> None:
     for part, stage in _KNOWN_FROM.items():
         if part in ledger.unknown and STAGES.index(stage) > STAGES.index(failed_in):
             ledger.unknown[part] = "vLLM failed before it got that far"
-
-
-def typical_context_bytes(launch: Launch, total_bytes: int | None) -> int:
-    return context_size(Setup(launch, _ANY_DENSE_MODEL, GpuState(0, total_bytes=total_bytes))).size
 
 
 def _put(ledger: Ledger, part: str, size: int | None, basis: Basis = "measured") -> None:
@@ -155,8 +155,9 @@ def _add_budget_remainder(ledger: Ledger, launch: Launch, memory: StartupMemory,
 def _add_context_and_others(
     ledger: Ledger, launch: Launch, memory: StartupMemory, gpu: GpuState | None, allocation: Allocation
 ) -> None:
-    typical, total = typical_context_bytes(launch, ledger.total_bytes), ledger.total_bytes or 0
-    others = others_in(allocation, typical)
+    typical, total = context_size(launch, GpuState(0, total_bytes=ledger.total_bytes)).size, ledger.total_bytes or 0
+    apart = budget_rules(launch).extensible or allocation.allowed_bytes is not None
+    others = others_in(allocation, typical, ledger.kv_pool_bytes if apart else 0)
     if others and others[0] < _NO_PROCESS_BYTES:
         others = 0, "estimated"
     if gpu and gpu.other_bytes is not None and (others is None or others[1] == "estimated"):

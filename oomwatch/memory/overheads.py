@@ -4,11 +4,15 @@ These can't be derived. The figures for large GPUs are from start-up logs of vLL
 other cards are from a few public logs, and have wider errors.
 """
 
+from oomwatch.engine import releases
+from oomwatch.engine.cards import CARDS
 from oomwatch.engine.flags import effective, effective_int, effective_mapping, parse_int
 from oomwatch.engine.placement import gpu_count
 from oomwatch.engine.weights import quantization_of
 from oomwatch.memory.figure import Figure, estimate
-from oomwatch.memory.setup import Setup
+from oomwatch.memory.setup import Setup, is_large
+from oomwatch.records.launch import Launch
+from oomwatch.records.machine import GpuState
 from oomwatch.records.units import GIB, MIB
 
 _GRAPH_BASE_BYTES = 0.15 * GIB
@@ -17,33 +21,45 @@ _GRAPH_LAYER_BYTES = 0.148 * MIB
 # A layer of experts launches more kernels.
 _SPARSE_LAYER_WEIGHT = 2.6
 _GRAPH_POOL_COPIES = 4
-# From 0.30, as a share of what they took before.
-_LATER_GRAPH_SHARE = 0.6
+# As shares of what they took before: in public logs of 0.32, and between those and 0.35 on the simulated GPU.
+_LATER_GRAPH_SHARE, _LATEST_GRAPH_SHARE = 0.6, 0.8
 
 
-def context_size(setup: Setup) -> Figure:
-    """Taken before vLLM first looks at the free memory. From 0.11 that includes NCCL's communicators."""
-    size, error = (0.51, 0.08) if setup.large_gpu else (0.35, 0.15)
-    if setup.version >= (0, 11, 0):
-        communicators, doubt = _communicator_gib(setup)
+def context_size(launch: Launch, gpu: GpuState | None, has_experts: bool = False) -> Figure:
+    """Return what is taken before vLLM first looks at the free memory. From 0.11 that includes NCCL's communicators."""
+    size, error = (0.51, 0.08) if is_large(gpu) else (0.35, 0.15)
+    version, slack = releases.likely_version(launch), 0.0
+    if version in releases.NCCL_BEFORE_FIRST_LOOK and gpu_count(launch) > 1:
+        # Experts get a communicator of their own.
+        communicators, doubt = (1.52 if has_experts else 1.02, 0.05) if _has_switch(gpu) else (0.2, 0.2)
         size, error = size + communicators, error + doubt
-    return estimate(size * GIB, error * GIB)
+    elif version in releases.EXTENSIBLE_POOL:
+        # On the simulated GPU, NCCL's code is then loaded for one GPU too. It may be smaller on a real one.
+        slack = 0.25 if is_large(gpu) else 0.15
+    return estimate((size + slack) * GIB, error * GIB, slack * GIB)
 
 
 def non_torch_size(setup: Setup) -> Figure:
+    version, slack = setup.version, 0.0
     if setup.tensor == 1:
-        size, error = (0.25, 0.1) if setup.large_gpu and not _is_spread(setup) else (0.07, 0.08)
+        size, error = (0.25, 0.1) if setup.large_gpu and not _is_spread(setup) else (0.07, 0.1)
+    elif not _has_switch(setup.gpu):
+        size, error = (0.12 if version in releases.NCCL_BEFORE_FIRST_LOOK else 0.25), 0.3
     else:
-        size, error = (2.02 + 0.03 * setup.tensor, 0.2) if setup.large_gpu else (0.25, 0.3)
-    if setup.version < (0, 11, 0) and _is_spread(setup):
-        # Then it held the communicators, and not yet the later versions' buffers.
-        size, error = (size, 1.0) if setup.large_gpu else (size, error + 0.3)
-    elif setup.large_gpu and setup.tensor > 1 and not (0, 17, 0) <= setup.version < (0, 21, 0):
-        error = 0.8
-    if setup.version >= (0, 28, 0):
+        size, error = 2.02 + 0.03 * setup.tensor, 0.2
+        if setup.eager or version not in releases.LIKE_MEASURED:
+            # Most of it is buffers of the fused all-reduce, which other versions and eager mode may not make.
+            error, slack = 0.8, 1.0
+        if version in releases.LARGE_NCCL_BUFFERS and setup.tensor > 2:
+            # Eight H200s took 7.2 GiB each on 0.6.4. How that goes with fewer GPUs is a guess.
+            size, slack = 0.9 * min(setup.tensor, 8), 0.9 * min(setup.tensor, 8) - 1.3
+    if version not in releases.NCCL_BEFORE_FIRST_LOOK and _is_spread(setup):
+        # Then it held the communicators too.
+        error = 1.0 if _has_switch(setup.gpu) else error + 0.3
+    if version in releases.READS_NON_TORCH_FROM_FREE:
         # It is read from the drop in free memory, which includes what PyTorch keeps.
-        size, error = size + (0.4 if setup.large_gpu else 0.2), error + 0.2
-    return estimate(size * GIB, error * GIB)
+        size, error = size + (0.4 if setup.large_gpu else 0.18), error + 0.15
+    return estimate(size * GIB, error * GIB, slack * GIB)
 
 
 def graph_size(setup: Setup, stage: range) -> Figure:
@@ -56,11 +72,21 @@ def graph_size(setup: Setup, stage: range) -> Figure:
     widest = 3 * shape.intermediate_size // setup.tensor + 4 * shape.hidden_size
     pool = _GRAPH_POOL_COPIES * max(piecewise + full) * widest * setup.element_bytes
     size = _GRAPH_BASE_BYTES + (len(piecewise) + len(full)) * layers * _GRAPH_LAYER_BYTES + pool
-    if setup.version < (0, 11, 0):
+    if setup.version not in releases.CAPTURES_WHOLE_STEPS:
         return estimate(size, 0.5 * GIB + size / 2)
-    if setup.version >= (0, 30, 0):
-        return estimate(size * _LATER_GRAPH_SHARE, size * (1 - _LATER_GRAPH_SHARE))
-    return estimate(size, size * (0.2 if setup.large_gpu else 0.4))
+    if setup.version in releases.SECOND_RUNNER:
+        return estimate(
+            size * (_LATEST_GRAPH_SHARE if setup.version in releases.EXTENSIBLE_POOL else _LATER_GRAPH_SHARE),
+            0.4 * size,
+        )
+    # On 0.12, an A100's took 0.5 GiB more than this, and an RTX 3090's half of it.
+    error = (
+        0.2 * size
+        if setup.large_gpu
+        else max(0.4 * size, 0.5 * GIB if setup.version in releases.GRAPHS_VARY_BY_CARD else 0)
+    )
+    # Before 0.29 the second model runner charges nothing for them, so the pool may be larger.
+    return estimate(size, error, size if setup.version in releases.MAY_NOT_CHARGE_GRAPHS else 0)
 
 
 def stranded_size(setup: Setup) -> Figure:
@@ -68,7 +94,7 @@ def stranded_size(setup: Setup) -> Figure:
     quantization = quantization_of(setup.shape, setup.launch)
     expandable = any("expandable_segments:True" in value for value in setup.launch.env.values())
     if quantization and quantization.method == "mxfp4" and setup.large_gpu and not expandable:
-        size, error = (1.5, 0.6) if setup.version[:2] == (0, 19) else (0.75, 0.75)
+        size, error = (1.5, 0.6) if setup.version[:2] == releases.MEASURED[:2] else (0.75, 0.75)
         return estimate(size * GIB, error * GIB)
     return Figure(0)
 
@@ -77,19 +103,20 @@ def _is_spread(setup: Setup) -> bool:
     return gpu_count(setup.launch) > 1
 
 
-def _communicator_gib(setup: Setup) -> tuple[float, float]:
-    if not _is_spread(setup):
-        return 0, 0
-    if not setup.large_gpu:
-        return 0.2, 0.2
-    # Experts get a communicator of their own.
-    return (1.52 if setup.shape.experts else 1.02), 0.05
+def _has_switch(gpu: GpuState | None) -> bool:
+    """Return whether it is a data-centre GPU from the H100 on, between which vLLM and NCCL keep large buffers."""
+    card = CARDS.get((gpu and gpu.name) or "")
+    return card.capability[0] in (9, 10) if card else is_large(gpu)
 
 
 def _captured_sizes(setup: Setup) -> tuple[list[int], list[int]]:
     """The batch sizes of piecewise graphs and of whole ones."""
     config = effective_mapping(setup.launch, "--compilation-config")
-    mode = str(config.get("cudagraph_mode", "FULL_AND_PIECEWISE" if setup.version >= (0, 11, 0) else "PIECEWISE"))
+    mode = str(
+        config.get(
+            "cudagraph_mode", "FULL_AND_PIECEWISE" if setup.version in releases.CAPTURES_WHOLE_STEPS else "PIECEWISE"
+        )
+    )
     if setup.eager or mode.upper() in ("NONE", "0"):
         return [], []
     listed = (
@@ -97,7 +124,7 @@ def _captured_sizes(setup: Setup) -> tuple[list[int], list[int]]:
     )
     sizes = [size for item in listed if (size := parse_int(str(item)))] if isinstance(listed, list) else []
     if not sizes:
-        largest = min(_largest_capture(setup, config), setup.batched_tokens, 2**14)
+        largest = min(largest_capture(setup), setup.batched_tokens, 2**14)
         steps = [*range(8, min(largest + 1, 256), 8), *range(256, largest + 1, 16)]
         sizes = [size for size in (1, 2, 4) if size <= largest] + steps
     decoding = [size for size in sizes if size <= setup.sequences]
@@ -108,7 +135,8 @@ def _captured_sizes(setup: Setup) -> tuple[list[int], list[int]]:
     return sizes if "PIECEWISE" in mode.upper() else [], decoding if whole else []
 
 
-def _largest_capture(setup: Setup, config: dict[str, object]) -> int:
+def largest_capture(setup: Setup) -> int:
+    config = effective_mapping(setup.launch, "--compilation-config")
     given = effective_int(setup.launch, "--max-cudagraph-capture-size") or effective_int(
         setup.launch, "--cuda-graph-sizes"
     )
@@ -116,4 +144,4 @@ def _largest_capture(setup: Setup, config: dict[str, object]) -> int:
         return given
     if setup.shape.model_type == "gpt_oss":
         return 1024
-    return 512 if setup.version < (0, 10, 0) else min(2 * setup.sequences, 512)
+    return min(2 * setup.sequences, 512) if setup.version in releases.GRAPH_SIZES_FOLLOW_SEQUENCES else 512

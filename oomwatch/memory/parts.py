@@ -4,9 +4,10 @@ from dataclasses import dataclass, replace
 
 from oomwatch.engine.kv_cache import KvLayout, kv_bytes_per_token, kv_layout
 from oomwatch.engine.weights import embedding_bytes, quantization_of, takes_media, weight_bytes
-from oomwatch.memory.activations import activation_peak
+from oomwatch.memory.activations import activation_peak, first_start_bytes, sampler_bytes, workspace_bytes
 from oomwatch.memory.figure import Figure, estimate
 from oomwatch.memory.overheads import context_size, graph_size, non_torch_size, stranded_size
+from oomwatch.memory.serving import sizing_step_bytes
 from oomwatch.memory.setup import Setup
 from oomwatch.records.launch import Launch
 from oomwatch.records.shape import ModelShape
@@ -16,26 +17,30 @@ from oomwatch.records.units import MIB
 @dataclass(frozen=True, slots=True)
 class Parts:
     weights: Figure
+    # The peaks of the memory profile, and of the warm-up after it.
     activation: Figure
+    warm_up: Figure
     non_torch: Figure
     context: Figure
     cuda_graph: Figure
     other_processes: Figure
-    # Outside the budget, and gone before the server is ready.
+    # Outside the budget.
     unattributed: Figure
-    # What serving was seen to take beyond the profiled peak.
-    serving_bytes: int = 0
+    # What the other processes took only after the pool was sized.
+    late_bytes: int = 0
     # What a measured pool had beyond the budget's formula.
     pool_offset_bytes: int = 0
 
 
 def estimate_parts(setup: Setup, stage: range) -> Parts:
-    neighbours = setup.gpu.other_bytes if setup.gpu else None
+    neighbours = setup.gpu.other_bytes if setup.gpu and not setup.gpu_freed else None
+    activation = activation_peak(setup, stage)
     return Parts(
         weights=_weights(setup, stage),
-        activation=activation_peak(setup, stage),
+        activation=activation,
+        warm_up=_warm_up_peak(setup, stage, activation.size - first_start_bytes(setup, stage)),
         non_torch=non_torch_size(setup),
-        context=context_size(setup),
+        context=context_size(setup.launch, setup.gpu, setup.shape.experts is not None),
         cuda_graph=graph_size(setup, stage),
         other_processes=Figure(neighbours or 0, measured=neighbours is not None),
         unattributed=stranded_size(setup),
@@ -50,6 +55,20 @@ def layout_of(setup: Setup, stage: range) -> KvLayout:
     # The draft's layers join the groups, so every block grows.
     extra = kv_bytes_per_token(draft, _draft_launch(setup)) * min(group.block_tokens for group in layout.groups)
     return replace(layout, block_bytes=layout.block_bytes + extra)
+
+
+def _warm_up_peak(setup: Setup, stage: range, profiled: int) -> Figure:
+    """The sampler runs once more. Before it sizes an extensible pool, vLLM runs real steps instead."""
+    if stage.stop < setup.shape.layers or setup.is_v0:
+        return Figure(0)
+    if setup.rules.extensible:
+        size = sizing_step_bytes(setup) + workspace_bytes(setup)
+        return estimate(size, 0.2 * size)
+    size = sampler_bytes(setup) + workspace_bytes(setup)
+    if size > 0.7 * profiled:
+        # Where the sampler made the peak, what is kept beside it is needed too.
+        size = max(size, profiled)
+    return estimate(size, 0.15 * size)
 
 
 def _weights(setup: Setup, stage: range) -> Figure:
@@ -80,7 +99,7 @@ def has_unknown_method(setup: Setup) -> bool:
 
 def _draft(setup: Setup) -> ModelShape | None:
     """A next-token head is one more layer of the model's last kind."""
-    if setup.draft or not any(name in (setup.speculation or "") for name in ("mtp", "eagle")):
+    if setup.draft or not setup.drafts_with_a_head:
         return setup.draft
     experts = setup.shape.experts and replace(setup.shape.experts, layers=(0,))
     return replace(setup.shape, layers=1, layer_kinds=(), experts=experts, encoder=None, checkpoint=None)
@@ -92,7 +111,7 @@ def _draft_bytes(setup: Setup) -> float:
         return 0
     layers = range(draft.layers)
     # A head shares the model's embeddings and positions; a whole draft model brings its own.
-    if any(name in (setup.speculation or "") for name in ("mtp", "eagle")):
+    if setup.drafts_with_a_head and not setup.stand_in:
         draft = replace(draft, position_elements=0)
         return weight_bytes(draft, launch, layers) - embedding_bytes(draft, launch, layers)
     return weight_bytes(draft, launch, layers)

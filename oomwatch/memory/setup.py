@@ -1,9 +1,10 @@
 """Everything that a plan is made from, and the values that vLLM would settle on."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from oomwatch.engine.budget import BudgetRules, budget_rules
+from oomwatch.engine.budget import CPU_POOL, BudgetRules, budget_rules
 from oomwatch.engine.command import with_changes
 from oomwatch.engine.flags import (
     LARGE_GPU_BYTES,
@@ -12,16 +13,25 @@ from oomwatch.engine.flags import (
     effective_float,
     effective_int,
     effective_mapping,
+    parse_int,
+    size_for_defaults,
 )
 from oomwatch.engine.placement import dtype_bytes, tensor_parallel
 from oomwatch.engine.version import NEWEST, Version, engine_of, parse_version
+from oomwatch.memory.stand_ins import FOUR_BITS
 from oomwatch.records.incident import Change
 from oomwatch.records.launch import Launch
 from oomwatch.records.machine import GpuState
 from oomwatch.records.shape import ModelShape
+from oomwatch.records.units import GIB
 
 # vLLM's own fallback for a config that names no length.
 _UNSTATED_LENGTH = 2048
+
+
+def is_large(gpu: GpuState | None) -> bool:
+    """Return whether it is an H100 or later, which has higher default limits and a larger context."""
+    return gpu is not None and (gpu.total_bytes or 0) >= LARGE_GPU_BYTES and "a100" not in (gpu.name or "").lower()
 
 
 @dataclass(frozen=True)
@@ -36,12 +46,31 @@ class Setup:
     stand_in: bool = False
     # Flags that a real start of this version took.
     accepted_flags: tuple[str, ...] = ()
-    # Where the plan is for this machine's GPUs.
+    # How many GPUs vLLM could use, where that is known.
     visible_gpus: int | None = None
+    # The other processes on the GPU were stopped.
+    gpu_freed: bool = False
 
-    def changed(self, changes: list[Change]) -> "Setup":
-        """A change may call for more GPUs than there are now."""
-        return replace(self, launch=with_changes(self.launch, changes), visible_gpus=None)
+    def changed(self, changes: Sequence[Change]) -> "Setup":
+        setup, names = (
+            replace(self, launch=with_changes(self.launch, list(changes))),
+            {change.name for change in changes},
+        )
+        if "action:free_gpu" in names:
+            setup = replace(setup, gpu_freed=True)
+        if "action:smaller_weights" in names:
+            setup = replace(setup, shape=replace(self.shape, quantization=FOUR_BITS, checkpoint=None))
+        return setup if setup.speculation else replace(setup, draft=None)
+
+    def heads_divide(self, ranks: int) -> bool:
+        """KV heads may also be fewer than the ranks, which then share them."""
+        shape = self.shape
+        kv_divides = shape.latent is not None or shape.kv_heads % ranks == 0 or ranks % shape.kv_heads == 0
+        return (
+            self.stand_in
+            or set(shape.layer_kinds) == {"recurrent"}
+            or (shape.attention_heads % ranks == 0 and kv_divides)
+        )
 
     @cached_property
     def version(self) -> Version:
@@ -61,13 +90,18 @@ class Setup:
 
     @cached_property
     def large_gpu(self) -> bool:
-        """An H100 or later, which has higher default limits and a larger context."""
-        name = (self.gpu.name or "") if self.gpu else ""
-        return (self.total_bytes or 0) >= LARGE_GPU_BYTES and "a100" not in name.lower()
+        return is_large(self.gpu)
 
     @cached_property
     def utilization(self) -> float:
-        return effective_float(self.launch, "--gpu-memory-utilization") or 0.9
+        share = effective_float(self.launch, "--gpu-memory-utilization")
+        return share if share and 0 < share <= 1 else 0.9
+
+    @cached_property
+    def pinned_bytes(self) -> int | None:
+        """On the CPU the variable, which is in GiB, wins over the flag."""
+        gibibytes = parse_int(self.launch.env.get(CPU_POOL)) if self.launch.platform == "cpu" else None
+        return gibibytes * GIB if gibibytes else effective_int(self.launch, "--kv-cache-memory-bytes")
 
     @cached_property
     def fits_length_itself(self) -> bool:
@@ -83,18 +117,16 @@ class Setup:
     def max_model_len(self) -> int:
         """Before vLLM shortens an `auto` length to what fits."""
         given = None if self.fits_length_itself else effective_int(self.launch, "--max-model-len")
-        return given or self.shape.default_positions or self.model_limit or _UNSTATED_LENGTH
+        return max(0, given or 0) or self.shape.default_positions or self.model_limit or _UNSTATED_LENGTH
 
     @cached_property
     def settled(self) -> Launch:
         """The launch with the defaults that depend on the model and the GPU filled in."""
         resolved = self.launch.resolved | {"--max-model-len": str(self.max_model_len)}
         launch = replace(self.launch, resolved=resolved)
-        # For a few releases, an 80 GB A100 had the larger limits too.
-        by_size = self.large_gpu or (0, 8, 5) <= self.version < (0, 9, 0)
-        size = (self.total_bytes if by_size else None) or LARGE_GPU_BYTES - 1
-        sequences = effective_int(launch, "--max-num-seqs", size) or 256
-        tokens = effective_int(launch, "--max-num-batched-tokens", size) or 2048
+        size = size_for_defaults(launch, self.gpu.name if self.gpu else None, self.total_bytes) or GIB
+        sequences = max(0, effective_int(launch, "--max-num-seqs", size) or 0) or 256
+        tokens = max(0, effective_int(launch, "--max-num-batched-tokens", size) or 0) or 2048
         if "--max-num-batched-tokens" not in launch.flags and not self.is_v0:
             tokens = min(tokens, sequences * self.max_model_len)
         limits = {"--max-num-seqs": str(sequences), "--max-num-batched-tokens": str(tokens)}
@@ -127,6 +159,14 @@ class Setup:
         config = effective_mapping(self.launch, "--speculative-config")
         model = config.get("model") or effective(self.launch, "--speculative-model")
         return str(config.get("method") or model or "").lower() or None
+
+    @property
+    def drafts_with_a_head(self) -> bool:
+        return any(name in (self.speculation or "") for name in ("mtp", "eagle"))
+
+    @property
+    def drafts_without_a_model(self) -> bool:
+        return any(name in (self.speculation or "") for name in ("ngram", "suffix"))
 
     @cached_property
     def samples(self) -> bool:

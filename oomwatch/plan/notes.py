@@ -3,6 +3,7 @@
 from oomwatch.advice.refusals import is_unknown_flag
 from oomwatch.engine.flag_table import INVENTED, LIFETIMES
 from oomwatch.engine.placement import pipeline_parallel
+from oomwatch.engine.releases import MEASURED
 from oomwatch.engine.version import NEWEST, format_version
 from oomwatch.engine.weights import NEEDS_CHECKPOINT, takes_media
 from oomwatch.memory.activations import first_start_bytes
@@ -11,7 +12,6 @@ from oomwatch.memory.parts import has_unknown_method
 from oomwatch.memory.setup import Setup
 from oomwatch.records.units import MIB, format_bytes
 
-_MEASURED_SERIES = (0, 19)
 _WORTH_A_NOTE_BYTES = 128 * MIB
 _NO_GPU_MEMORY = {
     "--swap-space": "is host RAM; it frees no GPU memory",
@@ -66,11 +66,11 @@ def model_notes(model: MemoryModel) -> list[str]:
     if setup.speculation and "ngram" not in setup.speculation:
         notes.append("The draft's weights and cache are counted from its shape, and were never compared with a server.")
     if parts.unattributed.size and not model.precedents:
-        notes.append("Unattributed: gaps in PyTorch's allocator, as gpt-oss-20b had with vLLM 0.19 on H100s.")
-    if not parts.weights.measured and (setup.version[:2] != _MEASURED_SERIES or not _like_an_h100(setup)):
+        notes.append("Unattributed: gaps in PyTorch's allocator, as gpt-oss-20b had on H100s.")
+    if not parts.weights.measured and (setup.version[:2] != MEASURED[:2] or not _like_an_h100(setup)):
         notes.append(
-            "The estimates were checked against vLLM 0.19 on H100s. Here they follow vLLM's source, so the range is"
-            " wider; `plan --from LOG` starts from a real start's figures instead."
+            f"The estimates were checked against vLLM {format_version(MEASURED)} on H100s. Here they follow vLLM's"
+            " source, so the range is wider; `plan --from LOG` starts from a real start's figures instead."
         )
     return notes
 
@@ -83,7 +83,7 @@ def _compilation_notes(model: MemoryModel) -> list[str]:
     cost = f"about {format_bytes(size)}"
     if model.precedents or rank.parts.weights.measured:
         return [f"A start that compiles, as the first with new flags may, has {cost} less pool than one that doesn't."]
-    return [f"This is a first start, which compiles. Later ones that find the compile cache get {cost} more pool."]
+    return [f"A first start, which compiles, gets {cost} less pool than this. The verdict allows for that."]
 
 
 def _like_an_h100(setup: Setup) -> bool:

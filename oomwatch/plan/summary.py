@@ -1,13 +1,13 @@
 """The arithmetic of the step that decides, in a few sentences."""
 
-from oomwatch.advice.goals import SERVING_ROOM_BYTES
 from oomwatch.memory.activations import first_start_bytes
-from oomwatch.memory.checks import Check
-from oomwatch.memory.model import MemoryModel
+from oomwatch.memory.checks import Check, check_of
+from oomwatch.memory.model import MemoryModel, later_start
 from oomwatch.records.units import format_bytes
 
 _AFTER_THE_POOL = {
     "allocation": "The KV pool needs",
+    "graph_estimate": "Measuring the CUDA graphs needs",
     "graphs": "Capturing CUDA graphs needs",
     "sampler": "Warming up the sampler needs",
 }
@@ -15,24 +15,27 @@ _AFTER_THE_POOL = {
 
 def summarize(model: MemoryModel, check: Check) -> str:
     sentences = [_arithmetic(model, check)]
-    headroom = model.tightest.ledger.headroom_bytes
-    if check.passes and headroom is None:
+    peak = check_of(model, "serving")
+    if check.passes and model.setup.total_bytes is None:
         sentences.append("Whether the rest fits depends on the GPU: give --gpu-memory.")
-    elif check.passes and headroom is not None and headroom < SERVING_ROOM_BYTES:
-        seen = model.tightest.parts.serving_bytes
-        load = "the load that ended the measured server" if seen else "a full batch"
-        sentences.append(f"But there is no room to spare for {load}: expect it to run out of memory while serving.")
+    elif check.passes and peak and peak.margin_bytes < 0:
+        load = "the load that ended the measured server" if "serving" in model.precedents else "a full batch"
+        short = format_bytes(-peak.margin_bytes)
+        sentences = [
+            _capacity(model),
+            f"That leaves {short} too little for {load}: expect it to run out while serving.",
+        ]
     elif check.passes:
         sentences = [_capacity(model), f"Start-up's tightest step: {sentences[0][0].lower()}{sentences[0][1:]}"]
-    elif check.passes is None and check.margin_bytes < 0 and check.step in ("budget", "context"):
+    elif check.passes is None and check.margin_bytes < 0 and check.cause in ("no_kv_budget", "context_exceeds_kv"):
         sentences += _second_start(model, check)
-    if check.step == "context" and not check.passes and model.setup.stand_in:
+    if check.cause == "context_exceeds_kv" and not check.passes and model.setup.stand_in:
         sentences.append("A model with sliding windows needs less for a long context; only its config would tell.")
     return " ".join(sentences)
 
 
 def _capacity(model: MemoryModel) -> str:
-    rank, length = model.tightest, model.max_model_len
+    rank, length = later_start(model).tightest, model.max_model_len
     requests = rank.layout.concurrency(rank.pool.size, length)
     return f"The KV pool gets {format_bytes(rank.pool.size)}, enough for {requests:,.1f} requests of {length:,} tokens."
 
@@ -54,19 +57,24 @@ def _arithmetic(model: MemoryModel, check: Check) -> str:
     if check.step == "profile":
         left = available if check.available_bytes > 0 else "nothing"
         return f"The memory profile's dummy batch needs {needed}; the weights leave {left}{beside}."
-    if check.step == "budget":
+    if check.cause == "no_kv_budget":
         spent = f"{format_bytes(parts.weights.size)} of weights and a peak of {format_bytes(parts.activation.size)}"
-        left = f"{format_bytes(-check.available_bytes)} less than nothing" if check.available_bytes < 0 else available
-        return f"At utilization {setup.utilization:g}, {spent} leave {left} for the KV pool."
-    if check.step == "context":
+        left = (
+            f"exceed the budget by {format_bytes(-check.available_bytes)}"
+            if check.available_bytes < 0
+            else f"leave {available} for the KV pool"
+        )
+        margin = ", with vLLM's margin," if setup.rules.extensible and check.step == "budget" else ""
+        return f"At utilization {setup.utilization:g}, {spent}{margin} {left}."
+    if check.cause == "context_exceeds_kv":
         own = "" if "--max-model-len" in setup.launch.flags else ", the model's own limit,"
         request = "One token" if setup.fits_length_itself else f"One request of {setup.max_model_len:,} tokens{own}"
         return f"{request} needs {needed} of KV cache; the pool has {available}."
-    if check.step == "state":
+    if check.cause == "state_cache_too_small":
         return f"The states of {setup.sequences:,} sequences need {needed}; the pool has {available}."
     taken = (
         ""
-        if check.step == "allocation"
+        if check.step in ("allocation", "graph_estimate") or setup.rules.extensible
         else f" once the KV pool has taken {format_bytes(max(0, check.rank.pool.size))}"
     )
     return f"{_AFTER_THE_POOL[check.step]} {needed}; {available} is left{taken}{beside}."

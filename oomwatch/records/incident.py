@@ -30,6 +30,8 @@ class Fix:
     cost: str
     # The corrected command line, quoted for a POSIX shell.
     command: str | None = None
+    # `model`: the changed command passes every check of the memory model. None: the values are unchecked.
+    checked: Literal["model"] | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -31,6 +31,8 @@ class Plan:
     cause: Cause | None
     summary: str
     ledger: Ledger
+    # For one that starts: False where it is expected to run out of memory while serving.
+    serves: bool | None = None
     # The least and the most that the pool may turn out to be.
     kv_pool_range_bytes: tuple[int, int] | None = None
     max_model_len: int | None = None

@@ -1,4 +1,4 @@
-"""Sizes and durations as people read them."""
+"""Sizes, durations and lists as people read them."""
 
 KIB, MIB, GIB = 2**10, 2**20, 2**30
 
@@ -23,3 +23,12 @@ def format_duration(seconds: float) -> str:
     if seconds < 48 * 3600:
         return f"{seconds / 3600:.1f} h"
     return f"{seconds / 86400:.1f} days"
+
+
+def share_of(part: int, whole: int) -> str:
+    """'63.3 of 79.2 GiB'."""
+    return f"{format_bytes(part).removesuffix(format_bytes(whole)[-4:])} of {format_bytes(whole)}"
+
+
+def listing(items: list[str]) -> str:
+    return items[0] if len(items) == 1 else f"{', '.join(items[:-1])} and {items[-1]}"

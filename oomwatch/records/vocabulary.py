@@ -23,6 +23,7 @@ Cause = Literal[
     "memory_leak",
     "other_process",
     "wake_up",
+    "trainer",
     "host_memory",
     "shared_memory",
     "undetermined",

@@ -10,6 +10,10 @@ from oomwatch.report.ledger_view import footprint, ledger_scope
 from oomwatch.report.terminal import fixes_text, ledger_text
 
 _MARGIN = 7
+_NEXT_STEP = (
+    "If it runs out of memory all the same, the cause is another process or an unusual request. Give its log to"
+    " `oomwatch explain`, or start it with `oomwatch run -- COMMAND`."
+)
 
 
 def render_plan(plan: Plan, format: str, color: bool = False) -> str:
@@ -23,6 +27,8 @@ def render_plan(plan: Plan, format: str, color: bool = False) -> str:
     console.write(plan.summary)
     if plan.goal:
         console.write(_goal_text(plan.goal, plan.ledger.kv_pool_bytes or 0))
+    elif plan.serves:
+        console.write(_NEXT_STEP)
     console.gap()
     for line in fixes_text(plan.fixes).splitlines():
         console.write(line, wrap=False)
@@ -44,6 +50,10 @@ def _title(plan: Plan) -> tuple[str, Style]:
     margin, error = plan.margin_bytes or 0, plan.error_bytes
     amount = format_bytes(abs(margin)) + (" to spare" if margin >= 0 else " short")
     amount += f", give or take {format_bytes(error)}" if error and error >= 2**20 else ""
+    if plan.serves is False:
+        return "It will start, and is expected to run out of memory while serving", "warn"
+    if plan.fits and plan.goal and not plan.goal.reached:
+        return f"It will start, but {'may miss' if plan.goal.reached is None else 'misses'} its goal", "warn"
     if plan.fits:
         return f"It will start: {amount}", "good"
     if plan.cause is None:

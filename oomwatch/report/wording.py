@@ -82,7 +82,9 @@ def sentence(text: str) -> str:
 
 
 def cost_text(fix: Fix) -> str:
-    return f"Cost: {_closed(fix.cost)}" if fix.cost else ""
+    """The cost, and a warning where a flag's value wasn't checked against the memory model."""
+    unchecked = not fix.checked and any(change.direction in ("up", "down") for change in fix.changes)
+    return " ".join([f"Cost: {_closed(fix.cost)}"] * bool(fix.cost) + ["The value is unchecked."] * unchecked)
 
 
 def fix_reasons(fix: Fix) -> str:

@@ -1,11 +1,12 @@
 """The live analysis as one object: `observe` what sources saw, `advance` for the records, ask for a `snapshot`."""
 
+from copy import deepcopy
 from functools import partial
 
 from oomwatch.logs.episodes import PoolReading
 from oomwatch.records import observation as seen
 from oomwatch.records.batch import Batch
-from oomwatch.records.incident import Event
+from oomwatch.records.incident import Event, Forecast
 from oomwatch.records.launch import Launch
 from oomwatch.records.machine import Workload
 from oomwatch.records.postmortem import PostMortem
@@ -42,6 +43,8 @@ class LiveAnalysis:
         self._charted = self._server_run.serving
         # The present phase, unless it serves.
         self._outside: tuple[Phase, Stage | None] | None = None
+        self._warned_of: object = None
+        self._headroom_warnings: list[Forecast] = []
 
     @property
     def _server_run(self) -> ServerRun:
@@ -130,7 +133,7 @@ class LiveAnalysis:
     def snapshot(self, now: float) -> Snapshot:
         server_run, host = self._server_run, self._trackers.host_at(now)
         launch, statuses = server_run.launch(), [gpu.status(now) for gpu in self._trackers.gpus.all()]
-        ledger = self._trackers.ledger(server_run, launch, now)
+        ledger = self._trackers.ledger(server_run, launch, now, self._shape_of(launch.model))
         phase, stage = self._phase(now)
         latest = server_run.serving.intervals[-1] if server_run.serving.intervals and self._outside is None else None
         warnings = []
@@ -138,7 +141,10 @@ class LiveAnalysis:
             generating = phase in ("decode", "kv_growth") or bool(latest and latest.work.generated_tokens)
             warnings = server_run.forecaster.warnings(now, [status.state for status in statuses], host, generating)
         if self._outside is None:
-            warnings += headroom_warnings(launch, ledger, self._shape_of(launch.model))
+            # Solving for the advice takes some milliseconds, and its figures seldom change.
+            if (figures := (launch, ledger, self._shape_of(launch.model))) != self._warned_of:
+                self._warned_of, self._headroom_warnings = deepcopy(figures), headroom_warnings(*figures)
+            warnings += self._headroom_warnings
         return Snapshot(
             now,
             phase,

@@ -69,7 +69,9 @@ def _last_start(
         explanation.ledger = fatal.ledger
         return explanation
     gpus = _own_gpus(run, [])
-    explanation.ledger = build_ledger(run.launch, run.memory, gpus[0] if gpus else None)
+    explanation.ledger = build_ledger(
+        run.launch, run.memory, gpus[0] if gpus else None, shape=shapes.get(run.launch.model)
+    )
     explanation.warnings = headroom_warnings(run.launch, explanation.ledger, shapes.get(run.launch.model))
     if run.handled_allocation:
         explanation.notes.append(

@@ -6,6 +6,7 @@ from oomwatch.memory.ledger import build_ledger
 from oomwatch.records.launch import Launch, StartupMemory
 from oomwatch.records.ledger import Ledger
 from oomwatch.records.machine import HostState
+from oomwatch.records.shape import ModelShape
 from oomwatch.records.vocabulary import Phase
 from oomwatch.tracking.gpus import TRACE_SECONDS, Gpus
 from oomwatch.tracking.levels import HostLevel, PoolLevel
@@ -43,10 +44,10 @@ class MemoryTrackers:
         trends = server_run.forecaster.trends(time, states, host or HostState())
         return StateAtFailure(states, self.gpus.machine, host, workload, phase, trends, peak_used)
 
-    def ledger(self, server_run: ServerRun, launch: Launch, now: float) -> Ledger:
+    def ledger(self, server_run: ServerRun, launch: Launch, now: float, shape: ModelShape | None) -> Ledger:
         tightest, peak_used = next(iter(self.gpus.tightest_first(now, latest=True)), (None, None))
         if not server_run.ending:
-            return build_ledger(launch, server_run.memory(), tightest, peak_used)
+            return build_ledger(launch, server_run.memory(), tightest, peak_used, shape=shape)
         # What a dead server printed no longer describes the GPU. Its incident keeps that.
         ledger = build_ledger(Launch(), StartupMemory(), tightest)
         return replace(ledger, unknown=dict.fromkeys(ledger.unknown, "no server is running"))

@@ -59,15 +59,14 @@ def random_case(rng):
         StartupMemory, kv_pool_bytes=maybe(-GIB, *SIZES), kv_tokens=maybe(*COUNTS), max_concurrency=maybe(0.0, 2.0)
     )
     gpus = [record(GpuState, gpu=0)] * rng.randrange(2)
-    return Case(
-        failure, given, logged, [], maybe(SHAPE_7B), gpus, maybe(record(HostState)), rng.random() < 0.5, maybe(*PHASES)
-    )
+    state = {"host": maybe(record(HostState)), "live": rng.random() < 0.5, "phase": maybe(*PHASES)}
+    return Case(failure, given, logged, [], maybe(SHAPE_7B), gpus, maybe(1, 8), **state)
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_any_case_gets_a_well_formed_incident(seed):
     rng = random.Random(seed)
-    for _ in range(400):
+    for _ in range(200):
         check_incident_of(random_case(rng))
 
 

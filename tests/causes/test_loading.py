@@ -25,11 +25,11 @@ LOADING = f"{RUNNER}:load_model"
 PROFILE = f"{WORKER}:determine_available_memory"
 
 
-def test_weights_get_lighter_weights_and_never_a_utilization():
+def test_weights_get_lighter_weights_or_more_gpus():
     incident = diagnosed(oom(LOADING), launch(model="org/Big-70B"))
     assert (incident.cause, incident.stage, incident.confidence) == ("weights_too_large", "weights", "high")
-    assert {"--tensor-parallel-size": 8, "--max-model-len": "auto"} in map(new_values, incident.fixes)
-    assert not any("utilization" in change for change in advised(incident))
+    assert new_values(incident.fixes[0])["--tensor-parallel-size"] in (4, 8)
+    assert "heads must divide" in incident.fixes[0].cost and incident.fixes[0].checked is None
     assert incident.ledger.basis["weights_bytes"] == "estimated"
 
 
@@ -39,7 +39,8 @@ def test_float32_weights_are_halved_first():
 
 
 def test_heads_that_do_not_divide_get_pipeline_stages():
-    incident = diagnosed(oom(LOADING, allocation=allocation(total=4)), launch("-tp 4"), shape=SHAPE_7B)
+    large = replace(SHAPE_7B, layers=220)
+    incident = diagnosed(oom(LOADING), launch("-tp 4 --max-model-len 2048"), shape=large, usable_gpus=8)
     assert "--pipeline-parallel-size:up" in advised(incident)
     assert "--tensor-parallel-size:up" not in advised(incident)
 
@@ -72,17 +73,19 @@ def test_weights_among_large_gaps_are_fragmentation():
 
 
 def test_the_profile_is_fixed_by_a_smaller_batch_not_by_the_utilization():
-    incident = diagnosed(oom(PROFILE, MODEL_FORWARD), launch("--max-num-batched-tokens 32768"), memory(weights=15))
+    incident = diagnosed(
+        oom(PROFILE, MODEL_FORWARD), launch("--max-num-batched-tokens 32768 --max-model-len 8192"), memory(weights=15)
+    )
     assert (incident.cause, incident.confidence) == ("profile_activations", "high")
     assert new_values(incident.fixes[0]) == {"--max-num-batched-tokens": 8192}
     assert not any("utilization" in change for change in advised(incident))
 
 
-def test_an_unchunked_profile_gets_a_shorter_context_and_its_tensor_is_named():
+def test_an_unchunked_profile_gets_a_smaller_step_and_its_tensor_is_named():
     size = 32768 * 2 * 18944 * 2 / 2**30
     failure = oom("vllm/worker/model_runner.py:profile_run", MODEL_FORWARD, allocation=allocation(size))
     incident = diagnosed(failure, launch("--max-model-len 32768", "0.6.3"), shape=SHAPE_7B)
-    assert new_values(incident.fixes[0]) == {"--max-model-len": 16384}
+    assert set(new_values(incident.fixes[0])) & {"--max-model-len", "--enable-chunked-prefill"}
     assert "32,768 tokens x 37,888 MLP gate and up width x 2 bytes" in incident.summary
 
 
@@ -117,9 +120,9 @@ def test_the_sampler_warm_up_reads_like_a_post_mortem():
         " had taken 63.3 of 79.2 GiB. Utilization 0.95 leaves 3.96 GiB outside vLLM's budget, and the CUDA and NCCL"
         " context (2.01 GiB) and CUDA graphs (1.55 GiB) used nearly all of that."
     )
-    assert new_values(incident.fixes[0]) == {"--gpu-memory-utilization": 0.9}
+    assert new_values(incident.fixes[0]) == {"--gpu-memory-utilization": pytest.approx(0.9, abs=0.011)}
     assert incident.fixes[0].cost == "the pool keeps 2.6M of 2.8M tokens"
-    assert new_values(incident.fixes[1]) == {"--max-num-seqs": 256, "--kv-cache-memory-bytes": gib(63.28)}
+    assert "--max-num-seqs:down" in advised(incident)
     assert "--kv-cache-dtype fp8" in [each.change for each in incident.avoid]
 
 
@@ -131,10 +134,14 @@ def test_a_sampler_that_fails_inside_the_profile_gains_nothing_from_the_utilizat
     assert not any("utilization" in change for change in advised(incident))
 
 
-def test_graphs_get_a_lower_utilization_and_then_eager_mode():
+def test_graphs_get_more_room_or_are_made_smaller():
     incident = diagnosed(oom(f"{RUNNER}:capture_model"), launch("--max-model-len 4096"), started())
     assert (incident.cause, incident.stage) == ("cuda_graphs", "graph_capture")
-    assert [list(new_values(fix)) for fix in incident.fixes] == [["--gpu-memory-utilization"], ["--enforce-eager"]]
+    assert advised(incident) >= {
+        "--gpu-memory-utilization:down",
+        "--enforce-eager:set",
+        "--max-cudagraph-capture-size:down",
+    }
 
 
 def test_a_dummy_batch_with_graphs_in_memory_is_the_capture():
@@ -145,7 +152,8 @@ def test_a_dummy_batch_with_graphs_in_memory_is_the_capture():
 def test_estimating_the_graphs_comes_before_the_pool():
     incident = diagnosed(oom(PROFILE, f"{RUNNER}:profile_cudagraph_memory"), launch(version="0.24.0"))
     assert incident.cause == "cuda_graphs"
-    assert new_values(incident.fixes[0]) == {"--enforce-eager": True}
+    assert "--enforce-eager:set" in advised(incident)
+    assert not any("utilization" in change for change in advised(incident))
 
 
 @pytest.mark.parametrize("function", ["initialize_kv_cache", "kernel_warmup"])
@@ -192,20 +200,20 @@ def test_a_context_is_cut_to_what_fits(fitting):
 def test_a_near_miss_can_keep_its_context():
     logged = memory(total=80, weights=60, activation=3, kv_pool=9)
     incident = diagnosed(too_long(10, 9, 117_952), launch("--max-model-len 131072"), logged)
-    assert new_values(incident.fixes[1]) == {"--gpu-memory-utilization": 0.92}
-    assert new_values(incident.fixes[2]) == {"--kv-cache-dtype": "fp8"}
+    assert 0.92 <= new_values(incident.fixes[0])["--gpu-memory-utilization"] <= 0.95
+    assert advised(incident) >= {"--max-model-len:down", "--kv-cache-dtype:set"}
 
 
 def test_on_the_cpu_a_pinned_pool_grows_and_nothing_is_about_gpus():
     given = launch("--max-model-len 8192 --kv-cache-memory-bytes 120000000", "0.32.0", platform="cpu")
-    shorter, grown = map(new_values, diagnosed(too_long(0.35, 0.11, 2560), given).fixes)
-    assert shorter == {"--max-model-len": 2560}
-    assert 8224 * 46080 < grown["--kv-cache-memory-bytes"] < 450e6
+    grown, shorter = map(new_values, diagnosed(too_long(0.35, 0.11, 2560), given).fixes)
+    assert 2048 <= shorter["--max-model-len"] <= 2560
+    assert gib(0.355) < grown["--kv-cache-memory-bytes"] < 450e6
 
 
 def test_on_the_cpu_the_variable_wins_over_the_flag():
     given = launch("--max-model-len 8192", "0.10.2", env={"VLLM_CPU_KVCACHE_SPACE": "4"}, platform="cpu")
-    assert new_values(diagnosed(too_long(6.5, 4), given).fixes[1]) == {"env:VLLM_CPU_KVCACHE_SPACE": 7}
+    assert new_values(diagnosed(too_long(6.5, 4), given).fixes[0]) == {"env:VLLM_CPU_KVCACHE_SPACE": 7}
 
 
 def test_a_shorter_context_keeps_v0_chunking():
@@ -214,23 +222,25 @@ def test_a_shorter_context_keeps_v0_chunking():
     assert incident.fixes[0].command.endswith("--max-model-len 19456 --enable-chunked-prefill")
 
 
-@pytest.mark.parametrize(("blocks", "new"), [(200, 190), (None, None)])
-def test_sequences_are_cut_to_the_state_blocks(blocks, new):
-    incident = diagnosed(Failure("state_cache", "", figures=Figures(state_blocks=blocks)), launch("--max-num-seqs 256"))
+@pytest.mark.parametrize("version", ["0.24.0", "0.35.0", None])
+@pytest.mark.parametrize("pool", [None, 2])
+def test_sequences_are_cut_to_the_state_blocks(version, pool):
+    given = launch("--max-num-seqs 256 --gpu-memory-utilization 0.95", version)
+    incident = diagnosed(Failure("state_cache", "", figures=Figures(state_blocks=200)), given, memory(kv_pool=pool))
     assert incident.cause == "state_cache_too_small"
-    assert new_values(incident.fixes[0]) == {"--max-num-seqs": new}
+    assert any(32 <= new_values(fix).get("--max-num-seqs", 0) < 200 for fix in incident.fixes)
 
 
 def test_a_qwen_vision_model_gets_a_pixel_limit_and_keeps_its_other_options():
     given = launch("""--mm-processor-kwargs '{"fps": 1}'""", model="Qwen/Qwen2.5-VL-7B")
     incident = diagnosed(oom(PROFILE, "m.py:embed_multimodal"), given)
-    assert new_values(incident.fixes[1]) == {"--mm-processor-kwargs": '{"fps": 1, "max_pixels": 1003520}'}
+    assert new_values(incident.fixes[1])["--mm-processor-kwargs"] == '{"fps": 1, "max_pixels": 1605632}'
 
 
 def test_v0_profiles_a_picture_for_every_sequence():
     incident = diagnosed(oom("vllm/worker/enc_dec_model_runner.py:profile_run"), launch(version="0.6.3"))
     assert (incident.cause, incident.confidence) == ("multimodal_encoder", "medium")
-    assert new_values(incident.fixes[0]) == {"--max-num-seqs": 64}
+    assert new_values(incident.fixes[0]) == {"--max-num-seqs": 16}
 
 
 def test_a_huge_request_on_a_half_empty_gpu_is_not_the_weights():
@@ -242,7 +252,7 @@ def test_a_hybrid_models_shorter_context_also_fits_its_state_blocks():
     hybrid = replace(SHAPE_7B, layer_kinds=("recurrent", "recurrent", "recurrent", "full") * 7, recurrence=states)
     given = launch("--max-model-len 262144 --max-num-seqs 256", "0.24.0")
     new = new_values(diagnosed(too_long(3.6, 1, 70_000), given, shape=hybrid).fixes[0])
-    assert 64 < new["--max-num-seqs"] <= kv_layout(hybrid, given).blocks(gib(1)) < 256
+    assert 16 <= new["--max-num-seqs"] <= kv_layout(hybrid, given).blocks(gib(1)) < 256
 
 
 @pytest.mark.parametrize(

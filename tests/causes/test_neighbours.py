@@ -1,3 +1,5 @@
+import pytest
+
 from oomwatch.records.case import Trend
 from oomwatch.records.failure import Allocation, FailedStep, Failure
 from oomwatch.records.machine import GpuProcess, GpuState
@@ -52,13 +54,11 @@ def test_a_pid_is_not_promised_memory_that_unlisted_processes_hold():
     assert incident.fixes[0].why.startswith("stopping the other processes")
 
 
-def test_no_utilization_is_offered_where_the_weights_would_not_fit_beside_the_neighbour():
-    assert advised(diagnosed(refusal(free=12), launch(), shape=SHAPE_7B)) == {"action:free_gpu:None"}
-
-
-def test_sharing_the_gpu_also_shortens_a_context_that_would_no_longer_fit():
-    incident = diagnosed(refusal(free=18), launch("--max-model-len 32768"), shape=SHAPE_7B)
-    assert 1024 < new_values(incident.fixes[1])["--max-model-len"] < 32768
+@pytest.mark.parametrize(("free", "other_change"), [(12, "--quantization"), (18, "--max-model-len")])
+def test_sharing_the_gpu_takes_more_than_a_lower_utilization(free, other_change):
+    freeing, *sharing = map(new_values, diagnosed(refusal(free), launch("--max-model-len 32768"), shape=SHAPE_7B).fixes)
+    assert freeing == {"action:free_gpu": None} and any(other_change in fix for fix in sharing)
+    assert all(len(fix) > 1 and fix["--gpu-memory-utilization"] < free / 24 for fix in sharing)
 
 
 def test_a_refusal_without_figures_gives_a_direction():
@@ -89,6 +89,20 @@ def test_live_a_neighbour_that_took_most_of_the_headroom_is_the_cause():
 def test_a_growing_neighbour_is_the_cause():
     failure = oom(BUSY_LOOP, allocation=allocation(others=1.1))
     assert diagnosed(failure, trends=[Trend("neighbour", 1e6, 600)], live=True).cause == "other_process"
+
+
+def test_a_fix_beside_a_growing_neighbour_says_what_it_assumes():
+    failure, state = oom(BUSY_LOOP, allocation=allocation(others=1.6)), {"gpus": [gpu_with(1.6)], "live": True}
+    for trends in ([], [Trend("neighbour", 1e6, 600)]):
+        freeing, sharing, *_ = diagnosed(failure, launch(), started(), trends=trends, **state).fixes
+        assert "stops growing" not in freeing.cost and ("stops growing" in sharing.cost) == bool(trends)
+
+
+@pytest.mark.parametrize("logged", [None, started(total=80, kv_pool=58, free_at_start=79.5)])
+def test_an_extensible_pool_is_no_neighbour(logged):
+    figures = Allocation(0, gib(0.9), gib(80), gib(1), None, [(7, gib(79))], gib(19), gib(0.4), allowed_bytes=gib(19.6))
+    incident = diagnosed(oom(BUSY_LOOP, allocation=figures, step=FailedStep(1, 8000)), launch(version="0.35.0"), logged)
+    assert incident.cause == "prefill_activations" and not incident.ledger.other_processes_bytes
 
 
 def test_on_a_gpu_shared_by_plan_the_work_is_the_cause():

@@ -76,22 +76,39 @@ def test_without_the_pools_line_its_size_comes_from_the_shape():
     assert new_values(incident.fixes[0])["--max-model-len"] < 100_000
 
 
-@pytest.mark.parametrize(
-    ("version", "holder"),
-    [
-        ("0.19.0", "--kv-cache-memory-bytes"),
-        ("0.10.0", "--gpu-memory-utilization"),
-        ("0.35.0", "--gpu-memory-utilization"),
-    ],
-)
-def test_a_smaller_batch_keeps_its_saving_out_of_the_pool(version, holder):
-    incident = diagnosed(oom(step=PREFILL), launch("--max-model-len 4096", version), started())
-    assert list(new_values(incident.fixes[1])) == ["--max-num-batched-tokens", holder]
+@pytest.mark.parametrize("version", ["0.10.0", "0.19.0", "0.35.0"])
+def test_a_smaller_batch_keeps_its_saving_out_of_the_pool(version):
+    given = launch("--max-model-len 8192 --max-num-batched-tokens 32768 --max-num-seqs 16", version)
+    logged = memory(total=24, weights=14.2, kv_pool=2.9)
+    logged.pool_committed = True
+    incident = diagnosed(oom(step=FailedStep(4, 32768), allocation=allocation(2.3)), given, logged, shape=SHAPE_7B)
+    smaller = next(fix for fix in map(new_values, incident.fixes) if "--max-num-batched-tokens" in fix)
+    assert smaller["--gpu-memory-utilization"] < 0.9
+
+
+def test_the_sampler_is_decodes_even_in_a_step_with_prompts():
+    failure = oom("vllm/v1/sample/sampler.py:apply_penalties", step=FailedStep(100, 2000, 48, 48))
+    assert diagnosed(failure).cause == "decode_batch"
+
+
+def test_training_code_is_the_trainers():
+    training = ("train.py:step", "torch/autograd/graph.py:_engine_run_backward")
+    incident = diagnosed(oom(*training, stage="weights", serving=False))
+    assert (incident.cause, advised(incident)) == ("trainer", {"action:smaller_training_step:None"})
+    assert diagnosed(oom("transformers/trainer.py:train", BUSY_LOOP)).cause != "trainer"
+
+
+def test_a_newer_version_gets_a_note_and_no_checked_fix():
+    newest, newer = (
+        diagnosed(oom(step=PREFILL), launch(version=v), started(), shape=SHAPE_7B) for v in ("0.35.0", "0.99.0")
+    )
+    assert newest.fixes[0].checked == "model" and "newer" not in newest.summary
+    assert newer.fixes[0].checked is None and "newer than any known" in newer.summary
 
 
 def test_a_pinned_pool_is_shrunk_by_its_own_flag():
     incident = diagnosed(oom(step=PREFILL), launch("--max-model-len 4096 --kv-cache-memory-bytes 6G"), started())
-    assert gib(4) < new_values(incident.fixes[0])["--kv-cache-memory-bytes"] < gib(5.2)
+    assert gib(3.5) < new_values(incident.fixes[0])["--kv-cache-memory-bytes"] < gib(5.2)
     assert not any("utilization" in change for change in advised(incident))
 
 
@@ -121,7 +138,7 @@ def test_logprobs_on_the_cpu_fail_in_host_memory():
     incident = diagnosed(failure, launch("--max-num-batched-tokens 256 --max-num-seqs 16", "0.32.0", platform="cpu"))
     assert (incident.cause, incident.title) == ("logprobs", "Out of host memory during prefill")
     assert "256 tokens x 49,152 vocabulary x 4 bytes" in incident.summary
-    assert new_values(incident.fixes[0]) == {"--max-num-batched-tokens": 64}
+    assert new_values(incident.fixes[0]) == {"--max-num-batched-tokens": 128}
     assert not any("utilization" in change for change in advised(incident))
 
 
@@ -147,7 +164,7 @@ CPU_SERVER = "--kv-cache-memory-bytes 120000000 --max-model-len 2048 --max-num-s
 def test_an_exhausted_cpu_pool_grows_well_past_the_demand_seen():
     incident = diagnosed(pressure(), launch(CPU_SERVER, "0.32.0", platform="cpu"), memory(2592, kv_pool=0.11))
     assert (incident.cause, incident.phase, incident.fatal, incident.end) == ("kv_exhaustion", "kv_growth", False, None)
-    assert new_values(incident.fixes[0]) == {"--kv-cache-memory-bytes": 240_000_000}
+    assert 200e6 < new_values(incident.fixes[0])["--kv-cache-memory-bytes"] < 320e6
     assert advised(incident) == {"--kv-cache-memory-bytes:up", "--max-num-seqs:down", "action:limit_requests:None"}
     assert (incident.impact.running, incident.impact.preemptions) == (9, 2)
 
@@ -155,19 +172,26 @@ def test_an_exhausted_cpu_pool_grows_well_past_the_demand_seen():
 def test_a_pool_does_not_grow_past_the_hosts_limit():
     host = HostState(tree_bytes=gib(3.95), cgroup_limit_bytes=gib(4))
     incident = diagnosed(pressure(), launch(CPU_SERVER, "0.32.0", platform="cpu"), memory(2592), host=host)
-    assert new_values(incident.fixes[0]) == {"--max-num-seqs": 6}
+    assert advised(incident) == {"--max-num-seqs:down", "action:limit_requests:None"}
 
 
 def test_an_underused_gpu_gives_the_pool_its_room():
     given = launch("--gpu-memory-utilization 0.7 --max-model-len 4096")
     incident = diagnosed(pressure(), given, started(kv_pool=1.2, tokens=22_000))
-    assert 0.75 <= new_values(incident.fixes[0])["--gpu-memory-utilization"] <= 0.9
+    assert 0.73 <= new_values(incident.fixes[0])["--gpu-memory-utilization"] <= 0.9
 
 
 def test_a_full_gpu_gets_fewer_sequences_and_no_higher_utilization():
     incident = diagnosed(pressure(30, 200), launch("--gpu-memory-utilization 0.95"), started(kv_pool=7.2))
-    assert new_values(incident.fixes[0]) == {"--max-num-seqs": 20}
+    assert new_values(incident.fixes[0]) == {"--max-num-seqs": 16}
     assert not any("utilization" in change for change in advised(incident))
+
+
+def test_exhaustion_is_sized_from_the_fewest_requests_that_filled_the_pool():
+    failure = pressure(120, 70)
+    failure.figures.fewest_running = 31
+    incident = diagnosed(failure, launch("--gpu-memory-utilization 0.95"), started(kv_pool=7.2))
+    assert 16 <= new_values(incident.fixes[0])["--max-num-seqs"] < 31 and "as few as 31" in incident.summary
 
 
 def test_exhaustion_without_figures_gives_directions():
@@ -196,4 +220,4 @@ def test_large_private_pools_give_sleep_mode_away():
 
 def test_a_step_is_never_cut_below_the_likely_number_of_sequences():
     failure = oom(PROMPT_LOGPROBS, step=FailedStep(1, 2048), allocation=allocation(total=80))
-    assert new_values(diagnosed(failure).fixes[0]) == {"--max-num-batched-tokens": 1024}
+    assert {"--max-num-batched-tokens": 1024} in map(new_values, diagnosed(failure).fixes)

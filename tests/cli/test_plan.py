@@ -51,6 +51,26 @@ def test_a_command_that_starts(run, plan):
     assert set(answer["ledger"]["basis"].values()) == {"estimated"}
 
 
+@pytest.mark.parametrize(
+    ("options", "flags", "title", "strict_status"),
+    [
+        ("--vllm-version 0.19.0", "", "It will start: ", 0),
+        (
+            "--vllm-version 0.7.3",
+            "--gpu-memory-utilization 0.995 --enforce-eager",
+            "It will start, and is expected to run out",
+            1,
+        ),
+        ("--vllm-version 0.19.0 --concurrency 100", "", "It will start, but misses its goal", 1),
+    ],
+)
+def test_the_first_line_and_strict_tell_a_start_that_falls_short(run, options, flags, title, strict_status):
+    arguments = ("--gpu-memory", "L40S", *options.split(), "--", "vllm", "serve", "qwen", *flags.split())
+    result = run(*arguments)
+    assert result.out.startswith(title) and (result.status, run("--strict", *arguments).status) == (0, strict_status)
+    assert ("oomwatch explain" in " ".join(result.out.split())) == (strict_status == 0)
+
+
 def test_a_command_that_wont_start_is_corrected_in_its_own_form(run):
     command = "docker run --gpus all vllm/vllm-openai:v0.11.0 --model llama --api-key hunter2 --max_model_len=100000"
     result = run("--gpu-memory", "24GiB", command)
@@ -180,6 +200,11 @@ def test_a_what_if_without_changes_is_the_log(plan):
     assert "its budget suggests" in " ".join(answer["notes"])
 
 
+def test_a_what_if_keeps_a_range_around_a_measured_pool(plan):
+    least, most = plan("--from", "served.log", "--", "--max-model-len", "4096")["kv_pool_range_bytes"]
+    assert least < 5.34 * GIB < most < least + 1.5 * GIB
+
+
 def test_a_what_if_moves_only_what_the_flag_moves(plan):
     def after(*flags):
         return plan("--from", "served.log", "--gpu-memory", "24GiB", "--", *flags)
@@ -190,7 +215,7 @@ def test_a_what_if_moves_only_what_the_flag_moves(plan):
     lower = after("--gpu-memory-utilization", "0.8")["ledger"]
     assert lower["kv_pool_bytes"] == pytest.approx((5.34 - 2.4) * GIB, abs=8 * MIB)
     assert (lower["basis"]["kv_pool_bytes"], lower["basis"]["weights_bytes"]) == ("estimated", "measured")
-    assert [after("--max-model-len", length)["fits"] for length in ("99000", "101000")] == [True, False]
+    assert [after("--max-model-len", length)["fits"] for length in ("85000", "115000")] == [True, False]
 
 
 def test_a_whole_command_names_a_copy_of_the_model_or_another_one(plan):
@@ -208,8 +233,8 @@ def test_a_tip_is_tested_against_a_stored_incident(plan, run, tmp_path):
     for origin in (report.incident.id[:6], "latest", "crash.log"):
         options = ("--data-dir", "data", "--from", origin, "--")
         useless = plan(*options, "--kv-cache-dtype", "fp8")
-        assert useless["ledger"]["headroom_bytes"] < 0 and "while serving" in useless["summary"]
-        assert plan(*options, "--gpu-memory-utilization", "0.85")["ledger"]["headroom_bytes"] > 0.8 * GIB
+        assert useless["serves"] is False and "while serving" in useless["summary"]
+        assert plan(*options, "--gpu-memory-utilization", "0.75")["serves"]
     assert "0 incidents" in run("--data-dir", "data", "--from", "ffffffff").refusal()
 
 

@@ -40,10 +40,6 @@ class Drill:
     def id(self):
         return f"{self.name}-{self.version}"
 
-    @property
-    def shortfalls(self):
-        return SHORTFALLS.get(self.id, {})
-
     def command(self, port, with_steps=False):
         if self.version == OLD:
             # Its default backend needs a package that is gone.
@@ -158,18 +154,3 @@ _ALL = [
 ]  # fmt: skip
 
 DRILLS = {drill.id: drill for drill in _ALL}
-
-_ONE_GPU = {"restart": "the fix needs two GPUs, and there is one"}
-_FIRST_CHECK = {"restart": "the fix's length passes the first of vLLM's two checks of the pool, and fails the second"}
-# What oomwatch is known to get wrong, its "verdict" or the "restart", and how.
-SHORTFALLS = {
-    f"long-prompts-{NEWEST}": {"restart": "the fix makes room for the step that failed, and a larger step follows"},
-    f"4-bit-logprobs-{OLD}": {"restart": "the fix's smaller step still needs more than it frees"},
-    f"32b-long-context-{NEWEST}": _FIRST_CHECK,
-    f"context-{NEWEST}": _FIRST_CHECK,
-    f"graphs-{NEWEST}": {"restart": "the fix's lower utilization leaves nothing for the pool"},
-    f"profile-{OLD}": {"restart": "the fix's length passes the profile, and leaves nothing for the pool"},
-    f"weights-{NEWEST}": _ONE_GPU,
-    f"weights-{MIDDLE}": _ONE_GPU,
-    f"lora-{NEWEST}": _ONE_GPU,
-}

@@ -18,7 +18,4 @@ def test_the_cause_is_right_and_the_first_restart_works(tmp_path, name):
     print("RESULT", result)
     if saving:
         saved.save(drill, result.failure.events)
-    # A known shortfall that is gone fails too, so that it is struck from the catalog.
-    assert result.shortfalls == drill.shortfalls.keys()
-    if drill.shortfalls:
-        pytest.xfail("; ".join(drill.shortfalls.values()))
+    assert not result.shortfalls

@@ -30,15 +30,15 @@ def replay(name, first_poll):
 
 @pytest.mark.parametrize("first_poll", [0.1, 0.6])
 @pytest.mark.parametrize("name", DRILLS)
-def test_the_cause_and_phase_are_right(name, first_poll):
+def test_the_cause_and_phase_are_right_and_the_first_fix_is_checked(name, first_poll):
     drill, records = DRILLS[name], replay(name, first_poll)
     # A start that is refused before the weights may end between two readings of the GPU.
     if drill.verdicts != [("utilization_too_high", "load")]:
         assert ("load", "gpu") in {(peak.phase, peak.memory) for peak in records.peaks()}
     assert records.spans[-1].phase == "down"
-    assert (records.verdicts != drill.verdicts) == ("verdict" in drill.shortfalls), records.verdicts
-    if "verdict" in drill.shortfalls:
-        pytest.xfail(drill.shortfalls["verdict"])
+    assert records.verdicts == drill.verdicts
+    first = next(fix for fix in records.incidents[-1].fixes if fix.command or fix.changes[0].name == "action:free_gpu")
+    assert (first.checked == "model") == drill.curable
 
 
 @pytest.mark.parametrize("first_poll", [0.05, 0.3, 0.55, 0.8])
@@ -65,5 +65,4 @@ def test_the_docs_give_each_drills_result():
     }
     for drill in DRILLS.values():
         cell = rows[drill.name][versions.index(drill.version)]
-        assert set(re.findall("verdict|restart", cell)) == drill.shortfalls.keys(), drill.id
-        assert ("works" in cell) == (drill.curable and not drill.shortfalls), drill.id
+        assert ("works" in cell) == drill.curable, drill.id

@@ -58,15 +58,3 @@ def test_the_extensible_cache_keeps_its_margin_and_yields_to_neighbours():
 def test_pinning_turns_the_extensible_cache_off_and_the_free_check_on():
     pinned = rules("0.35.0", flags={"--kv-cache-memory-bytes": "4G"})
     assert (pinned.pinned, pinned.extensible, pinned.free_check) == (True, False, True)
-    assert budget.pool_after(pinned, replace(LEDGER, kv_pool_bytes=4 * GIB), 0.9, 0.5) == 4 * GIB
-
-
-def test_a_known_pool_moves_without_the_other_parts():
-    ledger = Ledger(total_bytes=80 * GIB, kv_pool_bytes=50 * GIB)
-    assert budget.pool_after(rules("0.19.0"), ledger, 0.75, 0.5) == 30 * GIB
-
-
-def test_the_highest_utilization_leaves_room_for_what_lies_outside():
-    assert budget.highest_utilization(rules("0.19.0"), LEDGER, GIB) == 0.90
-    assert budget.highest_utilization(rules("0.20.0"), LEDGER, GIB) == 0.93
-    assert budget.highest_utilization(rules("0.19.0"), Ledger()) is None

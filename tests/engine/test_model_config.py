@@ -239,9 +239,11 @@ def test_gemma_4_with_only_its_experts_in_nvfp4():
     assert packed_bytes(GEMMA4_26B, quant_algo="NVFP4", ignore=ignored) / GIB == pytest.approx(17.89, abs=0.15)
 
 
-def test_the_allocator_rounds_attentions_matrices_up_too():
+def test_the_allocator_rounds_large_matrices_up():
     # From public logs of several versions.
     assert packed_bytes(models.QWEN25_7B) / GIB == pytest.approx(14.2488, abs=0.005)
+    qwen3_14b = models.decoder("qwen3", 40, 5120, 17408, 40, 8, 151936, 40960)
+    assert packed_bytes(qwen3_14b, quant_method="fp8") / GIB == pytest.approx(15.33, abs=0.02)
 
 
 @pytest.mark.parametrize(("version", "gib"), [("0.15.0", 6.5), ("0.16.0", 13 / 32)])

@@ -172,7 +172,10 @@ def test_swap_space_is_offered_only_where_it_ran_out():
 def test_a_name_that_the_loaded_bytes_contradict_gives_no_figures():
     found = incident(start(model="example/chat-8b") + error(LOADING, WITHOUT_GRAPHS))
     assert "14.9" not in found.summary + "".join(fix.why for fix in found.fixes)
-    assert "Going by its name" in incident(start(model="example/chat-14b") + error(LOADING, WITHOUT_GRAPHS)).summary
+    assert (
+        "Going by the model's name"
+        in incident(start(model="example/chat-14b") + error(LOADING, WITHOUT_GRAPHS)).summary
+    )
 
 
 def test_the_ledger_of_a_failed_start_misses_no_later_line_and_invents_no_neighbour():
@@ -263,8 +266,7 @@ def test_an_announced_encoder_profile_stands_in_for_cut_frames():
     ("line", "place", "change"),
     [
         ("Estimated CUDA graph memory: 40.00 GiB total", 0, "--enforce-eager"),
-        ("Estimated CUDA graph memory: 1.00 GiB total", 2, "--enforce-eager"),
-        ("Model loading took 0.5000 GiB and 1.0 seconds", 1, "action:free_gpu"),
+        ("Estimated CUDA graph memory: 1.00 GiB total", 0, "--gpu-memory-utilization"),
     ],
 )
 def test_an_empty_budget_is_mended_where_it_went(line, place, change):
@@ -276,13 +278,6 @@ def test_an_empty_budget_is_mended_where_it_went(line, place, change):
 def test_a_gpu_filled_far_beyond_the_budget_was_not_filled_by_the_pool(share, lowered_early):
     found = incident(f"vllm serve example/chat-3b --gpu-memory-utilization {share}\n{WITHOUT_GRAPHS}")
     assert ("--gpu-memory-utilization:down" in advice(found)[:2]) == lowered_early
-
-
-def test_a_pool_grown_beyond_the_demand_says_why():
-    pinned = serving(arguments="'kv_cache_memory_bytes': 5368709120")
-    found = incident(pinned + stats(50, 95, 1, running=10) + stats(60, 95, 1, running=10))
-    assert "1.1x the pool" in found.summary
-    assert any("2.0x, since requests keep growing" in fix.why for fix in found.fixes)
 
 
 def test_the_method_that_a_worker_names_places_its_error():

@@ -1,5 +1,6 @@
 import pytest
 
+from oomwatch.memory.model import estimate_model
 from oomwatch.records.ledger import LEDGER_PARTS
 from oomwatch.records.units import GIB
 from tests.support import model_configs as models
@@ -32,10 +33,12 @@ MEASURED = [
 
 @pytest.mark.parametrize(("config", "flags", "weights", "peak", "pool"), MEASURED)
 def test_matches_real_starts(config, flags, weights, peak, pool):
-    plan = plan_of(config, "H100", f"--gpu-memory-utilization 0.95 --max-model-len 2048 {flags}")
+    flags = f"--gpu-memory-utilization 0.95 --max-model-len 2048 {flags}"
+    # These starts compiled.
+    plan, first = plan_of(config, "H100", flags), estimate_model(setup_of(config, "H100", flags)).tightest.ledger
     assert plan.fits is True
     assert plan.ledger.weights_bytes / GIB == pytest.approx(weights, rel=0.015)
-    assert plan.ledger.activation_bytes / GIB == pytest.approx(peak, abs=0.1)
+    assert first.activation_bytes / GIB == pytest.approx(peak, abs=0.1)
     assert plan.ledger.kv_pool_bytes / GIB == pytest.approx(pool, rel=0.01)
     assert sum(getattr(plan.ledger, part) or 0 for part in LEDGER_PARTS) == plan.ledger.total_bytes
 
@@ -86,7 +89,7 @@ def test_a_version_without_measurements_gets_a_wider_range_and_says_so():
     measured, other = (plan_of(models.LLAMA31_8B, "H100", version=version) for version in ("0.19.0", "0.30.0"))
     widths = [plan.kv_pool_range_bytes[1] - plan.kv_pool_range_bytes[0] for plan in (measured, other)]
     assert widths[1] > 2 * widths[0]
-    assert not measured.notes and "checked against vLLM 0.19" in other.notes[0]
+    assert not measured.notes and "checked against vLLM 0.19" in other.notes[-1]
 
 
 @pytest.mark.parametrize(
@@ -103,6 +106,49 @@ def test_a_version_without_measurements_gets_a_wider_range_and_says_so():
 def test_the_range_holds_real_pools_of_other_cards_and_versions(gpu, version, flags, pools):
     least, most = plan_of(models.QWEN3_8B, gpu, flags, version).kv_pool_range_bytes
     assert all(least < pool * GIB < most < least + 2 * GIB for pool in pools)
+
+
+@pytest.mark.parametrize(
+    ("config", "gpu", "version", "flags", "pool"),
+    # From public logs.
+    [
+        # FlashInfer's sampler was installed.
+        (models.QWEN25_7B, "A100-80GB", "0.10.1", "--max-model-len 16384 --gpu-memory-utilization 0.25", 5.01),
+        (models.LLAMA31_70B, "H200", "0.6.4", "-tp 8 --gpu-memory-utilization 0.95", 107.35),
+        (models.QWEN25_32B, "RTX-3090", "0.18.1", "-tp 4 --enforce-eager --gpu-memory-utilization 0.88 --max-num-seqs 1", 5.24),
+        # It found its kernels compiled. The next, on the simulated GPU, didn't.
+        (models.LLAMA31_8B, "RTX-3090", "0.12.0", "--gpu-memory-utilization 0.95 --max-num-seqs 64", 6.95),
+        (models.LLAMA31_8B, "RTX-3090", "0.12.0", "--gpu-memory-utilization 0.95 --max-num-seqs 64", 6.37),
+    ],
+)  # fmt: skip
+def test_the_range_holds_pools_that_depend_on_the_installation(config, gpu, version, flags, pool):
+    least, most = plan_of(config, gpu, flags, version).kv_pool_range_bytes
+    assert least < pool * GIB < most
+
+
+HYBRID = models.QWEN3_NEXT_80B | {"num_hidden_layers": 12, "num_experts": 8, "num_experts_per_tok": 2}
+
+
+@pytest.mark.parametrize(
+    ("config", "flags", "kept"),
+    # What vLLM 0.35 kept for transient activations on the simulated GPU.
+    [
+        (models.QWEN25_7B, "--max-num-seqs 32", 0.6),
+        (models.QWEN25_7B, "--max-num-seqs 16 --max-num-batched-tokens 16384", 2.52),
+        (models.QWEN25_7B, "-tp 2", 0.93),
+        (HYBRID, "", 1.06),
+        (HYBRID, "--max-num-seqs 768", 3.2),
+    ],
+)
+def test_the_extensible_pool_leaves_room_for_real_steps(config, flags, kept):
+    plan = plan_of(config, "A100-40GB", f"--enforce-eager --max-model-len 8192 {flags}", "0.35.0")
+    assert plan.ledger.activation_bytes / GIB == pytest.approx(kept + 0.03, abs=0.05)
+
+
+def test_the_ledger_is_a_later_starts_and_the_range_holds_the_first():
+    plan = plan_of(models.LLAMA31_8B, "RTX-3090", "--gpu-memory-utilization 0.95 --max-num-seqs 64", "0.12.0")
+    assert plan.ledger.kv_pool_bytes / GIB == pytest.approx(6.95, abs=0.1)
+    assert plan.kv_pool_range_bytes[0] < 6.37 * GIB and "A first start" in plan.notes[0]
 
 
 def test_a_command_that_really_failed_once_and_then_started():

@@ -87,6 +87,17 @@ def test_a_later_releases_flag_or_an_abbreviation_is_only_noted(flags, version):
     assert plan.fits and flags.split()[0] in plan.notes[0]
 
 
+def test_a_flags_second_name_is_refused_before_its_release():
+    earlier, later = (
+        plan_of(models.QWEN25_7B, "H100", "--device-memory-utilization 0.5", v) for v in ("0.30.0", "0.31.0")
+    )
+    assert (earlier.fits, earlier.fixes, later.fits) == (
+        False,
+        [],
+        True,
+    ) and "--gpu-memory-utilization" in earlier.summary
+
+
 def test_says_when_memory_comes_next_after_a_refused_flag():
     assert "memory is the next problem" in plan_of(models.LLAMA31_70B, "1GiB", "--swap-space 8").summary
 
@@ -123,7 +134,7 @@ def test_flags_that_spare_a_second_gpu_come_first():
 def test_reaches_a_goal_with_the_smallest_change(gpu, flags, context, concurrency, first):
     plan = plan_of(models.LLAMA31_8B, gpu, flags, context=context, concurrency=concurrency)
     assert plan.goal.reached is False and set(changes_of(plan.fixes[0])) <= first
-    for fix in plan.fixes:
+    for fix in (fix for fix in plan.fixes if fix.command):
         assert plan_of(models.LLAMA31_8B, gpu, flags_of(fix), context=context, concurrency=concurrency).goal.reached
 
 
@@ -172,14 +183,7 @@ def test_any_plan_is_consistent(config, gpu, version, flags):
 
 
 @pytest.mark.parametrize("gpu", ["A10", "20GiB"])
-def test_without_chunking_a_shorter_context_comes_before_more_gpus(gpu):
+def test_without_chunking_a_smaller_step_comes_before_more_gpus(gpu):
     plan = plan_of(models.QWEN25_7B, gpu, version="0.7.3")
-    assert plan.fits is False and "--max-model-len" in changes_of(plan.fixes[0])
+    assert plan.fits is False and changes_of(plan.fixes[0]).keys() & {"--max-model-len", "--enable-chunked-prefill"}
     assert not any("parallel" in name for name in changes_of(plan.fixes[0]))
-
-
-def test_a_second_gpu_that_also_lowers_the_utilization_says_why():
-    fix = plan_of(models.QWEN25_7B, "12GiB", version="0.11.0").fixes[0]
-    assert changes_of(fix)["--tensor-parallel-size"] == 2
-    assert changes_of(fix)["--gpu-memory-utilization"] < 0.9
-    assert "the lower utilization leaves room for" in fix.why

@@ -6,6 +6,7 @@ from dataclasses import replace
 from oomwatch.engine.cards import gpu_from_text
 from oomwatch.engine.command import parse_command
 from oomwatch.engine.model_config import read_shape
+from oomwatch.memory.model import estimate_model
 from oomwatch.memory.setup import Setup
 from oomwatch.plan.planner import make_plan
 
@@ -17,7 +18,9 @@ def setup_of(config, gpu, flags="", version="0.19.0", other_bytes=None, draft=No
 
 
 def plan_of(config, gpu, flags="", version="0.19.0", context=None, concurrency=None, **more):
-    return make_plan(setup_of(config, gpu, flags, version, **more), context=context, concurrency=concurrency)
+    return make_plan(
+        estimate_model(setup_of(config, gpu, flags, version, **more)), context=context, concurrency=concurrency
+    )
 
 
 def flags_of(fix):

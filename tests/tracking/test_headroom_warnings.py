@@ -24,7 +24,7 @@ def test_the_extensible_caches_own_margin_is_enough():
 def test_too_little_for_a_prefill():
     (warning,) = warnings(0.1, arguments="--gpu-memory-utilization 0.98", shape=None)
     assert (warning.kind, warning.gpu) == ("low_headroom", 0)
-    assert "long prompt" in warning.summary and "--gpu-memory-utilization to 0.96" in warning.advice
+    assert "long prompt" in warning.summary and "restart with --gpu-memory-utilization 0.9" in warning.advice
 
 
 def test_too_little_for_prompt_logprobs_unless_they_are_computed_in_pieces():
@@ -34,12 +34,10 @@ def test_too_little_for_prompt_logprobs_unless_they_are_computed_in_pieces():
 
 
 def test_the_advice_fits_the_server():
-    assert "pinned" in warnings(0.1, arguments="--kv-cache-memory-bytes 6G")[0].advice
-    assert "other processes" in warnings(0.1, other_processes_bytes=gib(2))[0].advice
-    assert (
-        "--max-model-len"
-        in warnings(0.1, arguments="--max-model-len 32768", kv_pool_bytes=gib(2), kv_tokens=33000)[0].advice
-    )
+    assert "--kv-cache-memory-bytes" in warnings(0.1, arguments="--kv-cache-memory-bytes 6G")[0].advice
+    pool = {"kv_pool_bytes": gib(1.8), "weights_bytes": gib(19.5)}
+    pool["basis"] = dict.fromkeys(pool, "measured")
+    assert "--max-model-len" in warnings(0.1, arguments="--max-model-len 32768 --enforce-eager", **pool)[0].advice
 
 
 def test_missing_figures_warn_of_nothing():

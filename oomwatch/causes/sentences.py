@@ -1,8 +1,9 @@
 """Sentences that several rules share. Each is None where its figures are missing."""
 
+from oomwatch.engine.placement import gpu_count
 from oomwatch.memory.failure_context import FailureContext
 from oomwatch.memory.tensors import name_tensor
-from oomwatch.records.units import GIB, format_bytes
+from oomwatch.records.units import GIB, format_bytes, listing, share_of
 
 _MAX_QUOTE_CHARACTERS = 300
 
@@ -28,11 +29,6 @@ def pool_share(ctx: FailureContext) -> str | None:
     if not pool or not ctx.total:
         return None
     return f"The KV pool had taken {share_of(pool, ctx.total)}."
-
-
-def share_of(part: int, whole: int) -> str:
-    """'63.3 of 79.2 GiB'."""
-    return f"{format_bytes(part).removesuffix(format_bytes(whole)[-4:])} of {format_bytes(whole)}"
 
 
 def weights_share(ctx: FailureContext) -> str | None:
@@ -67,21 +63,19 @@ def ledger_figure(ctx: FailureContext, part: str) -> str:
     return about + format_bytes(getattr(ctx.ledger, part) or 0)
 
 
-def listing(items: list[str]) -> str:
-    return items[0] if len(items) == 1 else f"{', '.join(items[:-1])} and {items[-1]}"
-
-
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def tokens_of(part: int, whole: int) -> str:
-    """'2.6M of 2.8M tokens'."""
-    if min(part, whole) >= 1_000_000 and abs(part - whole) > 100_000:
-        return f"{part / 1e6:.1f}M of {whole / 1e6:.1f}M tokens"
-    return f"{part:,} of {whole:,} tokens"
 
 
 def quoted(text: str) -> str:
     line = " ".join(text[: 4 * _MAX_QUOTE_CHARACTERS].partition("\\nCUDA kernel errors")[0].split())
     return line if len(line) <= _MAX_QUOTE_CHARACTERS else f"{line[:_MAX_QUOTE_CHARACTERS]}..."
+
+
+def likely_size(ctx: FailureContext) -> str | None:
+    """Return what the config or the name says of the weights, where the log never printed their size."""
+    weights, gpus = ctx.weights, gpu_count(ctx.launch)
+    if weights is None or ctx.memory.weights_bytes is not None:
+        return None
+    size = f"about {format_bytes(weights)}" + (f" on each of {gpus} GPUs" if gpus > 1 else "")
+    return f"Going by the model's {'config' if ctx.case.shape else 'name'}, the weights come to {size}."
