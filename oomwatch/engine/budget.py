@@ -72,13 +72,6 @@ def pool_for_utilization(rules: BudgetRules, ledger: Ledger, utilization: float)
     return min(budget, _budget_limit(rules, ledger, ledger.total_bytes)) - inside_bytes(rules, ledger)
 
 
-def utilization_for_pool(rules: BudgetRules, ledger: Ledger, pool_bytes: int) -> float | None:
-    """The least utilization that gives this pool, unrounded."""
-    if not ledger.total_bytes:
-        return None
-    return (pool_bytes + inside_bytes(rules, ledger)) / ledger.total_bytes
-
-
 def headroom_for_pool(rules: BudgetRules, ledger: Ledger, pool_bytes: int) -> int | None:
     """What stays free at the profiled peak with a pool of this size."""
     if not ledger.total_bytes:

@@ -82,8 +82,8 @@ def effective_int(launch: Launch, flag: str, total_bytes: int | None = None) -> 
     return parse_int(effective(launch, flag, total_bytes))
 
 
-def effective_float(launch: Launch, flag: str, total_bytes: int | None = None) -> float | None:
-    return parse_float(effective(launch, flag, total_bytes))
+def effective_float(launch: Launch, flag: str) -> float | None:
+    return parse_float(effective(launch, flag))
 
 
 def effective_bool(launch: Launch, flag: str, total_bytes: int | None = None) -> bool | None:

@@ -189,7 +189,3 @@ def _is_the_applications(frame: Frame) -> bool:
     """
     elsewhere = bool(frame.file) and not IN_VLLM.search(frame.file)
     return elsewhere and bool(_COMMON_NAME.search(f"{frame.file}:{frame.function}"))
-
-
-def has_function(frames: Sequence[Frame], *functions: str) -> bool:
-    return any(frame.function in functions for frame in frames)

@@ -76,22 +76,12 @@ class KvLayout:
 
 
 def kv_bytes_per_token(shape: ModelShape, launch: Launch) -> int:
-    """Over all layers of the fullest GPU. Less is needed past a sliding window: see `request_bytes`."""
+    """Over all layers of the fullest GPU. Less is needed past a sliding window: see `KvLayout.needed_bytes`."""
     layers = _cached_layers(shape, launch, NEWEST)
     return max(
         sum(_token_bytes(shape, launch, kind) for index, kind in layers if index in stage)
         for stage in pipeline_stages(shape, launch)
     )
-
-
-def request_bytes(shape: ModelShape, launch: Launch, tokens: int, total_bytes: int | None = None) -> int:
-    """The smallest pool with which vLLM accepts this length."""
-    return kv_layout(shape, launch, total_bytes).needed_bytes(tokens)
-
-
-def longest_context(shape: ModelShape, launch: Launch, pool_bytes: int, total_bytes: int | None = None) -> int:
-    """The greatest `--max-model-len` that vLLM accepts with this pool, the model's own limit aside."""
-    return kv_layout(shape, launch, total_bytes).longest_context(pool_bytes)
 
 
 def kv_layout(

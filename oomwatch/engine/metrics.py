@@ -66,7 +66,7 @@ class _Samples:
     flaw: str | None = None
 
 
-def parse_metrics(text: bytes | str, time: float, version: str | None = None) -> Reading:
+def parse_metrics(text: bytes | str, time: float) -> Reading:
     """Never raises. A figure that is absent or impossible is None."""
     data = b"\n" + (text.encode(errors="replace") if isinstance(text, str) else text)
     samples = _pick(data)
@@ -85,7 +85,6 @@ def parse_metrics(text: bytes | str, time: float, version: str | None = None) ->
         time,
         engines,
         model=models[0] or None,
-        version=version,
         generation="V1" if samples.is_v1 else "V0",
         cache_config=samples.cache_config,
         started=_number(started[1]) if started else None,
@@ -114,8 +113,6 @@ def _pick(data: bytes) -> _Samples:
         # V1 has labelled its engines since 0.8.5, and counted prefix cache queries from the start. V0 does neither.
         samples.is_v1 |= "engine" in labels or figure == "prefix_queries"
         if figure == "finished_requests":
-            aborted = value if labels.get("finished_reason") == "abort" else 0.0
-            figures["aborted_requests"] = figures.get("aborted_requests", 0.0) + aborted
             value += figures.get(figure, 0.0)
         figures[figure] = value
         samples.old_prefix_names |= name == b"gpu_prefix_cache_queries_total"
@@ -151,7 +148,6 @@ def _engine(name: str, figures: dict[str, float], tokens_per_count: float) -> En
         prefix_hits=None if hits is None else hits * tokens_per_count,
         preemptions=figures.get("preemptions"),
         finished_requests=figures.get("finished_requests"),
-        aborted_requests=figures.get("aborted_requests"),
         asleep=figures.get("awake") == 0,
         first_tokens=figures.get("first_tokens"),
         first_token_seconds=figures.get("first_token_seconds"),

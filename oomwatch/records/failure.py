@@ -70,7 +70,6 @@ class FailedStep:
     longest_prompt_tokens: int | None = None
     longest_context_tokens: int | None = None
     prompt_logprobs: bool = False
-    logprobs: bool = False
     multimodal: bool = False
 
 

@@ -49,7 +49,6 @@ class EngineMetrics:
     prefix_hits: float | None = None
     preemptions: float | None = None
     finished_requests: float | None = None
-    aborted_requests: float | None = None
     asleep: bool = False
     # The count and the sum of `time_to_first_token_seconds`.
     first_tokens: float | None = None

@@ -29,7 +29,6 @@ class Step:
     prompt_tokens: int
     generated_tokens: int
     seconds: float
-    prompt_requests: int = 0
 
 
 @dataclass(slots=True)

@@ -37,7 +37,6 @@ def rules(version, **more):
 )
 def test_each_versions_formula(version, pool_gib, free_check):
     assert budget.pool_for_utilization(rules(version), LEDGER, 0.75) == pool_gib * GIB
-    assert budget.utilization_for_pool(rules(version), LEDGER, pool_gib * GIB) == 0.75
     assert budget.inside_bytes(rules(version), LEDGER) + budget.outside_bytes(rules(version), LEDGER) == 49 * GIB
     assert rules(version).free_check is free_check
 

@@ -59,16 +59,15 @@ def scrape_of(text):
 
 
 def test_v0():
-    reading = parse_metrics(V0_6, 1.0, "0.6.3")
+    reading = parse_metrics(V0_6, 1.0)
     scrape = reading.scrape
-    assert (scrape.generation, scrape.model, scrape.version, scrape.started, reading.flaw) == (
+    assert (scrape.generation, scrape.model, scrape.started, reading.flaw) == (
         "V0",
         "m",
-        "0.6.3",
         None,
         None,
     )
-    queue = EngineMetrics(running=4, waiting=2, kv_usage=0.97, preemptions=3, finished_requests=5, aborted_requests=0)
+    queue = EngineMetrics(running=4, waiting=2, kv_usage=0.97, preemptions=3, finished_requests=5)
     assert scrape.engines == [replace(queue, prompt_tokens=1_200_000, generation_tokens=700)]
     assert scrape.cache_config == {
         "block_size": "16",
@@ -100,7 +99,7 @@ def test_prefix_counters_are_in_tokens(text, tokens):
 def test_several_engines():
     scrape = scrape_of(CURRENT)
     busy = EngineMetrics("0", running=1, waiting=7, kv_usage=0.5, prefix_queries=900, computed_prompt_tokens=600)
-    busy = replace(busy, finished_requests=6, aborted_requests=2, first_tokens=6, first_token_seconds=2.5)
+    busy = replace(busy, finished_requests=6, first_tokens=6, first_token_seconds=2.5)
     assert scrape.engines == [busy, EngineMetrics("1", running=0, asleep=True)]
     assert (scrape.generation, scrape.started) == ("V1", 1798188653.05)
 

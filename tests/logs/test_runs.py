@@ -217,7 +217,7 @@ def test_flush_takes_a_last_line_and_feeding_goes_on():
 def test_steps_and_stats_are_counted_among_ordinary_lines(before):
     step = "Iteration(7): 1 context requests, 200 context tokens, 3 generation requests, 3 generation tokens, iteration elapsed time: 50.00 ms"
     log_parser = follow(ACCESS * before + logged(step) + "".join(stats(second) for second in range(500)))
-    assert (log_parser.run.serving, log_parser.take_steps()) == (True, [Step(200, 3, 0.05, 1)])
+    assert (log_parser.run.serving, log_parser.take_steps()) == (True, [Step(200, 3, 0.05)])
     assert [reading.stats for reading in log_parser.take_readings()] == log_parser.run.stats
     assert log_parser.run.stats[-1].workload == Workload(4, 0, 0.2)
     assert len(log_parser.run.stats) < 500
@@ -233,7 +233,7 @@ def test_a_long_crash_loop_keeps_the_latest_starts_and_says_so():
 @pytest.mark.parametrize(
     ("dump", "step"),
     [
-        (logs.DUMP.replace("prompt_logprobs=None", "prompt_logprobs=1"), {"prompt_logprobs": True, "logprobs": False}),
+        (logs.DUMP.replace("prompt_logprobs=None", "prompt_logprobs=1"), {"prompt_logprobs": True}),
         (logs.DUMP.replace("encoder_inputs={}", "encoder_inputs={new-1: [0]}"), {"multimodal": True}),
         (logs.DUMP.replace("[5, 9]", "[0, 9]"), {"prefill_requests": 2, "decode_requests": 1}),
         (logs.DUMP.replace("old-1: 1", "old-1: 4"), {"prefill_tokens": 2050, "decode_tokens": 1}),

@@ -20,7 +20,6 @@ _MULTIMODAL = re.compile(
     r"scheduled_encoder_inputs=\{[^}]|mm_(?:features|inputs|positions|kwargs)=\[[^\]]|mm_position="
 )
 _PROMPT_LOGPROBS = re.compile(r"prompt_logprobs=-?\d")
-_LOGPROBS = re.compile(r"[ ,]logprobs=-?\d")
 _INTEGER = re.compile(r"\d{1,9}", re.ASCII)
 _QUEUE = re.compile(r"num_running_reqs=(\d{1,9}), ?num_waiting_reqs=(\d{1,9})")
 _USAGE = re.compile(r"(?:kv|gpu)_cache_usage=([01](?:\.\d{1,20})?)[,)]")
@@ -40,7 +39,6 @@ class Dump:
     _drafts: dict[str, int] = field(default_factory=dict)
     _longest_context: int | None = None
     _prompt_logprobs: bool = False
-    _logprobs: bool = False
     _multimodal: bool = False
 
     def read(self, text: str) -> str | None:
@@ -63,7 +61,6 @@ class Dump:
             lists = (item.partition(": [") for item in drafts[1].split("]")[:_MAX_REQUESTS])
             self._drafts = {request.strip(" ,'"): tokens.count(",") + 1 for request, _, tokens in lists if tokens}
         self._prompt_logprobs |= _PROMPT_LOGPROBS.search(text) is not None
-        self._logprobs |= _LOGPROBS.search(text) is not None
         self._multimodal |= _MULTIMODAL.search(text) is not None
         quoted = [_PROMPT_LOGPROBS.search(text), _TOTAL.search(text)]
         if queue := _QUEUE.search(text):
@@ -92,6 +89,5 @@ class Dump:
             longest_prompt_tokens=max(self._prompts.values(), default=None),
             longest_context_tokens=self._longest_context,
             prompt_logprobs=self._prompt_logprobs,
-            logprobs=self._logprobs,
             multimodal=self._multimodal,
         )

@@ -21,7 +21,7 @@ _STATS = re.compile(
 _NEARLY_FULL = re.compile(rb"KV cache usage: (?:9\d|100)")
 _OWN_STAMP = re.compile(rf"INFO\S{{0,12}} \S{{0,12}}?{STAMP.pattern}", re.ASCII)
 _STEP = re.compile(
-    r"Iteration\(\d+\): (\d{1,9}) context requests, (\d{1,9}) context tokens, \d+ generation requests, "
+    r"Iteration\(\d+\): \d{1,9} context requests, (\d{1,9}) context tokens, \d+ generation requests, "
     rf"(\d{{1,9}}) generation tokens, iteration elapsed time: {_RATE} ms",
     re.ASCII,
 )
@@ -56,7 +56,7 @@ def could_show_pressure(block: bytes) -> bool:
 
 def read_step(text: str) -> Step | None:
     match = _STEP.search(text)
-    return Step(int(match[2]), int(match[3]), float(match[4]) / 1000, int(match[1])) if match else None
+    return Step(int(match[1]), int(match[2]), float(match[3]) / 1000) if match else None
 
 
 def read_preemption(text: str) -> int | None:
