@@ -7,10 +7,11 @@ import functools
 import re
 from collections import defaultdict
 from dataclasses import dataclass, field
+from typing import Any
 
 from oomwatch.records.observation import EngineMetrics, Scrape
 
-# By metric name, the figure that it gives. Where both names of one figure are exported, they agree.
+# By metric name, the field of EngineMetrics that it gives. Where both names of one figure are exported, they agree.
 _FIGURES = {
     b"num_requests_running": "running",
     b"num_requests_waiting": "waiting",
@@ -32,11 +33,15 @@ _FIGURES = {
 }
 # Metrics of which one series is wanted, and its label.
 _ONLY_SERIES = {"computed_prompt_tokens": ("source", "local_compute"), "awake": ("sleep_state", "awake")}
-_CACHE_LABEL = re.compile(
-    r"(?:block_size|cache_dtype|cpu_offload_gb|enable_prefix_caching|gpu_memory_utilization|is_attention_free"
-    r"|kv_cache_(?:max_concurrency|memory_bytes|size_tokens)|kv_offloading_size|mamba_cache_mode"
-    r"|num_[cg]pu_blocks(?:_override)?|sliding_window|swap_space(?:_bytes)?)"
-)
+# Labels of `cache_config_info` that hold a flag's value in effect.
+_CACHE_FLAGS = {
+    "block_size": "--block-size",
+    "cache_dtype": "--kv-cache-dtype",
+    "enable_prefix_caching": "--enable-prefix-caching",
+    "gpu_memory_utilization": "--gpu-memory-utilization",
+    "kv_cache_memory_bytes": "--kv-cache-memory-bytes",
+}
+_CACHE_LABELS = {*_CACHE_FLAGS, "kv_cache_size_tokens", "num_gpu_blocks"}
 _SAMPLE = re.compile(rb"\nvllm[:_](%b)(\{.{0,8000}\}|)[ \t]+(\S{1,64})(?!\S)" % b"|".join(_FIGURES))
 _STARTED = re.compile(rb"\nprocess_start_time_seconds[ \t]+(\S{1,64})")
 _LABEL = re.compile(r'[{,] *(\w+)="((?:[^"\\]|\\.)*)"')
@@ -92,6 +97,26 @@ def parse_metrics(text: bytes | str, time: float) -> Reading:
     return Reading(scrape, samples.flaw)
 
 
+def flags_in_effect(scrape: Scrape) -> dict[str, str]:
+    return {_CACHE_FLAGS[label]: text.lower() for label, text in scrape.cache_config.items() if label in _CACHE_FLAGS}
+
+
+def pinned_pool_bytes(scrape: Scrape) -> int | None:
+    return _cache_figure(scrape, "kv_cache_memory_bytes")
+
+
+def pool_tokens(scrape: Scrape | None, logged_tokens: int | None) -> tuple[int | None, int]:
+    """Return the tokens of the pool, and of one block."""
+    block_tokens = _cache_figure(scrape, "block_size") or DEFAULT_BLOCK_SIZE
+    in_blocks = (_cache_figure(scrape, "num_gpu_blocks") or 0) * block_tokens
+    return _cache_figure(scrape, "kv_cache_size_tokens") or logged_tokens or in_blocks or None, block_tokens
+
+
+def _cache_figure(scrape: Scrape | None, label: str) -> int | None:
+    text = scrape.cache_config.get(label, "") if scrape else ""
+    return int(text) if text.isascii() and text.isdigit() and len(text) < 20 else None
+
+
 def _pick(data: bytes) -> _Samples:
     samples, picked_bytes = _Samples(), 0
     for match in _SAMPLE.finditer(data):
@@ -101,7 +126,7 @@ def _pick(data: bytes) -> _Samples:
         name, label_text, value_text = match.groups()
         figure, labels, value = _FIGURES[name], _labels(label_text), _number(value_text)
         if figure == "cache_config":
-            kept = {key: text for key, text in labels.items() if _CACHE_LABEL.fullmatch(key) and text != "None"}
+            kept = {key: text for key, text in labels.items() if key in _CACHE_LABELS and text != "None"}
             samples.cache_config = samples.cache_config or kept
             continue
         if value is None or (figure == "kv_usage" and value > 1.001):
@@ -114,7 +139,7 @@ def _pick(data: bytes) -> _Samples:
         samples.is_v1 |= "engine" in labels or figure == "prefix_queries"
         if figure == "finished_requests":
             value += figures.get(figure, 0.0)
-        figures[figure] = value
+        figures[figure] = min(value, 1.0) if figure == "kv_usage" else value
         samples.old_prefix_names |= name == b"gpu_prefix_cache_queries_total"
     return samples
 
@@ -134,21 +159,10 @@ def _number(text: bytes | str) -> float | None:
 
 
 def _engine(name: str, figures: dict[str, float], tokens_per_count: float) -> EngineMetrics:
-    running, waiting, kv_usage = figures.get("running"), figures.get("waiting"), figures.get("kv_usage")
-    queries, hits = figures.get("prefix_queries"), figures.get("prefix_hits")
-    return EngineMetrics(
-        name,
-        running=None if running is None else int(running),
-        waiting=None if waiting is None else int(waiting),
-        kv_usage=None if kv_usage is None else min(kv_usage, 1.0),
-        prompt_tokens=figures.get("prompt_tokens"),
-        computed_prompt_tokens=figures.get("computed_prompt_tokens"),
-        generation_tokens=figures.get("generation_tokens"),
-        prefix_queries=None if queries is None else queries * tokens_per_count,
-        prefix_hits=None if hits is None else hits * tokens_per_count,
-        preemptions=figures.get("preemptions"),
-        finished_requests=figures.get("finished_requests"),
-        asleep=figures.get("awake") == 0,
-        first_tokens=figures.get("first_tokens"),
-        first_token_seconds=figures.get("first_token_seconds"),
-    )
+    fields: dict[str, Any] = {**figures}
+    fields["asleep"] = fields.pop("awake", None) == 0
+    for figure in figures.keys() & {"running", "waiting"}:
+        fields[figure] = int(figures[figure])
+    for figure in figures.keys() & {"prefix_queries", "prefix_hits"}:
+        fields[figure] *= tokens_per_count
+    return EngineMetrics(name, **fields)

@@ -62,7 +62,7 @@ class Scrape:
     model: str | None = None
     version: str | None = None
     generation: Literal["V0", "V1"] | None = None
-    # The labels of `cache_config_info` that bear on memory, without those that are "None".
+    # The labels of `cache_config_info` that are read, without those that are "None".
     cache_config: dict[str, str] = field(default_factory=dict)
     # The API server's `process_start_time_seconds`: it changes with a restart.
     started: float | None = None

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 
 from oomwatch.engine.command import parse_command
 from oomwatch.engine.flags import effective_int
-from oomwatch.engine.redaction import memory_env, redact, redact_argv
+from oomwatch.engine.metrics import flags_in_effect, pinned_pool_bytes, pool_tokens
+from oomwatch.engine.redaction import memory_env, redact_argv
 from oomwatch.logs.pastes import add_command
 from oomwatch.records.failure import Failure
 from oomwatch.records.incident import Event
@@ -18,14 +19,6 @@ from oomwatch.tracking.forecasts import Forecaster
 from oomwatch.tracking.serving import Serving
 from oomwatch.tracking.work import Pool
 
-# Labels of `cache_config_info` that hold a flag's value in effect.
-CACHE_FLAGS = {
-    "block_size": "--block-size",
-    "cache_dtype": "--kv-cache-dtype",
-    "enable_prefix_caching": "--enable-prefix-caching",
-    "gpu_memory_utilization": "--gpu-memory-utilization",
-    "kv_cache_memory_bytes": "--kv-cache-memory-bytes",
-}
 # A load that shows no progress for this long is more likely on another port, or has died unseen.
 LONGEST_SILENT_LOAD_SECONDS = 3600
 # An application that embeds vLLM may never say that its load is over.
@@ -141,9 +134,8 @@ class ServerRun:
         if scrape := self.scrape:
             launch.version, launch.engine = launch.version or scrape.version, launch.engine or scrape.generation
             launch.model = launch.model or scrape.model
-            for label, value in scrape.cache_config.items():
-                if label in CACHE_FLAGS:
-                    launch.resolved.setdefault(CACHE_FLAGS[label], value.lower())
+            for flag, value in flags_in_effect(scrape).items():
+                launch.resolved.setdefault(flag, value)
         return launch
 
     def good_launch(self) -> Launch | None:
@@ -156,26 +148,17 @@ class ServerRun:
         memory = copy.copy(self.run.memory) if self.run else StartupMemory()
         if self.scrape:
             memory.kv_tokens = memory.kv_tokens or self.pool().tokens
-            memory.kv_pool_bytes = memory.kv_pool_bytes or self._cache_figure("kv_cache_memory_bytes")
+            memory.kv_pool_bytes = memory.kv_pool_bytes or pinned_pool_bytes(self.scrape)
         return memory
 
     def pool(self) -> Pool:
-        block_tokens = self._cache_figure("block_size") or 16
-        tokens = (
-            self._cache_figure("kv_cache_size_tokens")
-            or (self.run.memory.kv_tokens if self.run else None)
-            or (self._cache_figure("num_gpu_blocks") or 0) * block_tokens
-        )
-        return Pool(tokens or None, block_tokens, effective_int(self.launch(), "--max-num-seqs"))
-
-    def _cache_figure(self, label: str) -> int | None:
-        text = self.scrape.cache_config.get(label, "") if self.scrape else ""
-        return int(text) if text.isascii() and text.isdigit() and len(text) < 20 else None
+        tokens, block_tokens = pool_tokens(self.scrape, self.run.memory.kv_tokens if self.run else None)
+        return Pool(tokens, block_tokens, effective_int(self.launch(), "--max-num-seqs"))
 
 
 def read_command(argv: list[str] | None, env: dict[str, str]) -> Launch | None:
     launch = parse_command(redact_argv(argv)) if argv else None
-    kept = {name: redact(value) for name, value in memory_env(env).items()}
+    kept = memory_env(env)
     if launch is None:
         return Launch(env=kept) if kept else None
     launch.env = {**kept, **launch.env}
