@@ -42,13 +42,11 @@ def parse_command(argv: list[str]) -> Launch | None:
         return None
     launch = Launch(argv=list(argv))
     env: dict[str, str] = {}
-    while True:
-        env.update(word.text.partition("=")[::2] for word in found.assignments)
-        if found.image and (tag := re.search(r"vllm-openai:v([0-9][\w.]*)", found.image.text)):
+    for level in found.levels():
+        env.update(word.text.partition("=")[::2] for word in level.assignments)
+        if level.image and (tag := re.search(r"vllm-openai:v([0-9][\w.]*)", level.image.text)):
             launch.version = tag[1]
-        if found.inner is None:
-            break
-        found = found.inner[1]
+    found = found.levels()[-1]
     launch.flags = flag_values(read_arguments(found.arguments))
     launch.model = launch.flags.pop("--model", None)
     # A YAML file or a shell variable may hold any other flag.
@@ -71,7 +69,7 @@ def corrected_command(launch: Launch, changes: list[Change]) -> str | None:
             script = _with_program(script, found)
             found = find_invocation(script)
         if found is not None:
-            stuck = any(_cannot_unset(found, launch, change) for change in changes)
+            stuck = any(_cannot_unset(found.levels()[-1], launch, change) for change in changes)
             return None if stuck else _edit(script, found, launch, changes)
     return None
 
@@ -106,8 +104,6 @@ def _outdates(launch: Launch, changed: str, reported: str) -> bool:
 
 def _cannot_unset(found: Invocation, launch: Launch, change: Change) -> bool:
     """Whether the value comes from a file or a shell variable, where no edit of the command removes it."""
-    if found.inner:
-        return _cannot_unset(found.inner[1], launch, change)
     typed = any(_replaces(change, argument.flag) for argument in read_arguments(found.arguments))
     return change.to is None and not typed and any(_replaces(change, f) and not is_switch(f) for f in launch.flags)
 
@@ -149,25 +145,19 @@ def _with_program(script: str, found: Invocation) -> str:
 def _edit(script: str, found: Invocation, launch: Launch, changes: list[Change]) -> str:
     edits: list[Edit] = []
     inner_changes = []
+    set_inside = {f"env:{word.text.partition('=')[0]}" for level in found.levels()[1:] for word in level.assignments}
     for change in changes:
-        if not change.name.startswith("env:"):
-            if found.inner:
-                inner_changes.append(change)
-            else:
-                edits += _flag_edits(script, found, launch, change)
-        elif found.inner and _assigns(found.inner[1], change.name[4:]):
+        is_flag = not change.name.startswith("env:")
+        if found.inner and (is_flag or change.name in set_inside):
             inner_changes.append(change)
+        elif is_flag:
+            edits += _flag_edits(script, found, launch, change)
         elif is_assignment(f"{change.name[4:]}="):
             edits += _env_edits(script, found, change)
     if found.inner and inner_changes:
         word, inner = found.inner
         edits.append(Edit(word.start, word.end, shlex.quote(_edit(word.text, inner, launch, inner_changes))))
     return apply_edits(script, edits)
-
-
-def _assigns(found: Invocation, name: str) -> bool:
-    here = any(word.text.startswith(f"{name}=") for word in found.assignments)
-    return here or (found.inner is not None and _assigns(found.inner[1], name))
 
 
 def _flag_edits(script: str, found: Invocation, launch: Launch, change: Change) -> list[Edit]:

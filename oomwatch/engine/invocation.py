@@ -34,6 +34,10 @@ class Invocation:
     # Where vLLM is inside `sh -c SCRIPT`: that word, and what was found in it.
     inner: "tuple[Word, Invocation] | None" = None
 
+    def levels(self) -> "list[Invocation]":
+        """This one and those inside it. The last has vLLM's arguments."""
+        return [self, *self.inner[1].levels()] if self.inner else [self]
+
 
 def find_invocation(script: str, depth: int = 0) -> Invocation | None:
     exported: list[Word] = []
@@ -94,7 +98,7 @@ def _find_in_container(words: list[Word], verb: int, depth: int) -> Invocation |
     if index >= len(words):
         return None
     image, rest = words[index], words[index + 1 :]
-    found = _find_in_command(rest, 0 if depth == 0 else depth) if rest else None
+    found = _find_in_command(rest, depth) if rest else None
     if found is None:
         if "vllm" not in image.text or (rest and not _could_be_arguments(rest)):
             return None

@@ -98,8 +98,8 @@ class FailureBuilder:
         own = dict.fromkeys(trace.frames)
         self.failure.frames = [*trace.frames, *(frame for frame in self._frames if frame not in own)]
         self._frames.update(own)
-        for evidence in trace.evidence():
-            self.quote(evidence)
+        if trace.innermost:
+            self.quote(trace.innermost.evidence())
 
     def _take_figures(self, logged: LoggedError) -> None:
         failure, error = self.failure, logged.error

@@ -19,7 +19,7 @@ from oomwatch.logs.quoted_first import absorb_quoted_error
 from oomwatch.logs.run_reader import KEPT_STATS, Outcome, RunReader
 from oomwatch.logs.traces import OpenTraces
 from oomwatch.records.failure import Failure
-from oomwatch.records.run import Run, StatsLine, Step
+from oomwatch.records.run import Run, Step
 
 KEPT_RUNS, _KEPT_STEPS = 200, 1000
 # Every line is read at the head of a file, which is all of a paste, and for a while after one that was recognised.
@@ -229,7 +229,7 @@ class LogParser:
         self._open_run(reader.traces if by_an_error else None)
 
     def _read_stats(self, text: str, line: LazyLine) -> bool:
-        found = _stats_in(text)
+        found = stats.read_stats(text)
         if found is None:
             return False
         self.saw_vllm = True
@@ -261,7 +261,7 @@ class LogParser:
 
     def _catch_up(self) -> None:
         if self._unread_stats:
-            self._reader.keep_stats([found for found in map(_stats_in, self._unread_stats) if found])
+            self._reader.keep_stats([found for found in map(stats.read_stats, self._unread_stats) if found])
             self._unread_stats.clear()
 
     def _line_again(self, text: str, number: int, source: str, time: float | None) -> Line:
@@ -269,11 +269,6 @@ class LogParser:
         line = next((line for line in lines if run_lines.STATS_COUNTS in line.text), Line(text, number=number))
         line.source, line.read_at = source, time
         return line
-
-
-def _stats_in(text: str) -> StatsLine | None:
-    found = stats.read_stats(text)
-    return replace(found[1], engine=found[0]) if found else None
 
 
 def _could_be_prompt(line: Line) -> bool:

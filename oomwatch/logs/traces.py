@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 
 from oomwatch.engine.logs.line import Line
-from oomwatch.records.failure import Evidence, Frame
+from oomwatch.records.failure import Frame
 
 MAX_FRAMES = 400
 _MAX_WRITERS = 256
@@ -22,9 +22,6 @@ class Trace:
     recovered: bool = False
     # The server has gone on working since its last line.
     stale: bool = False
-
-    def evidence(self) -> list[Evidence]:
-        return [self.innermost.evidence()] if self.innermost else []
 
 
 class OpenTraces:

@@ -16,11 +16,7 @@ ISO_STAMP = re.compile(
 @functools.lru_cache(maxsize=64)
 def clock_of(stamp: str | None) -> float | None:
     """Seconds since the start of a leap year."""
-    return clock_in(STAMP.search(stamp or ""))
-
-
-def clock_in(match: re.Match[str] | None) -> float | None:
-    """The same, from a match of STAMP."""
+    match = STAMP.search(stamp or "")
     if match is None:
         return None
     month, day, hour, minute, second = map(int, match.groups("0"))

@@ -8,6 +8,7 @@ from typing import Any
 from oomwatch.engine.logs.blocks import MAX_LINE_BYTES
 from oomwatch.engine.logs.clock import STAMP
 from oomwatch.engine.logs.line import Line
+from oomwatch.engine.logs.phrases import finder
 from oomwatch.engine.logs.prefixes import split_run_together, take_apart, take_apart_plain
 
 OWN_INCIDENT = "oomwatch_incident"
@@ -20,9 +21,10 @@ _CRI = re.compile(r"(\S{20,40} (stdout|stderr) )([FP])(?: |$)")
 _ESCAPED_BREAK = re.compile(r"(?:\\r)?\\n(?=  File |Traceback )|#012(?=  File )")
 # A progress bar leaves its line open for whatever is printed next.
 _BAR_END = re.compile(r"/(?:s|it)\](?=.)")
-_REQUEST = re.compile(
+is_request = finder(
     r"Received request |Request \S{1,200} (?:details|JSON body): |Generated response |request_body=|\bPrompt: ?['\"]"
-    r"|Generated text: ?['\"]|response_body="
+    r"|Generated text: ?['\"]|response_body=",
+    within=400,
 )
 _MESSAGE_KEYS = ("log", "message", "msg", "MESSAGE", "textPayload", "line")
 _MAX_ENVELOPES = 3
@@ -34,10 +36,6 @@ _NOT_PLAIN = re.compile(r"[\r\\\xa0\ufeff]|\] |/s\]|/it\]|\[[\d;?]|\[[A-Za-z]\b|
 
 def without_colour(text: str) -> str:
     return _COLOUR.sub("", text) if "[" in text else text
-
-
-def is_request(text: str) -> bool:
-    return _REQUEST.search(text, 0, 400) is not None
 
 
 class EnvelopeDecoder:

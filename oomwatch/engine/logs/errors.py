@@ -148,14 +148,11 @@ class Error:
     settings: dict[str, str] = field(default_factory=dict)
 
 
-def read_error(text: str) -> Error | None:
-    """A memory failure or a death. None for any other text, other errors included."""
-    return _read_error(text[:MAX_MESSAGE_CHARACTERS])
-
-
 # Every rank and every request of a dead engine repeats the same words.
 @functools.lru_cache(maxsize=64)
-def _read_error(text: str) -> Error | None:
+def read_error(text: str) -> Error | None:
+    """A memory failure or a death. None for any other text, other errors included."""
+    text = text[:MAX_MESSAGE_CHARACTERS]
     squeezed = squeeze(text)
     if any(map(squeezed.__contains__, ERROR_WORDS)) and not _LOOK_ALIKES.search(squeezed):
         for kind, pattern in _KINDS:

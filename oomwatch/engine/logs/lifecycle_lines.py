@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Literal
 
-from oomwatch.engine.logs.phrases import required_words
+from oomwatch.engine.logs.phrases import finder, required_words
 from oomwatch.records.failure import Frame
 
 # `*_failing`: the root error follows. `*_failed`: it came before, or there is none.
@@ -54,23 +54,28 @@ INFERENCE_ANSWERED = re.compile(
 _INFERENCE_IN_BYTES = re.compile(INFERENCE_ANSWERED.pattern.encode())
 PROBE_ANSWERED = re.compile(rf"GET /(?:health|metrics|ping|v1/models){_ANSWERED}")
 
-_RECOVERED = re.compile(
+# The message says that the error was handled.
+says_recovered = finder(
     r"fall(?:ing|s)?[ -]?back|skipp?(?:ing|ed)|retry|will try|ignor(?:ing|ed)|disabling|continuing"
     r"|allocation failed with OOM on device|memory mapping failed",
     re.I,
 )
-_HEDGED = re.compile(
+# It speaks of running out of memory as something that could happen.
+is_advice = finder(
     r"\b(?:if|may|might|could|can|avoid|prevent|in case of|risk of)\b(?! not|'t)"
     r"[^.:]{0,80}(?:out of memory|OutOfMemory|OOM)|out of memory(?: errors?)? (?:may|might|can|could) (?:occur|happen)",
     re.I,
 )
-_PROSE = re.compile(
+# A person's words above a paste.
+is_prose = finder(
     r"(?:\b(?:I|[Ww]e|[Mm]y|[Oo]ur|[Ww]hy|[Hh]ow|[Nn]o|without)|\[(?:Bug|Usage)\]:) [^.]{0,120}out of memory"
 )
-_CONSEQUENCE = re.compile(
+# What the surviving processes say when another has failed.
+is_consequence = finder(
     r"Connection (?:reset|closed|refused)|Broken ?[Pp]ipe|EOFError|Cancelled|cancelled|TimeoutError|timed out|ZMQError"
     r"|collective operation timeout|Event loop is closed|SystemExit|Executor failed|recvValue"
-    r"|Task finished unexpectedly"
+    r"|Task finished unexpectedly",
+    within=400,
 )
 _REQUEST_ERROR = re.compile(
     r"maximum context length|longer than the maximum model length|VLLMValidationError|BadRequestError|ClientDisconnect"
@@ -82,19 +87,20 @@ _REQUEST_CODE = re.compile(r"serving|starlette/|fastapi/|uvicorn/|api_router|cha
 _ENGINE_CODE = re.compile(r"vllm\w*/(?:v1/)?(?:worker|executor|model_executor|attention|core)/|vllm/v1/engine/core\.py")
 _MAIN_FUNCTIONS = {"<module>", "_run_module_as_main", "_bootstrap"}
 _MAIN_FUNCTIONS |= {"run_engine_core", "run_mp_engine", "run_engine_loop", "run_server"}
-_MENTIONS_VLLM = re.compile(
+# The text names vLLM, or something that vLLM runs on.
+mentions_vllm = finder(
     r"vllm|cuda|nccl|nvidia|nvrm|torch|gpu|triton|rocm|engine ?core|kv.cache|huggingface|transformers|safetensors"
     r"|tensor.parallel|max.model.len|tokeniz|/v1/(?:chat|completions)|\bray(?:let)?\b|context length|quantiz"
     r"|flashinfer|flash.att|xformers|cublas|\[rank\d|shared memory broadcast|processed prompts|seq.len",
     re.I,
 )
 # Any Python server may print these, and a short excerpt of vLLM's log may hold nothing else.
-_COULD_BE_FROM_VLLM = re.compile(
+could_be_from_vllm = finder(
     r"memory|\boom|/dev/shm|\btokens\b|\.py\b|uvicorn|server process \[|application (?:startup|shutdown)|^INFO: {2}",
     re.I,
 )
 # These modules log only once requests are being answered.
-_SERVING_ORIGIN = re.compile(r"(?:serving(?:_chat|_completion)?|async_llm(?:_engine)?)\.py$")
+is_logged_while_serving = finder(r"(?:serving(?:_chat|_completion)?|async_llm(?:_engine)?)\.py$")
 
 
 def read_sign(text: str) -> Sign | None:
@@ -106,26 +112,6 @@ def read_sign(text: str) -> Sign | None:
 
 def answers_inference(block: bytes) -> bool:
     return _INFERENCE_IN_BYTES.search(block) is not None
-
-
-def says_recovered(text: str) -> bool:
-    """The message says that the error was handled."""
-    return _RECOVERED.search(text, 0, 2000) is not None
-
-
-def is_advice(text: str) -> bool:
-    """It speaks of running out of memory as something that could happen."""
-    return _HEDGED.search(text, 0, 2000) is not None
-
-
-def is_prose(text: str) -> bool:
-    """A person's words above a paste."""
-    return _PROSE.search(text, 0, 2000) is not None
-
-
-def is_consequence(text: str) -> bool:
-    """What the surviving processes say when another has failed."""
-    return _CONSEQUENCE.search(text, 0, 400) is not None
 
 
 def fails_one_request(text: str, origin: str, frames: Sequence[Frame]) -> bool:
@@ -146,16 +132,3 @@ def ends_process(frames: Sequence[Frame]) -> bool:
     return any(frame.function in _MAIN_FUNCTIONS for frame in frames[:1]) or any(
         frame.function == "run_engine_loop" for frame in frames
     )
-
-
-def is_logged_while_serving(origin: str) -> bool:
-    return _SERVING_ORIGIN.search(origin) is not None
-
-
-def could_be_from_vllm(text: str) -> bool:
-    return _COULD_BE_FROM_VLLM.search(text, 0, 2000) is not None
-
-
-def mentions_vllm(text: str) -> bool:
-    """Whether the text names vLLM, or something that vLLM runs on."""
-    return _MENTIONS_VLLM.search(text, 0, 2000) is not None

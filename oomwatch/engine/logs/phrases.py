@@ -1,7 +1,7 @@
 """Patterns that ignore case and spacing, so that a message reads the same however a paste wrapped it."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from oomwatch.records.units import GIB, KIB, MIB
 
@@ -28,6 +28,12 @@ def phrase(pattern: str) -> re.Pattern[str]:
     for name, part in _PARTS.items():
         pattern = pattern.replace(name, part)
     return re.compile("".join(pattern.split()), re.ASCII)
+
+
+def finder(pattern: str, flags: int = 0, within: int = 2000) -> Callable[[str], bool]:
+    """A test for a plain regex in the first characters of a text as it was printed."""
+    search = re.compile(pattern, flags).search
+    return lambda text: search(text, 0, within) is not None
 
 
 def required_words(patterns: Iterable[re.Pattern[str]]) -> set[str]:

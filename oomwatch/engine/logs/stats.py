@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from oomwatch.engine.logs.clock import STAMP, clock_in
+from oomwatch.engine.logs.clock import STAMP, clock_of
 from oomwatch.engine.logs.phrases import required_words
 from oomwatch.records.machine import Workload
 from oomwatch.records.run import StatsLine, Step
@@ -19,7 +19,7 @@ _STATS = re.compile(
     re.ASCII,
 )
 _NEARLY_FULL = re.compile(rb"KV cache usage: (?:9\d|100)")
-_OWN_STAMP = re.compile(rf"INFO\S{{0,12}} \S{{0,12}}?{STAMP.pattern}", re.ASCII)
+_OWN_STAMP = re.compile(rf"INFO\S{{0,12}} \S{{0,12}}?({STAMP.pattern})", re.ASCII)
 _STEP = re.compile(
     r"Iteration\(\d+\): \d{1,9} context requests, (\d{1,9}) context tokens, \d+ generation requests, "
     rf"(\d{{1,9}}) generation tokens, iteration elapsed time: {_RATE} ms",
@@ -30,15 +30,15 @@ _NEVER_FITS = re.compile(r"Input prompt \(\d{1,9} tokens\)[^.]{0,60} exceeds the
 WARNING_MARKS = required_words([_PREEMPTED, _NEVER_FITS])
 
 
-def read_stats(text: str) -> tuple[str, StatsLine] | None:
-    """The engine's number and its figures. `text` may still have its prefixes and envelope."""
+def read_stats(text: str) -> StatsLine | None:
+    """`text` may still have its prefixes and envelope."""
     start = text.find("Avg prompt")
     match = _STATS.match(text, start) if start >= 0 else _STATS.search(text)
     if not match or "Received request" in text:
         return None
     prompt, generated, running, swapped, waiting, preemptions, usage = match.groups()
     start = match.start()
-    stamp = _OWN_STAMP.search(text, 0, start) or STAMP.search(text)
+    own_stamp = _OWN_STAMP.search(text, 0, start)
     engine = text[start - 5 : start - 2] if text.endswith("Engine ", 0, max(0, start - 5)) else ""
     workload = Workload(
         int(running),
@@ -47,7 +47,7 @@ def read_stats(text: str) -> tuple[str, StatsLine] | None:
         int(preemptions) if preemptions else None,
     )
     rates = (float(prompt), float(generated)) if prompt else (None, None)
-    return engine, StatsLine(clock_in(stamp), rates[0], rates[1], workload)
+    return StatsLine(clock_of(own_stamp[1] if own_stamp else text), rates[0], rates[1], workload, engine)
 
 
 def could_show_pressure(block: bytes) -> bool:
