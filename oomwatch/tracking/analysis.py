@@ -1,24 +1,29 @@
 """The live analysis as one object: `observe` what sources saw, `advance` for the records, ask for a `snapshot`."""
 
 from copy import deepcopy
+from dataclasses import replace
 from functools import partial
 
 from oomwatch.logs.episodes import PoolReading
+from oomwatch.memory.ledger import build_ledger
 from oomwatch.records import observation as seen
 from oomwatch.records.batch import Batch
 from oomwatch.records.incident import Event, Forecast
-from oomwatch.records.launch import Launch
-from oomwatch.records.machine import Workload
+from oomwatch.records.launch import Launch, StartupMemory
+from oomwatch.records.ledger import Ledger
+from oomwatch.records.machine import HostState, Workload
 from oomwatch.records.postmortem import PostMortem
 from oomwatch.records.snapshot import Snapshot
 from oomwatch.records.timeline import Sample
 from oomwatch.records.vocabulary import Confidence, Phase, Stage
 from oomwatch.tracking.attribution import LONGEST_STEP_SECONDS, serving_phase
+from oomwatch.tracking.crash_reports import Crash
 from oomwatch.tracking.forecasts import host_use
+from oomwatch.tracking.gpus import TRACE_SECONDS, Gpus
 from oomwatch.tracking.headroom_warnings import headroom_warnings
+from oomwatch.tracking.levels import HostLevel, PoolLevel
 from oomwatch.tracking.lifecycle import Lifecycle
 from oomwatch.tracking.log_feed import LogFeed
-from oomwatch.tracking.memory_trackers import MemoryTrackers
 from oomwatch.tracking.phases import PhaseTrack
 from oomwatch.tracking.reporting import Reporting, SavedState, read_memo
 from oomwatch.tracking.rises import Rise
@@ -38,7 +43,8 @@ class LiveAnalysis:
         self._track.extend(now, "unknown")
         self._lifecycle = Lifecycle(now, self._track, memos.termination, read_memo(Launch, memos.good_launch))
         self._reporting = Reporting(memos, shape_of)
-        self._log, self._trackers, self._sampler = LogFeed(self._lifecycle), MemoryTrackers(), Sampler(now)
+        self._log, self._sampler = LogFeed(self._lifecycle), Sampler(now)
+        self._gpus, self._pool, self._host = Gpus(), PoolLevel(), HostLevel()
         # The server that the GPUs' high-water marks are of.
         self._charted = self._server_run.serving
         # The present phase, unless it serves.
@@ -58,39 +64,36 @@ class LiveAnalysis:
     @property
     def failed(self) -> bool:
         """The server's latest run ended in a failure, which an earlier daemon may have reported."""
-        return (
-            self._reporting.crashes.incident_of(self._server_run) is not None
-            or self._server_run.may_have_failed_earlier
-        )
+        server_run = self._server_run
+        return self._reporting.crashes.incident_of(server_run) is not None or server_run.may_have_failed_earlier
 
     def observe(self, observation: seen.Observation) -> None:
         lifecycle, time = self._lifecycle, observation.time
-        if isinstance(observation, seen.GpuUse | seen.GpuSurvey | seen.Xid):
-            self._trackers.gpus.observe(observation)
-            if isinstance(observation, seen.Xid):
-                self._server_run.events.append(Event(f"The driver reported Xid {observation.code}", time))
-            return
         match observation:
+            case seen.GpuUse() | seen.GpuSurvey() | seen.Xid():
+                self._gpus.observe(observation)
+                if isinstance(observation, seen.Xid):
+                    self._server_run.events.append(Event(f"The driver reported Xid {observation.code}", time))
+                return
             case seen.LogChunk():
                 readings, serving = self._log.read(observation), self._server_run.serving
                 if readings and serving.is_blind(time):
                     lines, limit = [each.stats for each in readings if each.stats], self._server_run.pool().max_num_seqs
-                    self._read_pool(
-                        serving.add_stats(time, lines, limit, STATS_LINE_SECONDS) if lines else None, readings
-                    )
+                    interval = serving.add_stats(time, lines, limit, STATS_LINE_SECONDS) if lines else None
+                    self._read_pool(interval, readings)
             case seen.Scrape():
                 self._read_scrape(observation)
             case seen.ScrapeFailed():
                 lifecycle.on_failed_scrape(observation)
             case seen.ProcessSurvey():
                 lifecycle.on_process(observation)
-                self._trackers.read_host(time, observation.host)
+                self._host.add(time, observation.host)
             case seen.ProcessExit():
                 lifecycle.on_exit(observation)
             case seen.StopRequest():
                 self._server_run.note_stop_request(time)
             case seen.PodSurvey():
-                self._trackers.host_limit = observation.memory_limit_bytes
+                self._host.limit = observation.memory_limit_bytes
                 lifecycle.on_pod(observation)
         self._follow_lifecycle(time, reported_before=isinstance(observation, seen.LogChunk) and observation.seen)
 
@@ -100,25 +103,22 @@ class LiveAnalysis:
         self._log.advance(now, self.settling, final)
         self._follow_lifecycle(now)
         server_run = self._server_run
-        if (
-            self._outside is None
-            and server_run.serving.is_blind(now)
-            and now - (server_run.served_at or 0) > BLIND_SECONDS
-        ):
+        unobserved = server_run.serving.is_blind(now) and now - (server_run.served_at or 0) > BLIND_SECONDS
+        if self._outside is None and unobserved:
             server_run.serving.pass_blindly(now)
         self._collect_incidents(now, final, batch)
 
-        gpus = self._trackers.gpus.all()
+        gpus = self._gpus.all()
         for gpu in gpus:
             gpu.collect(now, self._phase_of_rise, batch)
         present = self._present(now)
-        batch.peaks += self._trackers.pool.collect(now, self._track, present.kv_pool_bytes)
-        batch.peaks += self._trackers.host.collect(now, self._track)
+        batch.peaks += self._pool.collect(now, self._track, present.kv_pool_bytes)
+        batch.peaks += self._host.collect(now, self._track)
         batch.samples = self._sampler.collect(now, present, gpus, self._track, server_run.serving.intervals)
         if batch.samples and not server_run.ending:
             served_seconds = 0 if server_run.served_at is None else now - server_run.served_at
             states = [gpu.status(now).state for gpu in gpus]
-            server_run.forecaster.add(now, served_seconds, states, self._trackers.host_at(now), self._workload(now))
+            server_run.forecaster.add(now, served_seconds, states, self._host.latest(now), self._workload(now))
         batch.phases = self._track.take_changed()
         batch.memos = self._reporting.changed_memos(self._log.cursor, self._lifecycle.termination_key)
         return batch
@@ -127,13 +127,13 @@ class LiveAnalysis:
         """What was sent so far is never sent again, as when the records to come get other times."""
         self._track.cut()
         self._sampler.forget_recent()
-        for gpu in self._trackers.gpus.all():
-            gpu.forget_rises()
+        for gpu in self._gpus.all():
+            gpu.close_peaks()
 
     def snapshot(self, now: float) -> Snapshot:
-        server_run, host = self._server_run, self._trackers.host_at(now)
-        launch, statuses = server_run.launch(), [gpu.status(now) for gpu in self._trackers.gpus.all()]
-        ledger = self._trackers.ledger(server_run, launch, now, self._shape_of(launch.model))
+        server_run, host = self._server_run, self._host.latest(now)
+        launch, statuses = server_run.launch(), [gpu.status(now) for gpu in self._gpus.all()]
+        ledger = self._ledger(launch, now)
         phase, stage = self._phase(now)
         latest = server_run.serving.intervals[-1] if server_run.serving.intervals and self._outside is None else None
         warnings = []
@@ -154,10 +154,10 @@ class LiveAnalysis:
             ledger=ledger,
             gpus=statuses,
             workload=self._workload(now),
-            kv_peak_usage=self._trackers.pool.window.at(now),
+            kv_peak_usage=self._pool.window.at(now),
             kv_exhausted=self._reporting.episodes.open is not None,
             host=host,
-            host_peak_bytes=self._trackers.host.window.bytes_at(now),
+            host_peak_bytes=self._host.window.bytes_at(now),
             restarts=self._lifecycle.restarts,
             warnings=warnings,
         )
@@ -168,17 +168,14 @@ class LiveAnalysis:
             return
         self._follow_lifecycle(scrape.time)
         server_run = self._server_run
-        just_loaded = (
-            port_was_closed
-            and server_run.loading_at is not None
-            and scrape.time - server_run.loading_at < BLIND_SECONDS
-        )
+        loading_at = server_run.loading_at
+        just_loaded = port_was_closed and loading_at is not None and scrape.time - loading_at < BLIND_SECONDS
         interval = server_run.serving.add_scrape(scrape, server_run.pool(), just_loaded)
         self._read_pool(interval, server_run.serving.readings(scrape))
 
     def _read_pool(self, interval: Interval | None, readings: list[PoolReading]) -> None:
         if interval:
-            self._trackers.pool.add(interval.end, self._server_run.serving.workload.kv_usage, interval.work.pool_bound)
+            self._pool.add(interval.end, self._server_run.serving.workload.kv_usage, interval.work.pool_bound)
         for reading in readings:
             self._reporting.episodes.add(reading)
 
@@ -191,7 +188,8 @@ class LiveAnalysis:
         server_run, phase = self._server_run, self._server_run.phase_outside_serving(now)
         if server_run.serving is not self._charted or (phase == "load" and self._outside == ("down", None)):
             self._charted = server_run.serving
-            self._trackers.begin_run()
+            for gpu in self._gpus.all():
+                gpu.begin_run()
         if phase is None:
             self._outside = None
             self._reporting.note_serving(server_run, now)
@@ -200,15 +198,18 @@ class LiveAnalysis:
             self._track.extend(now, *self._outside)
 
     def _close(self, server_run: ServerRun, reported_before: bool) -> None:
-        if server_run.historical or server_run.ending is None:
-            self._reporting.note_ending(server_run, StateAtFailure(), reported_before)
+        ending = server_run.ending
+        assert ending is not None
+        at_failure = StateAtFailure() if server_run.historical else self._at_failure(server_run, ending.time)
+        self._reporting.crashes.add(Crash(server_run, ending, at_failure, reported_before))
+        if server_run.historical:
             return
-        time = server_run.ending.time
-        at_failure = self._at_failure(server_run, time)
         if self._outside is None:
-            self._track.extend(time, at_failure.phase or "unknown")
-        self._reporting.note_ending(server_run, at_failure, reported_before)
-        self._trackers.end_run(time)
+            self._track.extend(ending.time, at_failure.phase or "unknown")
+        self._reporting.episodes.close()
+        self._pool.end_run()
+        for gpu in self._gpus.all():
+            gpu.keep_trace(since=ending.time - TRACE_SECONDS)
 
     def _collect_incidents(self, now: float, final: bool, batch: Batch) -> None:
         reporting = self._reporting
@@ -228,7 +229,20 @@ class LiveAnalysis:
         # What was painted since the last scrape is the death itself, not the work in which it came.
         serving = server_run.serving
         worked_until = time if serving.scraped_at is None or serving.is_blind(time) else min(time, serving.scraped_at)
-        return self._trackers.at_failure(server_run, time, self._phase(worked_until)[0])
+        phase, workload = self._phase(worked_until)[0], None if serving.is_blind(time) else serving.workload
+        gpus, host = self._gpus.tightest_first(time), self._host.fullest_before(time)
+        states, peak_used = [state for state, _ in gpus], gpus[0][1] if gpus else None
+        trends = server_run.forecaster.trends(time, states, host or HostState())
+        return StateAtFailure(states, self._gpus.machine, host, workload, phase, trends, peak_used)
+
+    def _ledger(self, launch: Launch, now: float) -> Ledger:
+        tightest, peak_used = next(iter(self._gpus.tightest_first(now, latest=True)), (None, None))
+        server_run, shape = self._server_run, self._shape_of(launch.model)
+        if not server_run.ending:
+            return build_ledger(launch, server_run.memory(), tightest, peak_used, shape=shape)
+        # What a dead server printed no longer describes the GPU. Its incident keeps that.
+        ledger = build_ledger(Launch(), StartupMemory(), tightest)
+        return replace(ledger, unknown=dict.fromkeys(ledger.unknown, "no server is running"))
 
     def _phase(self, now: float) -> tuple[Phase, Stage | None]:
         span = self._track.at(now)
@@ -256,7 +270,7 @@ class LiveAnalysis:
         return Workload()
 
     def _present(self, now: float) -> Sample:
-        workload, (host_bytes, host_limit) = self._workload(now), host_use(self._trackers.host_at(now))
+        workload, (host_bytes, host_limit) = self._workload(now), host_use(self._host.latest(now))
         ending = self._server_run.ending
         # The second in which it died is still the server's.
         memory = None if ending and int(now) - 1 > ending.time else self._server_run.memory()

@@ -6,7 +6,7 @@ from typing import Literal
 from oomwatch.records.machine import GpuState
 from oomwatch.records.units import MIB
 from oomwatch.records.vocabulary import Confidence, Phase
-from oomwatch.tracking.work import Interval
+from oomwatch.tracking.work import Interval, together
 
 Owner = Literal["vllm", "neighbour", "unknown"]
 
@@ -33,23 +33,19 @@ def serving_phase(start: float, top_time: float, intervals: Sequence[Interval]) 
     if not around:
         return None
 
-    prefills = [interval for interval in around if interval.work.activity == "prefill"]
-    if not prefills:
+    total = together([interval.work for interval in around])
+    if total.activity == "decode":
         return "decode", "high"
-    prompt_tokens = sum(interval.work.prompt_tokens for interval in around)
-    generated_tokens = sum(interval.work.generated_tokens for interval in around)
     larger_prompt = any(interval.larger_prompt for interval in around)
     larger_batch = any(interval.larger_batch for interval in around)
-    new_requests = sum(interval.work.new_requests for interval in around)
-    if generated_tokens <= new_requests:
+    if total.generated_tokens <= total.new_requests:
         return "prefill", "high" if around[0].start <= top_time + 2 else "medium"
     if larger_prompt and not larger_batch:
         return "prefill", "medium"
-    mostly_decode_steps = sum(interval.work.steps for interval in around) > 2 * max(1, new_requests)
+    mostly_decode_steps = sum(interval.work.steps for interval in around) > 2 * max(1, total.new_requests)
     if larger_batch and not larger_prompt and mostly_decode_steps and not around[-1].work.prompt_unfinished:
         return "decode", "medium"
-    unfinished = any(interval.work.prompt_unfinished for interval in around)
-    return ("prefill" if unfinished or prompt_tokens >= generated_tokens else "decode"), "low"
+    return ("prefill" if total.prompt_unfinished or total.prompt_tokens >= total.generated_tokens else "decode"), "low"
 
 
 def owner_of(rise_bytes: float, before: GpuState | None, after: GpuState | None) -> Owner:

@@ -32,8 +32,8 @@ class Crash:
 
 
 class CrashReports:
-    def __init__(self, shape_of: ShapeOf) -> None:
-        self._shape_of = shape_of
+    def __init__(self, shape_of: ShapeOf, resumed: bool) -> None:
+        self._shape_of, self._resumed = shape_of, resumed
         self._crashes: deque[Crash] = deque(maxlen=MOST_KEPT)
 
     @property
@@ -42,14 +42,11 @@ class CrashReports:
 
     def add(self, crash: Crash) -> None:
         self._crashes.append(crash)
-
-    def drop_older_history(self) -> None:
-        """At a first start, the latest failure in the backlog is news; those before it are for `explain`."""
-        unjudged = [
-            d for d in self._crashes if d.server_run.historical and d.judged_at is None and d.server_run.logged_failure
-        ]
-        for crash in unjudged[:-1]:
-            self._crashes.remove(crash)
+        # At a first start, the latest failure in the backlog is news; those before it are for `explain`.
+        if crash.server_run.historical and not self._resumed:
+            unjudged = [each for each in self._crashes if each.server_run.historical and each.judged_at is None]
+            for older in [each for each in unjudged if each.server_run.logged_failure][:-1]:
+                self._crashes.remove(older)
 
     def incident_of(self, server_run: ServerRun) -> Incident | None:
         return next((crash.incident for crash in self._crashes if crash.server_run is server_run), None)
@@ -100,13 +97,9 @@ def _is_closed(crash: Crash) -> bool:
 
 
 def _due(crash: Crash, pod_watched: bool) -> float:
-    ending, logged = crash.ending, crash.server_run.logged_failure
     if crash.judged_at is not None:
         return crash.judged_at + (REVISION_PAUSE_SECONDS if crash.incident else SILENT_SETTLE_SECONDS)
-    if logged and logged.kind != "process_died" and not crash.server_run.historical:
-        return ending.time + LOGGED_SETTLE_SECONDS
-    if pod_watched and not ending.termination:
+    ending, logged = crash.ending, None if crash.server_run.historical else crash.server_run.logged_failure
+    if pod_watched and not ending.termination and (logged is None or logged.kind == "process_died"):
         return ending.time + TERMINATION_WAIT_SECONDS
-    return ending.time + (
-        LOGGED_SETTLE_SECONDS if logged and not crash.server_run.historical else SILENT_SETTLE_SECONDS
-    )
+    return ending.time + (LOGGED_SETTLE_SECONDS if logged else SILENT_SETTLE_SECONDS)

@@ -1,5 +1,6 @@
 """From a log's runs to its explanation: a post-mortem for each failure, and the last start's ledger."""
 
+import functools
 from dataclasses import replace
 
 from oomwatch.engine.placement import gpu_count
@@ -11,7 +12,6 @@ from oomwatch.records.launch import Launch
 from oomwatch.records.machine import GpuState
 from oomwatch.records.postmortem import Explanation, PostMortem
 from oomwatch.records.run import Run
-from oomwatch.records.shape import ModelShape
 from oomwatch.tracking.exit_classification import failure_of
 from oomwatch.tracking.headroom_warnings import headroom_warnings
 from oomwatch.tracking.log_timeline import draw_timeline
@@ -25,7 +25,7 @@ _MAX_TIMELINES = 20
 
 
 def explain_runs(runs: list[Run], shape_of: ShapeOf) -> Explanation:
-    shapes = {model: shape_of(model) for model in {run.launch.model for run in runs}}
+    shape_of = functools.cache(shape_of)
     incidents: list[tuple[Run, Incident]] = []
     repeats: dict[str, Repeat] = {}
     last_good: Launch | None = None
@@ -34,7 +34,7 @@ def explain_runs(runs: list[Run], shape_of: ShapeOf) -> Explanation:
         recovery = next((later.served for later in runs[index + 1 :] if later.served), None)
         for failure in saved_failures(run):
             at_failure = StateAtFailure(_own_gpus(run, failure.gpus), run.gpus, run.host)
-            case = case_of(failure, server_run, at_failure, shapes.get)
+            case = case_of(failure, server_run, at_failure, shape_of)
             incident = incident_of(case, events_of(server_run, failure), last_good, recovery)
             before = repeats.get(incident.fingerprint, Repeat(0, incident.time))
             incident.repeat.count, incident.repeat.first_time = before.count + 1, before.first_time
@@ -43,7 +43,7 @@ def explain_runs(runs: list[Run], shape_of: ShapeOf) -> Explanation:
         last_good = server_run.good_launch()
     # A command pasted at the end is no start.
     started = [run for run in runs if run.failures or run.end or run.serving is not None] or runs or [Run()]
-    explanation = _last_start(started[-1], incidents, shapes)
+    explanation = _last_start(started[-1], incidents, shape_of)
     for index, (run, incident) in enumerate(incidents):
         recent = index >= len(incidents) - _MAX_TIMELINES
         explanation.reports.append(PostMortem(incident, draw_timeline(run, incident) if recent else None))
@@ -60,19 +60,15 @@ def _server_run(run: Run, last_good: Launch | None = None) -> ServerRun:
     return ServerRun(0, Serving(PhaseTrack()), last_good, historical=True, run=run)
 
 
-def _last_start(
-    run: Run, incidents: list[tuple[Run, Incident]], shapes: dict[str | None, ModelShape | None]
-) -> Explanation:
+def _last_start(run: Run, incidents: list[tuple[Run, Incident]], shape_of: ShapeOf) -> Explanation:
     explanation = Explanation(launch=run.launch, served=bool(run.serving))
     fatal = next((incident for owner, incident in incidents if owner is run and incident.fatal), None)
     if fatal:
         explanation.ledger = fatal.ledger
         return explanation
-    gpus = _own_gpus(run, [])
-    explanation.ledger = build_ledger(
-        run.launch, run.memory, gpus[0] if gpus else None, shape=shapes.get(run.launch.model)
-    )
-    explanation.warnings = headroom_warnings(run.launch, explanation.ledger, shapes.get(run.launch.model))
+    gpus, shape = _own_gpus(run, []), shape_of(run.launch.model)
+    explanation.ledger = build_ledger(run.launch, run.memory, gpus[0] if gpus else None, shape=shape)
+    explanation.warnings = headroom_warnings(run.launch, explanation.ledger, shape)
     if run.handled_allocation:
         explanation.notes.append(
             f"{HANDLED}. Memory was tight then; if the server died later, give the rest of its log."

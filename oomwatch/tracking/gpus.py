@@ -97,8 +97,7 @@ class Gpu:
             if peak != opened.peak:
                 opened.peak = peak
                 batch.peaks.append(peak)
-        while self._open_peaks and self._open_peaks[0].rise.top_time < now - REVISION_SECONDS:
-            self._own_mark = _charge(self._open_peaks.pop(0), self._own_mark, self._added)
+        self.close_peaks(before=now - REVISION_SECONDS)
         batch.traces += self._traces
         self._traces = []
 
@@ -131,8 +130,8 @@ class Gpu:
         # What the last server may still hold is not this one's peak.
         self.peak_used, self._own_mark = None, 0
 
-    def forget_rises(self) -> None:
-        while self._open_peaks:
+    def close_peaks(self, before: float = math.inf) -> None:
+        while self._open_peaks and self._open_peaks[0].rise.top_time < before:
             self._own_mark = _charge(self._open_peaks.pop(0), self._own_mark, self._added)
 
     def _lose(self) -> None:

@@ -1,6 +1,7 @@
 """Peaks of the two memories that are read once a second: the KV pool and the host."""
 
 from collections import deque
+from dataclasses import replace
 
 from oomwatch.records.machine import HostState
 from oomwatch.records.timeline import Peak
@@ -51,8 +52,11 @@ class HostLevel:
         self._finder = RiseFinder(least_rise=256 * MIB, rest_seconds=3, longest_seconds=30)
         self._rises: list[Rise | None] = []
         self._readings: deque[tuple[float, HostState]] = deque(maxlen=12)
+        # From the pod, for when the cgroup can't be read.
+        self.limit: int | None = None
 
     def add(self, time: float, host: HostState) -> None:
+        host = replace(host, cgroup_limit_bytes=host.cgroup_limit_bytes or self.limit)
         self._readings.append((time, host))
         used, _ = host_use(host)
         if used is None:
@@ -61,12 +65,14 @@ class HostLevel:
             self.window.add(time, used)
             self._rises.append(self._finder.add(time, used))
 
-    def latest(self, now: float) -> HostState | None:
-        return next((host for time, host in reversed(self._readings) if now - time < HOST_STALE_SECONDS), None)
+    def latest(self, now: float) -> HostState:
+        recent = (host for time, host in reversed(self._readings) if now - time < HOST_STALE_SECONDS)
+        return next(recent, HostState(cgroup_limit_bytes=self.limit))
 
     def fullest_before(self, time: float) -> HostState | None:
         recent = [host for at, host in reversed(self._readings) if time - HOST_STALE_SECONDS < at <= time]
-        return max(recent, key=lambda host: host_use(host)[0] or 0, default=None)
+        unread = HostState(cgroup_limit_bytes=self.limit) if self.limit else None
+        return max(recent, key=lambda host: host_use(host)[0] or 0, default=unread)
 
     def collect(self, now: float, track: PhaseTrack) -> list[Peak]:
         rises, self._rises = [*self._rises, self._finder.settle(now)], []

@@ -56,10 +56,10 @@ class Lifecycle:
         server_run, began = self.server_run, survey.time - (survey.age_seconds or 0)
         members = {member.pid for member in survey.members if member.role != "helper"}
         if server_run.pid is None:
-            is_new = server_run.ending is not None and began > server_run.ending.time
+            is_new = server_run.ended_before(began)
         else:
             # A script that starts vLLM again keeps its own PID. But a worker may be first seen just after it failed.
-            long_over = server_run.ending is not None and survey.time > server_run.ending.time + STRAGGLER_SECONDS
+            long_over = server_run.ended_before(survey.time - STRAGGLER_SECONDS)
             is_new = survey.pid != server_run.pid or (long_over and bool(members - server_run.members))
         if is_new:
             server_run = self._begin(survey.time)
@@ -88,20 +88,16 @@ class Lifecycle:
         if earlier is None:
             if self._is_of_previous_run(scrape):
                 return False
-            is_new = (
-                server_run.ending is not None
-                and scrape.healthy
-                and scrape.time > server_run.ending.time + STRAGGLER_SECONDS
-            )
+            is_new = scrape.healthy and server_run.ended_before(scrape.time - STRAGGLER_SECONDS)
         else:
             starts = {scrape.started, earlier.started} - {None}
             is_new = len(starts) > 1 or server_run.serving.is_reset(scrape)
         if is_new:
             server_run = self._begin(scrape.time)
         elif server_run.ending and earlier and self._outlived_its_end(earlier, scrape, server_run.ending):
-            server_run = self.server_run = replace(
-                server_run, ending=None, stop_requested_at=None, run=_without_failure(server_run.run)
-            )
+            run = server_run.run
+            run = replace(run, failures=[]) if run and run.fatal_failure else run
+            server_run = self.server_run = replace(server_run, ending=None, stop_requested_at=None, run=run)
         elif earlier and _generated(scrape) > _generated(earlier):
             server_run.may_have_failed_earlier = False
         if not scrape.healthy:
@@ -125,11 +121,8 @@ class Lifecycle:
                 self._end(server_run, failed.time)
             return
         stopping = server_run.logged_stop or server_run.was_asked_to_stop(by=failed.time)
-        if (
-            server_run.ending
-            or stopping
-            or (server_run.pid is None and failed.time - server_run.refused_since > REFUSED_SECONDS)
-        ):
+        stays_closed = server_run.pid is None and failed.time - server_run.refused_since > REFUSED_SECONDS
+        if server_run.ending or stopping or stays_closed:
             self._end(server_run, server_run.refused_since).gone = True
 
     def on_live_log(self, time: float, runs: list[Run]) -> None:
@@ -151,8 +144,7 @@ class Lifecycle:
         """The server run that a new start in the log belongs to."""
         server_run = self.server_run
         if server_run.run is None:
-            long_over = server_run.ending is not None and time > server_run.ending.time + STRAGGLER_SECONDS
-            return self._begin(time) if long_over else server_run
+            return self._begin(time) if server_run.ended_before(time - STRAGGLER_SECONDS) else server_run
         if run.stage is None and server_run.served_at is not None and not server_run.ending:
             # No start-up lines: it is the same server, which has survived an error.
             run.launch, run.memory, run.evidence = server_run.run.launch, server_run.run.memory, server_run.run.evidence
@@ -249,7 +241,3 @@ def _generated(scrape: Scrape) -> float:
 
 def _has_content(run: Run) -> bool:
     return bool(run.stage or run.serving is not None or run.failures or run.launch.version or run.stopping)
-
-
-def _without_failure(run: Run | None) -> Run | None:
-    return replace(run, failures=[]) if run and run.fatal_failure else run

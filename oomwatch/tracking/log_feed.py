@@ -49,11 +49,8 @@ class LogFeed:
         elif self._lifecycle.has_outlived(parser.run, now):
             parser.begin_run()
             self._hand_on(now)
-        if (
-            server_run is not self._concluded
-            and server_run.run is parser.run
-            and self._died_unexplained(server_run, now, final)
-        ):
+        is_open = server_run is not self._concluded and server_run.run is parser.run
+        if is_open and self._died_unexplained(server_run, now, final):
             # An error that the server might have survived, had it gone on, is now known to be its last.
             self._concluded = server_run
             parser.finish()

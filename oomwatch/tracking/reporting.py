@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from oomwatch.records.codec import from_json, to_json
 from oomwatch.records.incident import Incident
-from oomwatch.tracking.crash_reports import Crash, CrashReports
+from oomwatch.tracking.crash_reports import CrashReports
 from oomwatch.tracking.episode_reports import EpisodeReport, EpisodeReports
 from oomwatch.tracking.server_run import ServerRun
 from oomwatch.tracking.state_at_failure import ShapeOf, StateAtFailure, case_of, events_of, incident_of
@@ -31,21 +31,12 @@ class SavedState:
 
 class Reporting:
     def __init__(self, memos: SavedState, shape_of: ShapeOf) -> None:
-        self.crashes = CrashReports(shape_of)
+        self.crashes = CrashReports(shape_of, resumed=memos.log_cursor is not None)
         self._episode_reports = EpisodeReports(read_memo(EpisodeReport, memos.kv_episode))
         self.episodes = self._episode_reports.episodes
         self._shape_of = shape_of
-        self._resumed = memos.log_cursor is not None
         self._saved, self._launch_memo = memos, memos.good_launch
         self._serving_run: ServerRun | None = None
-
-    def note_ending(self, server_run: ServerRun, at_failure: StateAtFailure, reported_before: bool) -> None:
-        assert server_run.ending is not None
-        self.crashes.add(Crash(server_run, server_run.ending, at_failure, reported_before))
-        if not server_run.historical:
-            self.episodes.close()
-        elif not self._resumed:
-            self.crashes.drop_older_history()
 
     def note_serving(self, server_run: ServerRun, now: float) -> None:
         if server_run is not self._serving_run:

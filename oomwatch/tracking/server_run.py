@@ -95,6 +95,9 @@ class ServerRun:
         if self.ending is None or (self.stop_requested_at is None and time - self.ending.time < STOP_LAG_SECONDS):
             self.stop_requested_at = time
 
+    def ended_before(self, time: float) -> bool:
+        return self.ending is not None and self.ending.time < time
+
     def was_asked_to_stop(self, by: float) -> bool:
         return self.stop_requested_at is not None and by - self.stop_requested_at < LONGEST_STOP_SECONDS
 

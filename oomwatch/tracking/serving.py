@@ -11,14 +11,13 @@ from oomwatch.records.run import StatsLine, Step
 from oomwatch.records.vocabulary import Phase
 from oomwatch.tracking.first_steps import FirstSteps
 from oomwatch.tracking.phases import PhaseTrack
-from oomwatch.tracking.work import Activity, EngineWork, Interval, Pool, Work, is_pool_bound, restarted
+from oomwatch.tracking.work import EngineWork, Interval, Pool, Work, is_pool_bound, restarted, together
 
 # Scrapes further apart say nothing of what lay between them.
 BLIND_SECONDS = 5
 STATS_LINE_SECONDS = 10
 # A prefill that comes this close to an interval's edge takes all of it, or a busy server's phases would flicker.
 SNAP_SECONDS = 0.4
-PRECEDENCE: tuple[Activity, ...] = ("prefill", "decode", "unknown", "idle")
 
 
 class Serving:
@@ -51,7 +50,7 @@ class Serving:
                 self._engines[metrics.engine] = EngineWork(_untouched(metrics) if just_loaded else metrics)
             works.append(self._engines[metrics.engine].advance(metrics, pool))
         self.scraped_at, self.workload = scrape.time, _workload(scrape.engines)
-        work = _together(works)
+        work = together(works)
         if blind:
             self._track.extend(scrape.time, "unknown")
             start, work = scrape.time, replace(work, mean_first_token_seconds=None)
@@ -77,7 +76,7 @@ class Serving:
         # A line that is a little late leaves no gap.
         follows_on = self.intervals and time - self.intervals[-1].end < 1.5 * seconds
         start = self.intervals[-1].end if follows_on else time - seconds
-        return self._add(start, time, _together([self._logged_work[engine] for engine in latest]))
+        return self._add(start, time, together([self._logged_work[engine] for engine in latest]))
 
     def pass_blindly(self, now: float) -> None:
         """Time goes by without scrapes."""
@@ -153,23 +152,6 @@ def _with_steps(work: Work, steps: list[Step]) -> Work:
         moved=True,
         prompt_tokens=prompt_tokens,
         generated_tokens=sum(step.generated_tokens for step in steps),
-    )
-
-
-def _together(works: list[Work]) -> Work:
-    if len(works) == 1:
-        return works[0]
-    return Work(
-        min((work.activity for work in works), key=PRECEDENCE.index, default="unknown"),
-        moved=any(work.moved for work in works),
-        pool_bound=any(work.pool_bound for work in works),
-        prompt_tokens=sum(work.prompt_tokens for work in works),
-        generated_tokens=sum(work.generated_tokens for work in works),
-        new_requests=sum(work.new_requests for work in works),
-        mean_new_prompt_tokens=max((work.mean_new_prompt_tokens for work in works), default=0),
-        running=sum(work.running for work in works),
-        prompt_unfinished=any(work.prompt_unfinished for work in works),
-        asleep=any(work.asleep for work in works),
     )
 
 

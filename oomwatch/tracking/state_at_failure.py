@@ -54,10 +54,8 @@ def case_of(failure: Failure, server_run: ServerRun, at_failure: StateAtFailure,
 
 def events_of(server_run: ServerRun, failure: Failure, more: Iterable[Event] = ()) -> list[Event]:
     """Return the events that led to the failure, in order. Lines from the backlog have no time and come first."""
-    events, clock = (
-        [*(server_run.run.events if server_run.run else []), *server_run.events, *more],
-        clock_of(failure.stamp),
-    )
+    events = [*(server_run.run.events if server_run.run else []), *server_run.events, *more]
+    clock = clock_of(failure.stamp)
     before = [event for event in events if failure.fatal or (elapsed(clock, clock_of(event.stamp)) or 0) <= 0]
     return before if server_run.historical else sorted(before, key=lambda event: event.time or 0)
 

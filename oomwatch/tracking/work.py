@@ -13,6 +13,7 @@ from oomwatch.records.machine import Workload
 from oomwatch.records.observation import EngineMetrics
 
 Activity = Literal["prefill", "decode", "idle", "unknown"]
+PRECEDENCE: tuple[Activity, ...] = ("prefill", "decode", "unknown", "idle")
 
 # A step that computes a prompt and doesn't finish it adds at least this many tokens.
 SMALLEST_CHUNK = 64
@@ -69,6 +70,23 @@ class Interval:
         if self.work.prompt_unfinished and not self.work.prompt_tokens:
             return None if tokens else 1.0
         return self.work.prompt_tokens / tokens if tokens else None
+
+
+def together(works: list[Work]) -> Work:
+    if len(works) == 1:
+        return works[0]
+    return Work(
+        min((work.activity for work in works), key=PRECEDENCE.index, default="unknown"),
+        moved=any(work.moved for work in works),
+        pool_bound=any(work.pool_bound for work in works),
+        prompt_tokens=sum(work.prompt_tokens for work in works),
+        generated_tokens=sum(work.generated_tokens for work in works),
+        new_requests=sum(work.new_requests for work in works),
+        mean_new_prompt_tokens=max((work.mean_new_prompt_tokens for work in works), default=0),
+        running=sum(work.running for work in works),
+        prompt_unfinished=any(work.prompt_unfinished for work in works),
+        asleep=any(work.asleep for work in works),
+    )
 
 
 def is_pool_bound(was_bound: bool, now: Workload, generating: bool, max_num_seqs: int | None) -> bool:
