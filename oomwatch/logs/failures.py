@@ -29,9 +29,10 @@ class FailureWatch:
         self.suspect: LoggedError | None = None
         # vLLM said that it has failed, in words that it uses only when it can't go on.
         self.dead = False
+        # The line with which vLLM began to report a failure.
+        self.announcement: Line | None = None
         # Requests that run out of memory one after another are one failure.
         self._survived: FailureBuilder | None = None
-        self._announcement: Line | None = None
         self._in_serving: bool | None = None
         self._dump = Dump()
         self._step: FailedStep | None = None
@@ -40,10 +41,6 @@ class FailureWatch:
     @property
     def failed(self) -> bool:
         return self.builder is not None and self.builder.failure.fatal
-
-    @property
-    def announced(self) -> bool:
-        return self._announcement is not None
 
     def is_late(self, line: Line) -> bool:
         return self.builder is not None and (elapsed(self.builder.clock, line.clock) or 0) > ONE_FAILURE_SECONDS
@@ -89,7 +86,7 @@ class FailureWatch:
         if (quoted := self._dump.read(line.text)) and len(self._dump_evidence) < 3:
             self._dump_evidence.append(line.evidence(f"... {quoted} ..."))
         self._step, self._in_serving = self._dump.step(), True
-        self._announcement = self._announcement or line
+        self.announcement = self.announcement or line
         self._place()
 
     def on_sign(self, line: Line, sign: lifecycle_lines.Sign) -> None:
@@ -99,7 +96,7 @@ class FailureWatch:
             self.dead = True
             self._in_serving = not sign.startswith("start") if self._in_serving is None else self._in_serving
         if sign.endswith("failing"):
-            self._announcement = self._announcement or line
+            self.announcement = self.announcement or line
         if self.builder:
             self.builder.failure.fatal |= self.dead
             self.builder.failure.stamp = self.builder.failure.stamp or line.any_stamp
@@ -120,7 +117,7 @@ class FailureWatch:
             self._run.failures.remove(self.builder.failure)
         if self.builder:
             self._run_builder.touch()
-        self.builder = self.suspect = self._announcement = self._in_serving = None
+        self.builder = self.suspect = self.announcement = self._in_serving = None
         if self._step or self._dump_evidence:
             self._dump, self._step, self._dump_evidence = Dump(), None, []
         self._traces.mark_stale()
@@ -128,11 +125,11 @@ class FailureWatch:
     def finish(self) -> None:
         """No more lines will come: the last error is all there is."""
         suspect = self.suspect
-        if suspect and self._run.serving and not self._announcement and not _could_end_serving(suspect):
+        if suspect and self._run.serving and not self.announcement and not _could_end_serving(suspect):
             suspect = None
         if suspect and self._run.stopping and self._run.serving:
             suspect = None
-        if suspect and _is_only_a_warning(suspect) and not self._announcement and not self.dead:
+        if suspect and _is_only_a_warning(suspect) and not self.announcement and not self.dead:
             self._run_builder.note_handled_allocation(suspect.line)
             suspect = None
         cut_off = self._cut_off()
@@ -168,11 +165,11 @@ class FailureWatch:
             run.serving or logged.rank != RootCauseRank.OWN or not lifecycle_lines.ends_process(frames)
         ):
             return
-        if logged.rank != RootCauseRank.WRAPPER and not self._announcement and not self._is_fatal(logged):
+        if logged.rank != RootCauseRank.WRAPPER and not self.announcement and not self._is_fatal(logged):
             return
         suspect = self.suspect
         died = logged.error.kind == "process_died"
-        if died or (self._announcement and not self._may_live_on(frames)) or lifecycle_lines.ends_process(frames):
+        if died or (self.announcement and not self._may_live_on(frames)) or lifecycle_lines.ends_process(frames):
             explains = suspect and (died or suspect.rank > logged.rank or _are_chained(suspect, logged))
             self._open(suspect if suspect and explains else logged)
             self._add(logged)
@@ -192,8 +189,8 @@ class FailureWatch:
         run, failure = self._run, self._run_builder.new_failure(line, kind, text, fatal)
         failure.end = failure.time
         failure.serving, failure.stage = run.serving, None if run.serving else run.stage
-        if failure.stamp is None and self._announcement:
-            failure.stamp = self._announcement.any_stamp
+        if failure.stamp is None and self.announcement:
+            failure.stamp = self.announcement.any_stamp
         if not run.serving and self._may_have_served(line):
             failure.serving = failure.stage = None
         failure.workload = replace(run.stats[-1].workload) if run.stats else None
@@ -262,7 +259,7 @@ class FailureWatch:
 
     def _lacks_an_error(self) -> bool:
         """In a whole log, a failure with no error is a death. In a fragment, the error is elsewhere."""
-        return bool(self._run.started or self._run.stats) and not self.announced and not self._traces.unfinished()
+        return bool(self._run.started or self._run.stats) and not self.announcement and not self._traces.unfinished()
 
     def _cut_off(self) -> LoggedError | None:
         """A failure whose error line is missing, from the frames or the announcement before it."""
@@ -277,7 +274,7 @@ class FailureWatch:
         trace = next(
             (trace for trace in traces if trace.innermost and lifecycle_lines.in_engine(trace.frames)), Trace()
         )
-        line = self._announcement or trace.innermost
+        line = self.announcement or trace.innermost
         if line is None or self.builder:
             return None
         return LoggedError(line, lifecycle_lines.NO_ERROR_LINE, Error("other_error"), RootCauseRank.WRAPPER, trace)

@@ -34,9 +34,7 @@ class Pastes:
     def read(self, line: Line) -> bool:
         """Whether the line is a paste's and nothing else."""
         text = line.text
-        if line.level is None and self._commands.continues(text):
-            return True
-        if line.level is None and self._manifest.read(text):
+        if line.level is None and (self._commands.continues(text) or self._manifest.read(text)):
             return True
         if self._commands.starts(text):
             return True

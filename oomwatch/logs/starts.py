@@ -141,7 +141,7 @@ class StartWatch:
                 failure.stage = run.stage = stage
             return
         implied = failures.suspect and failures.suspect.of_memory and stage == "kv_alloc"
-        if not failures.dead and not implied and not failures.announced:
+        if not failures.dead and not implied and not failures.announcement:
             failures.on_server_recovered()
         run.stage, run.serving, self._saw_stage_first = stage, False, True
         self._run_builder.stage_clock = line.clock

@@ -3,6 +3,7 @@
 import functools
 import re
 
+from oomwatch.engine.logs.phrases import finder
 from oomwatch.records.failure import Frame
 
 _FUNCTION = r"(<\w{1,20}>|[\w.*]{1,200})"
@@ -27,9 +28,11 @@ _ERROR_NAME = r"[A-Z_]\w{0,80}?(?:Error|Exception|Interrupt|Failed|Timeout)|Exce
 _ERROR_HEAD = re.compile(rf"[\s`\"'*]{{0,12}}(?:\w{{1,60}}\.){{0,8}}({_ERROR_NAME})(?:\(\w+\))?(?::|\(['\"]|\s*$)")
 _ERROR_INSIDE = re.compile(r"\b([A-Z]\w{2,60}Error)(?:: |\(['\"])")
 _ANY_HEAD = re.compile(r"(?:\w{1,60}\.){0,8}([A-Z]\w{2,80})(?:: |$)")
-_SOURCE = re.compile(
-    r"\s*(?:[│|❱\s]{1,12}\d{1,6} |-*> *\d{1,6} |\d{1,6}  |(?:raise|except|if|elif|assert|return|def|class|with) "
-    r"|logger\.|print\(|f?[\"'](?!\w{1,40}[\"']:)|#|\w+ = )"
+# The code that a traceback shows may spell out an error that didn't happen.
+is_source_code = finder(
+    r"^\s*(?:[│|❱\s]{1,12}\d{1,6} |-*> *\d{1,6} |\d{1,6}  |(?:raise|except|if|elif|assert|return|def|class|with) "
+    r"|logger\.|print\(|f?[\"'](?!\w{1,40}[\"']:)|#|\w+ = )",
+    within=200,
 )
 _PACKAGE_ROOTS = ("/site-packages/", "/dist-packages/")
 
@@ -94,11 +97,6 @@ def quoted_error_name(text: str) -> str | None:
     """The same behind a prefix that isn't known, or within another message."""
     match = _ERROR_INSIDE.search(text, 0, 300)
     return match[1] if match else None
-
-
-def is_source_code(text: str) -> bool:
-    """The code that a traceback shows may spell out an error that didn't happen."""
-    return _SOURCE.match(text[:200]) is not None
 
 
 def _frame(path: str, function: str) -> Frame:
