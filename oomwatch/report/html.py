@@ -7,7 +7,7 @@ from importlib import resources
 from typing import TYPE_CHECKING
 
 from oomwatch import __version__
-from oomwatch.records.postmortem import Explanation, PostMortem
+from oomwatch.records.postmortem import Explanation
 from oomwatch.records.units import format_duration
 from oomwatch.report import facts, ledger_view, links, live_view, wording
 from oomwatch.report.chart.build import build_chart
@@ -15,10 +15,6 @@ from oomwatch.report.safe import printable, printable_command
 
 if TYPE_CHECKING:
     from jinja2 import Environment
-
-
-def report_html(report: PostMortem) -> str:
-    return render_document("report.html", reports=[report], notes=[], explanation=None)
 
 
 def explanation_html(explanation: Explanation) -> str:

@@ -16,10 +16,6 @@ _PUNCTUATION = re.compile(r"[\\`*_\[\]<>|~&#$]")
 _LIST_OPENER = re.compile(r"^(\d+(?=[.)](?: |$))|(?=[-+=]))")
 
 
-def report_markdown(report: PostMortem) -> str:
-    return "\n\n".join(_report(report))
-
-
 def explanation_markdown(explanation: Explanation) -> str:
     reports, notes = facts.shown_reports(explanation)
     warnings = _section("Warnings", [_prose(wording.warning_text(warning)) for warning in explanation.warnings])

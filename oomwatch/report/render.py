@@ -9,16 +9,10 @@ FORMATS = ("text", "markdown", "html", "json")
 
 
 def render_report(report: PostMortem, format: str, color: bool = False) -> str:
-    match format:
-        case "text":
-            return terminal.report_text(report, color) + "\n"
-        case "markdown":
-            return markdown.report_markdown(report) + "\n"
-        case "html":
-            return html.report_html(report) + "\n"
-        case "json":
-            return json.dumps(record.report_to_json(report), indent=2) + "\n"
-    raise ValueError(f"no such format: {format}")
+    if format == "json":
+        return json.dumps(record.report_to_json(report), indent=2) + "\n"
+    # For people, one report reads like a log that held only this incident.
+    return render_explanation(Explanation([report]), format, color)
 
 
 def render_explanation(explanation: Explanation, format: str, color: bool = False) -> str:

@@ -34,13 +34,6 @@ def fixes_text(fixes: list[Fix]) -> str:
     return console.text()
 
 
-def report_text(report: PostMortem, color: bool = False) -> str:
-    console = Console(color)
-    _write_report(console, report)
-    _write_recap(console, report.incident)
-    return console.text()
-
-
 def explanation_text(explanation: Explanation, color: bool = False) -> str:
     console = Console(color)
     reports, notes = facts.shown_reports(explanation)

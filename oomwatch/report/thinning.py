@@ -3,13 +3,14 @@
 import math
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import fields, replace
 from itertools import groupby
 from typing import TypeVar
 
 from oomwatch.records.timeline import GpuSample, Sample, Timeline
 
 Number = TypeVar("Number", int, float)
+_FIGURES = [field.name for field in fields(Sample) if field.name not in ("time", "phase", "gpus")]
 
 
 def thin_samples(timeline: Timeline, limit: int) -> Timeline:
@@ -48,16 +49,9 @@ def _merge(time: float, samples: list[Sample]) -> Sample:
     return Sample(
         time=time,
         phase=Counter(sample.phase for sample in samples).most_common(1)[0][0],
-        prefill_share=greatest(sample.prefill_share for sample in samples),
-        kv_usage=greatest(sample.kv_usage for sample in samples),
-        running=greatest(sample.running for sample in samples),
-        waiting=greatest(sample.waiting for sample in samples),
-        host_bytes=greatest(sample.host_bytes for sample in samples),
-        host_limit_bytes=greatest(sample.host_limit_bytes for sample in samples),
-        weights_bytes=greatest(sample.weights_bytes for sample in samples),
-        kv_pool_bytes=greatest(sample.kv_pool_bytes for sample in samples),
         gpus=[
             replace(max(uses, key=lambda use: use.max_bytes), min_bytes=min(use.min_bytes for use in uses))
             for uses in by_gpu.values()
         ],
+        **{name: greatest(getattr(sample, name) for sample in samples) for name in _FIGURES},
     )

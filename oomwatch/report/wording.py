@@ -9,15 +9,6 @@ from oomwatch.records.vocabulary import Phase, Provenance, Stage
 
 UNKNOWN = "unknown"
 
-PHASE_NAMES: dict[Phase, str] = {
-    "load": "load",
-    "prefill": "prefill",
-    "decode": "decode",
-    "kv_growth": "KV growth",
-    "idle": "idle",
-    "down": "down",
-    "unknown": "unknown",
-}
 STAGE_NAMES: dict[Stage, str] = {
     "init": "initializing",
     "weights": "loading weights",
@@ -55,7 +46,9 @@ def provenance_mark(provenance: Provenance, notice: str | None) -> tuple[str, st
 
 
 def phase_name(phase: Phase, stage: Stage | None = None) -> str:
-    return f"{PHASE_NAMES[phase]} ({STAGE_NAMES[stage]})" if stage and phase == "load" else PHASE_NAMES[phase]
+    if stage and phase == "load":
+        return f"load ({STAGE_NAMES[stage]})"
+    return "KV growth" if phase == "kv_growth" else phase
 
 
 def size(value: float | None) -> str:

@@ -13,7 +13,8 @@ from oomwatch.records.codec import from_json
 from oomwatch.records.incident import Incident
 from oomwatch.records.postmortem import PostMortem
 from oomwatch.report.record import incident_line
-from oomwatch.report.terminal import brief, report_text
+from oomwatch.report.render import render_report
+from oomwatch.report.terminal import brief
 from tests.support import logs
 from tests.support.command_line import runner
 from tests.support.logs import ACCESS, crash, logged, serving, stats
@@ -112,7 +113,7 @@ def test_no_secret_and_no_prompt_is_printed(explain, format_):
 def test_its_own_output_in_the_log_changes_nothing(explained, log, before):
     expected = explained(before + log)
     report = PostMortem(from_json(Incident, expected["incidents"][0]))
-    own = f"{brief(report.incident, color=True)}\n{incident_line(report)}\n{report_text(report)}\n"
+    own = f"{brief(report.incident, color=True)}\n{incident_line(report)}\n{render_report(report, 'text')}"
     assert explained(before + log + own) == expected
     assert len(explained(before + log + own + serving(500) + own)["incidents"]) == len(
         explained(before + log + serving(500))["incidents"]
