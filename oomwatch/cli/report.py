@@ -8,8 +8,8 @@ import sys
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack
+from itertools import islice
 from pathlib import Path
-from typing import Protocol
 
 import click
 from click.core import ParameterSource
@@ -26,14 +26,7 @@ from oomwatch.report.terminal import listing_text
 from oomwatch.store.store import Store
 
 LATEST = "latest"
-_LISTED, _PAGE = 50, 200
-
-
-class Archive(Protocol):
-    def incidents(self, limit: int, before: str | None) -> list[Incident]:
-        """Newest first, from after the id `before`."""
-
-    def report(self, id: str) -> PostMortem | None: ...
+_LISTED = 50
 
 
 class SavedReports:
@@ -46,10 +39,8 @@ class SavedReports:
             ordered.sort(key=lambda report: -(report.incident.time or 0))
         self._reports = {report.incident.id: report for report in ordered}
 
-    def incidents(self, limit: int, before: str | None) -> list[Incident]:
-        ids = list(self._reports)
-        first = 0 if before is None else ids.index(before) + 1
-        return [self._reports[id].incident for id in ids[first : first + limit]]
+    def each_incident(self) -> Iterator[Incident]:
+        return (report.incident for report in self._reports.values())
 
     def report(self, id: str) -> PostMortem | None:
         return self._reports.get(id)
@@ -86,37 +77,30 @@ def command(context: click.Context, id: str | None, data_dir: Path, from_: str |
     write_result(_result(SavedReports(reports), name, id, format_))
 
 
-def _result(archive: Archive, place: str, id: str | None, format_: str) -> str:
+def _result(archive: Store | SavedReports, place: str, id: str | None, format_: str) -> str:
     if id is not None or format_ in ("markdown", "html"):
         return render_report(_find(archive, place, id or LATEST), format_, wants_color())
     if format_ == "json":
-        return json.dumps({"incidents": [to_json(incident) for incident in _all(archive)]}, indent=2) + "\n"
-    incidents = archive.incidents(_LISTED + 1, None)
+        return json.dumps({"incidents": [to_json(incident) for incident in archive.each_incident()]}, indent=2) + "\n"
+    incidents = list(islice(archive.each_incident(), _LISTED + 1))
     if not incidents:
         return "No incidents.\n"
     more = f" These are the latest {_LISTED}; --format json lists them all." if len(incidents) > _LISTED else ""
     return f"{listing_text(incidents[:_LISTED], wants_color())}\n\nAdd an ID, or `latest`, to read one.{more}\n"
 
 
-def _find(archive: Archive, place: str, id: str) -> PostMortem:
+def _find(archive: Store | SavedReports, place: str, id: str) -> PostMortem:
     if report := archive.report(id):
         return report
     if id == LATEST:
-        matches = [incident.id for incident in archive.incidents(1, None)]
+        matches = [incident.id for incident in islice(archive.each_incident(), 1)]
     else:
-        matches = [incident.id for incident in _all(archive) if incident.id.startswith(id)]
+        matches = [incident.id for incident in archive.each_incident() if incident.id.startswith(id)]
     if len(matches) > 1:
         raise UserError(f"{len(matches)} incidents' ids start with {id!r}, among them {matches[0]} and {matches[1]}")
     if matches and (report := archive.report(matches[0])):
         return report
     raise UserError(f"no incidents in {place}" if id == LATEST else f"no incident {id[:80]!r} in {place}")
-
-
-def _all(archive: Archive) -> Iterator[Incident]:
-    before = None
-    while page := archive.incidents(_PAGE, before):
-        yield from page
-        before = page[-1].id
 
 
 def _lines(path: str, name: str) -> Iterator[str]:

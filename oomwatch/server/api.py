@@ -5,13 +5,12 @@ added to the OpenAPI document when it is asked for.
 """
 
 import math
-from collections.abc import Iterator
+from itertools import islice
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, HTTPException, Query
 from fastapi.responses import Response, StreamingResponse
 
-from oomwatch.records.incident import Incident
 from oomwatch.records.json_stream import chunks, dump
 from oomwatch.records.postmortem import PostMortem
 from oomwatch.report.render import render_report
@@ -22,8 +21,6 @@ DEFAULT_INCIDENTS, MAX_INCIDENTS = 100, 1000
 DEFAULT_RANGE_SECONDS = 3600
 JSON = "application/json"
 MEDIA_TYPES = {"html": "text/html", "markdown": "text/markdown", "text": "text/plain", "json": JSON}
-
-_INCIDENTS_AT_ONCE = 20
 
 
 def api_router(backend: Backend) -> APIRouter:
@@ -61,7 +58,7 @@ def api_router(backend: Backend) -> APIRouter:
         ] = None,
     ) -> Response:
         """Page by `id`: times can be equal or null."""
-        found = _pages(backend.store, limit, _bound(backend.store, before))
+        found = islice(backend.store.each_incident(_bound(backend.store, before)), limit)
         return StreamingResponse(chunks({"incidents": found}), media_type=JSON)
 
     @router.get("/incidents/{id}", operation_id="incident", summary="One incident")
@@ -100,9 +97,3 @@ def _bound(store: Store, before: str | None) -> float | str | None:
     if not math.isfinite(time):
         raise HTTPException(422, "before: Input should be a finite number")
     return time
-
-
-def _pages(store: Store, limit: int, before: float | str | None) -> Iterator[Incident]:
-    while limit > 0 and (page := store.incidents(min(limit, _INCIDENTS_AT_ONCE), before)):
-        yield from page
-        limit, before = limit - len(page), page[-1].id

@@ -5,7 +5,7 @@ import os
 import sqlite3
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import TypeVar
@@ -30,6 +30,7 @@ Query = Callable[[Sequence[sqlite3.Connection]], T]
 RETENTION_SECONDS = 7 * 86400
 RETENTION_BYTES = 256 * MIB
 MAX_SAMPLES = 1000
+INCIDENTS_AT_ONCE = 20
 HELD_BYTES = 3 * MIB
 RETRY_SECONDS = 2.0
 
@@ -111,6 +112,12 @@ class Store:
         """Newest first. `before` is a time, or the id that ended the previous page, which is safe with equal times."""
         limit = min(max(limit, 0), 2**31)
         return self._read(lambda databases: incidents.page(databases, limit, _text(before)))
+
+    def each_incident(self, before: float | str | None = None) -> Iterator[Incident]:
+        """As `incidents`, to the oldest, with only a few in memory at a time."""
+        while page := self.incidents(INCIDENTS_AT_ONCE, before):
+            yield from page
+            before = page[-1].id
 
     def report(self, id: str, with_timeline: bool = True) -> PostMortem | None:
         return self._read(lambda databases: incidents.report(databases, _text(id), with_timeline))

@@ -37,7 +37,7 @@ class GatedStore:
     def __init__(self):
         self.gate, self.calls = threading.Event(), []
 
-    def incidents(self, limit, before):
+    def each_incident(self, before):
         self.calls.append(time.monotonic())
         assert self.gate.wait(60)
         return []
