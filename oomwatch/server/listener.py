@@ -6,12 +6,13 @@ import ipaddress
 import socket
 import sys
 import threading
-from contextlib import suppress
+from concurrent.futures import Future
 from typing import Any
 
 import uvicorn
 from starlette.types import ASGIApp
 from uvicorn.protocols.http.h11_impl import H11Protocol
+from uvicorn.server import ServerState
 
 from oomwatch.records.errors import UserError
 from oomwatch.records.units import KIB
@@ -55,72 +56,46 @@ def is_loopback(sock: socket.socket) -> bool:
 
 
 class HttpServer:
+    """uvicorn's protocol without its `Server`, which wakes ten times a second to see whether it should stop."""
+
     def __init__(self, app: ASGIApp, sock: socket.socket) -> None:
-        config = uvicorn.Config(
+        self._config = uvicorn.Config(
             app,
             http=_Connection,
             ws="none",
             lifespan="off",
             interface="asgi3",
             workers=1,
-            backlog=MAX_CONNECTIONS,
             log_config=None,
             log_level="error",
             access_log=False,
             proxy_headers=False,
-            server_header=False,
-            date_header=False,
         )
+        self._config.load()
         self._socket = sock
-        self._server = _QuietServer(config)
-        self._thread = threading.Thread(target=self._serve, name="http", daemon=True)
+        self._stopping: Future[None] = Future()
+        self._thread = threading.Thread(target=lambda: asyncio.run(self._serve()), name="http", daemon=True)
 
     def start(self) -> None:
         sys.setswitchinterval(min(sys.getswitchinterval(), SWITCH_SECONDS))
         self._thread.start()
-        self._server.ready.wait()
 
     def stop(self) -> None:
         """Drops the clients rather than waiting for them."""
-        if self._thread.is_alive():
-            self._server.request_stop()
-            self._thread.join(2)
-        else:
-            self._socket.close()
+        self._stopping.set_result(None)
+        self._thread.join(2)
 
-    def _serve(self) -> None:
-        try:
-            asyncio.run(self._server.serve([self._socket]))
-        finally:
-            self._server.ready.set()
-
-
-class _QuietServer(uvicorn.Server):
-    """Sleeps until it is stopped, where uvicorn wakes ten times a second to look."""
-
-    def __init__(self, config: uvicorn.Config) -> None:
-        super().__init__(config)
-        self.ready = threading.Event()
-        self._stopping = asyncio.Event()
-        self._own_loop: asyncio.AbstractEventLoop | None = None
-
-    async def main_loop(self) -> None:
-        self._own_loop = asyncio.get_running_loop()
-        self.ready.set()
-        await self._stopping.wait()
-
-    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        for server in self.servers:
-            server.close()
-        for connection in list(self.server_state.connections):
+    async def _serve(self) -> None:
+        state = ServerState()
+        server = await asyncio.get_running_loop().create_server(
+            lambda: _Connection(self._config, state, app_state={}), sock=self._socket, backlog=MAX_CONNECTIONS
+        )
+        await asyncio.wrap_future(self._stopping)
+        server.close()
+        for connection in list(state.connections):
             connection.transport.abort()
-        if self.server_state.tasks:
-            await asyncio.wait(self.server_state.tasks)
-
-    def request_stop(self) -> None:
-        if self._own_loop:
-            with suppress(RuntimeError):  # it has ended already
-                self._own_loop.call_soon_threadsafe(self._stopping.set)
+        if state.tasks:
+            await asyncio.wait(state.tasks)
 
 
 class _Connection(H11Protocol):
