@@ -127,7 +127,7 @@ def read_draft(launch: Launch) -> ModelShape | None:
 
 def _own_gpu(launch: Launch) -> tuple[GpuState | None, int | None]:
     """The one with the least free memory among those that vLLM would take, and how many it would see."""
-    from oomwatch.sources.nvml import read_gpus
+    from oomwatch.sources.nvml.once import read_gpus
 
     try:
         gpus = read_gpus()

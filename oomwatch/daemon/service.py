@@ -28,6 +28,7 @@ from oomwatch.sources.log_file import LogFileSource
 from oomwatch.sources.log_position import Position
 from oomwatch.sources.runner import SourceRunner
 from oomwatch.sources.source import Source
+from oomwatch.store.folder import file_size
 from oomwatch.store.store import Store
 
 logger = logging.getLogger(__name__)
@@ -130,17 +131,10 @@ def address_of(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}/" if ":" in host else f"http://{host}:{port}/"
 
 
-def _is_empty(path: str) -> bool:
-    try:
-        return os.path.getsize(path) == 0
-    except OSError:
-        return True
-
-
 def _log_sources(settings: Settings, monitor: Monitor) -> list[Source]:
     cursor, clock = monitor.memos.log_cursor, monitor.clock.now
     sources: list[Source] = [LogFileSource(Path(settings.log), cursor, clock)] if settings.log else []
-    if settings.log and cursor is None and _is_empty(settings.log):
+    if settings.log and cursor is None and file_size(settings.log) == 0:
         # All that it will hold is news, also to the next daemon if this one is killed before it has reported.
         monitor.store.write(Batch(memos={"log_cursor": Position().cursor}))
     if container := settings.kubernetes_container:

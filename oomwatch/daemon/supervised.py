@@ -130,7 +130,3 @@ def _write_termination_log(path: Path, report: PostMortem) -> None:
         path.write_text(text, encoding="utf-8")
     except OSError as error:
         logger.warning("cannot write the termination log %s: %s", path, error.strerror)
-
-
-if __name__ == "__main__":
-    sys.exit(main())

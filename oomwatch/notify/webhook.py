@@ -12,12 +12,10 @@ from oomwatch.notify.webhook_client import DeliveryError, WebhookClient
 from oomwatch.notify.webhook_schedule import Group, WebhookSchedule
 from oomwatch.records.batch import Batch
 from oomwatch.records.codec import from_json, to_json
-from oomwatch.records.errors import UserError
 from oomwatch.records.incident import Incident
 from oomwatch.report.links import report_url
 from oomwatch.store.store import Store
 
-FORMATS = ("json", "slack")
 MEMO = "webhook"
 # At a start, this many of the newest incidents are checked for ones that the last daemon never took in.
 CATCH_UP = 10
@@ -35,8 +33,6 @@ class Webhook:
     def __init__(
         self, url: str, format: str, public_url: str | None, store: Store, note: Callable[[str], None]
     ) -> None:
-        if format not in FORMATS:
-            raise UserError(f"--webhook-format must be one of: {', '.join(FORMATS)}")
         self._client = WebhookClient(url)
         self._format, self._public_url, self._store, self._note = format, public_url, store, note
         self._outbox = self._restore()

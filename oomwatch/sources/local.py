@@ -27,4 +27,4 @@ def local_runners(
 
     nvml = NvmlSource(gpus, target, procfs, clock, on_rise=scrape_soon)
     process = ProcessSource(pid, address, target, procfs, clock)
-    return [SourceRunner(nvml, emit, clock), metrics_runner, SourceRunner(process, emit, clock)]
+    return [SourceRunner(nvml, emit, clock), metrics_runner, SourceRunner(process, emit, clock, process.wait)]

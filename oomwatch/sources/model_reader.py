@@ -90,11 +90,9 @@ def _read_checkpoint(files: ModelFiles, layers: int) -> Checkpoint | None:
     names = _shard_names(files)
     if len(names) > MAX_SHARDS:
         raise UserError(f"it has more than {MAX_SHARDS} shards")
-    pool = ThreadPoolExecutor(PARALLEL_REQUESTS)
-    try:
+    # A failure makes `map` cancel the reads that haven't begun.
+    with ThreadPoolExecutor(PARALLEL_REQUESTS) as pool:
         headers = list(pool.map(lambda name: _read_header(files, name), names))
-    finally:
-        pool.shutdown(cancel_futures=True)
     found = [header for header in headers if header is not None]
     return summarize(found, layers) if found and len(found) == len(names) else None
 

@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import threading
-from typing import Protocol, runtime_checkable
+from collections.abc import Callable
 
 from oomwatch.records.observation import Observation, SourceState
 from oomwatch.records.vocabulary import SourceName
@@ -19,20 +19,13 @@ REMEDY_FOR_HANG: dict[SourceName, str] = {
 }
 
 
-@runtime_checkable
-class EventDriven(Protocol):
-    """A source that knows better than a timer when there is something to read."""
-
-    def wait(self, seconds: float) -> None:
-        """Return after `seconds`, or as soon as a poll is worthwhile."""
-
-
 class SourceRunner:
     """Polls a source for ever and keeps its state. Every method may be called from any thread."""
 
-    def __init__(self, source: Source, emit: Emit, clock: Clock) -> None:
+    def __init__(self, source: Source, emit: Emit, clock: Clock, wait: Callable[[float], None] | None = None) -> None:
+        """`wait` replaces the timer for an event-driven source: it returns early when a poll is worthwhile."""
         self.source = source
-        self._emit, self._clock = emit, clock
+        self._emit, self._clock, self._wait = emit, clock, wait
         self._stopped = False
         # Held while no wake-up is pending. A bare lock is the cheapest wait that can be interrupted.
         self._asleep = threading.Lock()
@@ -68,7 +61,6 @@ class SourceRunner:
 
     def _run(self) -> None:
         clock, poll, deliver, sleep = self._clock, self.source.poll, self._deliver, self._asleep.acquire
-        wait = self.source.wait if isinstance(self.source, EventDriven) else None
         while not self._stopped:
             self._polling_since = clock()
             trouble = None
@@ -81,8 +73,8 @@ class SourceRunner:
             if trouble is None:
                 self._last_good = now
             self._trouble, self._read_seconds, self._polling_since = trouble, now - self._polling_since, None
-            if wait:
-                wait(delay)
+            if self._wait:
+                self._wait(delay)
             elif delay > 0:
                 sleep(True, delay)
 

@@ -5,25 +5,14 @@ import math
 import sqlite3
 import sys
 from collections.abc import Iterable, Sequence
+from dataclasses import fields
 from operator import attrgetter, itemgetter
 
 from oomwatch.records.timeline import Peak
 from oomwatch.store.series import Row, Series
 
-# Stored rows go by position, so new fields are appended.
-FIELDS = (
-    "time",
-    "memory",
-    "phase",
-    "confidence",
-    "gpu",
-    "uuid",
-    "used_bytes",
-    "rise_bytes",
-    "kv_usage",
-    "stage",
-    "owner",
-)
+# Stored rows go by position, so a new field of Peak is appended.
+FIELDS = [field.name for field in fields(Peak)]
 TIME, MEMORY, UUID, USED, RISE, KV_USAGE = (
     FIELDS.index(name) for name in ("time", "memory", "uuid", "used_bytes", "rise_bytes", "kv_usage")
 )

@@ -53,12 +53,6 @@ class Outlet:
 
 def open_outlets() -> tuple[Outlet, Outlet]:
     """Standard output and error: the same object where both go to one place, which keeps their order."""
-    for fd in (0, 1, 2):
-        try:
-            os.fstat(fd)
-        except OSError:
-            # Or the next pipe would get this number.
-            os.set_inheritable(os.open(os.devnull, os.O_RDWR), True)
     out = Outlet(1)
     return out, out if os.path.sameopenfile(1, 2) else Outlet(2)
 

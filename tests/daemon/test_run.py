@@ -136,6 +136,13 @@ def test_closed_output_never_reaches_the_server(run):
     assert daemon.finish() == 1
 
 
+def test_streams_that_are_closed_from_the_start_reach_the_command_open(tmp_path):
+    with MetricsEndpoint() as endpoint:
+        own = ["--vllm-url", endpoint.url, "--listen", "127.0.0.1:0", "--data-dir", str(tmp_path)]
+        command = [*OOMWATCH, "run", *own, "--", "sh", "-c", "cat && echo out && echo err >&2 && exit 7"]
+        assert subprocess.run(["sh", "-c", 'exec "$@" <&- >&- 2>&-', "sh", *command], timeout=60).returncode == 7
+
+
 def test_a_busy_port_and_an_unusable_folder_get_a_line_each_and_the_diagnosis_still_comes(run, tmp_path):
     (tmp_path / "file").touch()
     with socket.create_server(("127.0.0.1", 0)) as busy:

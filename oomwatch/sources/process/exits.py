@@ -43,19 +43,15 @@ class ExitWatch:
         """The exit status or minus the signal, of a process that has exited."""
         zombie = self._procfs.process(process.pid)
         if zombie and zombie.key == process.key and (zombie.wait_status or self._is_ours(zombie)):
-            return _decode(zombie.wait_status)
+            return os.waitstatus_to_exitcode(zombie.wait_status)
         with contextlib.suppress(OSError, KeyError):
             mask, wait_status = _INFO.unpack(
                 fcntl.ioctl(self._descriptors[process.key], _GET_INFO, _INFO.pack(_INFO_EXIT, 0))
             )
             if mask & _INFO_EXIT:
-                return _decode(wait_status)
+                return os.waitstatus_to_exitcode(wait_status)
         return None
 
     def _is_ours(self, zombie: Process) -> bool:
         """Whether its status of 0 is true rather than withheld."""
         return self._procfs.may_inspect(zombie.pid) and self._procfs.process(zombie.pid) is not None
-
-
-def _decode(wait_status: int) -> int:
-    return -os.WTERMSIG(wait_status) if os.WIFSIGNALED(wait_status) else os.WEXITSTATUS(wait_status)

@@ -191,7 +191,9 @@ def test_slow_calls_are_made_less_often_until_they_are_quick_again(watch):
 
 
 def read_once(gpus, deadline=60):
-    script = f"from oomwatch.sources.nvml import read_gpus; print([gpu.total_bytes for gpu in read_gpus({deadline})])"
+    script = (
+        f"from oomwatch.sources.nvml.once import read_gpus; print([gpu.total_bytes for gpu in read_gpus({deadline})])"
+    )
     done = subprocess.run([sys.executable, "-c", script], env=gpus.env, capture_output=True, text=True, timeout=120)
     return (done.stdout or done.stderr).splitlines()[-1]
 
