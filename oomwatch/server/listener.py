@@ -82,7 +82,8 @@ class HttpServer:
 
     def stop(self) -> None:
         """Drops the clients rather than waiting for them."""
-        self._stopping.set_result(None)
+        if not self._stopping.done():
+            self._stopping.set_result(None)
         self._thread.join(2)
 
     async def _serve(self) -> None:
