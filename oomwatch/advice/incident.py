@@ -1,19 +1,23 @@
 """The advice for one failure, from the shortages that its rule found."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from oomwatch.advice.actions import ACTIONS, EXPANDABLE, breaks_with_expandable_segments, smaller_model
 from oomwatch.advice.directions import changes_to_avoid, direction_fixes
-from oomwatch.advice.levers import CHUNKING, CONTEXT, FREE_GPU, SEQUENCES, UTILIZATION
+from oomwatch.advice.levers import CHUNKING, CONTEXT, FREE_GPU, OFFLOAD, SEQUENCES, UTILIZATION
 from oomwatch.advice.plans import with_command
 from oomwatch.advice.solver import MOST_FIXES, solve
+from oomwatch.engine.placement import gpu_count
 from oomwatch.memory.calibration import model_of
 from oomwatch.memory.checks import FILLING_THE_POOL, check_of
 from oomwatch.memory.failure_context import FailureContext
 from oomwatch.memory.model import MemoryModel
 from oomwatch.memory.shortage import STEPS, Shortage
 from oomwatch.records.incident import Avoid, Change, Fix
+from oomwatch.records.units import GIB, format_bytes
 
 _NOT_THE_GPU = {"host": "it is the host's RAM that ran out", "shm": "/dev/shm is host RAM with a limit of its own"}
 
@@ -28,8 +32,8 @@ def advise(ctx: FailureContext, shortages: Sequence[Shortage]) -> tuple[list[Fix
         found = solved[shortage] if shortage in solved else ACTIONS[shortage.step](ctx)  # type: ignore[index]
         if shortage.step == "neighbour" and freeing:
             # The solver knows what else it takes, and the action whom to stop.
-            why = "; ".join([found[0].why, *freeing[0].why.split("; ")[1:]]) if len(freeing[0].changes) == 1 else None
-            found = [replace(freeing[0], why=why or f"{found[0].why}; {freeing[0].why}")]
+            alone = len(freeing[0].changes) == 1
+            found = [replace(freeing[0], why=found[0].why if alone else freeing[0].why)]
         if shortage.condition:
             found = [replace(fix, why=f"{shortage.condition}: {fix.why}", checked=None) for fix in found[:1]]
         # The later shortages get a place too.
@@ -55,9 +59,11 @@ def _sized_fixes(ctx: FailureContext, model: MemoryModel, shortage: Shortage) ->
         fallback = replace(shortage, step="serving")
         return [] if fallback == shortage else _sized_fixes(ctx, model_of(ctx.facts(fallback)), fallback)
     fixes = solve(model) if _has_figures(ctx, model, shortage) else []
-    if fixes or not model.unknown:
-        return fixes or [smaller_model()]
-    return direction_fixes(model, check, ctx.allocation.requested_bytes or (shortage.missing_bytes or 0) // 3)
+    valued = [fix for fix in fixes if all(_as_known(ctx, change).to == change.to for change in fix.changes)]
+    if not model.unknown or (valued and valued[0] is fixes[0]):
+        return valued or [smaller_model()]
+    missing = ctx.allocation.requested_bytes or (shortage.missing_bytes or 0) // 3
+    return direction_fixes(model, check, missing, partial(_as_known, ctx))
 
 
 def _has_figures(ctx: FailureContext, model: MemoryModel, shortage: Shortage) -> bool:
@@ -67,10 +73,8 @@ def _has_figures(ctx: FailureContext, model: MemoryModel, shortage: Shortage) ->
     if shortage.step in FILLING_THE_POOL:
         facts, workload = ctx.facts(shortage), ctx.failure.workload
         counted = ctx.failure.figures.state_blocks or (shortage.step == "demand" and workload and workload.running)
-        return bool(facts.memory.kv_pool_bytes or facts.pool_tokens or counted) or not model.unknown & {
-            "total",
-            "weights",
-        }
+        seen = facts.memory.kv_pool_bytes or facts.pool_tokens or counted
+        return bool(seen) or not model.unknown & {"total", "weights"}
     sized = shortage.step not in ("weights", "profile") and ctx.memory.weights_bytes and ctx.memory.kv_pool_bytes
     return bool(sized or (ctx.total and ctx.weights))
 
@@ -82,6 +86,11 @@ def _finished(ctx: FailureContext, fix: Fix, shortages: Sequence[Shortage]) -> F
             fix.cost += "; it assumes that the other process stops growing"
         if any(shortage.step == "leak" for shortage in shortages):
             fix.cost, fix.checked = f"{fix.cost}; it only postpones the failure", None
+    offloaded = sum(change.to for change in fix.changes if change.name == OFFLOAD and isinstance(change.to, int))
+    needed = offloaded * gpu_count(ctx.launch) * GIB
+    if needed > (ctx.host_room or math.inf):
+        fix.changes.append(Change("action:raise_host_memory"))
+        fix.cost += f"; {format_bytes(needed)} of host RAM, which is more than is free"
     return with_command(fix, ctx.launch)
 
 

@@ -29,10 +29,11 @@ CONTEXT = "--max-model-len"
 SEQUENCES = "--max-num-seqs"
 BATCH = "--max-num-batched-tokens"
 CHUNKING = "--enable-chunked-prefill"
+OFFLOAD = "--cpu-offload-gb"
 FREE_GPU = "action:free_gpu"
 SMALLER_WEIGHTS = "action:smaller_weights"
 PROCESSOR = "--mm-processor-kwargs"
-_TENSOR, _PIPELINE = "--tensor-parallel-size", "--pipeline-parallel-size"
+TENSOR, PIPELINE = "--tensor-parallel-size", "--pipeline-parallel-size"
 _SHORTEST_CONTEXT, _SMALLEST_BATCH = 512, 128
 _GPUS_IN_A_NODE = 8
 _USUAL_LOGPROBS = 20
@@ -41,6 +42,7 @@ _NEIGHBOUR_WORTH_STOPPING_BYTES = GIB // 2
 _CRAMPED_PRICE = 3
 # Added to the price of more GPUs where it isn't known that they are there, and where they aren't.
 _UNSEEN_GPUS_PRICE, _MISSING_GPUS_PRICE = 5, 50
+_IDLE_GPUS_PRICE = 8
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -82,15 +84,13 @@ class Lever:
         if self.name == SEQUENCES and "demand" in model.precedents:
             # About as few were running anyway.
             return price + self.per_halving
-        if (
-            isinstance(change.to, int | float)
-            and isinstance(change.from_, int | float)
-            and change.to > 0 < change.from_
-        ):
+        if self.per_halving and isinstance(change.to, int) and isinstance(change.from_, int) and change.from_ > 0:
             price += self.per_halving * abs(math.log2(change.to / change.from_))
-            price += _CRAMPED_PRICE * max(0, math.log2(min(max(self.comfortable, 1e-9), change.from_) / change.to))
-        if self.name in (_TENSOR, _PIPELINE):
+            price += _CRAMPED_PRICE * math.log2(max(1, min(self.comfortable, change.from_) / change.to))
+        if self.name in (TENSOR, PIPELINE):
             enough = setup.visible_gpus and gpu_count(setup.changed([change]).launch) <= setup.visible_gpus
+            # GPUs that stand idle come before any loss of accuracy.
+            price = min(price, _IDLE_GPUS_PRICE + price / 100) if enough else price
             price += 0 if enough else _MISSING_GPUS_PRICE if setup.visible_gpus else _UNSEEN_GPUS_PRICE
         return price
 
@@ -104,15 +104,17 @@ def allowed_values(lever: Lever, model: MemoryModel) -> Sequence[Value]:
 
 
 def with_companions(setup: Setup, changes: list[Change]) -> list[Change]:
-    """A smaller batch needs chunked prefill, and V0 would turn that off by itself for a shorter context."""
-    names, chunked = {change.name for change in changes}, effective_bool(setup.settled, CHUNKING)
-    if (
-        BATCH in names
-        if not chunked
-        else setup.is_v0 and names & {CONTEXT, BATCH} and CHUNKING not in setup.launch.flags
-    ):
-        return [*changes, Change(CHUNKING, None if chunked else False, True, "set")]
-    return changes
+    """Return the changes with those that vLLM needs beside them."""
+    by_name, chunked = {change.name: change for change in changes}, effective_bool(setup.settled, CHUNKING)
+    # V0 turns chunked prefill on by itself only for a long context.
+    by_default = setup.is_v0 and chunked and CHUNKING not in setup.launch.flags
+    if (BATCH in by_name and not chunked) or (by_default and by_name.keys() & {CONTEXT, BATCH}):
+        by_name[CHUNKING] = Change(CHUNKING, None if chunked else False, True, "set")
+    # A step needs a token for each sequence.
+    tokens, sequences = (by_name[flag].to if flag in by_name else None for flag in (BATCH, SEQUENCES))
+    if isinstance(tokens, int) and tokens < (sequences if isinstance(sequences, int) else setup.sequences):
+        by_name[SEQUENCES] = Change(SEQUENCES, setup.sequences, tokens, "down")
+    return list(by_name.values())
 
 
 def _below(present: int | None, least: int = 1, steps: Sequence[float] = (1,)) -> list[int]:
@@ -131,28 +133,29 @@ def _contexts(model: MemoryModel) -> list[int]:
     return [] if model.setup.fits_length_itself else _below(model.setup.max_model_len, least, sixteenths)
 
 
+def _fewest_sequences(model: MemoryModel) -> int:
+    return max(1, model.load.least_sequences, _number(model, "--max-num-active-seqs"))
+
+
 def _sequences(model: MemoryModel) -> list[int]:
-    least = max(1, model.load.least_sequences, _number(model, "--max-num-active-seqs"))
-    return _below(model.setup.sequences, least, (1, 1.25, 1.5, 1.75) if model.load.requests else (1, 1.5))
+    return _below(model.setup.sequences, _fewest_sequences(model), (1, 1.25, 1.5, 1.75))
 
 
 def _batches(model: MemoryModel) -> list[int]:
-    """vLLM refuses a batch below the sequences, a hybrid model's block, or some models' largest picture."""
+    """vLLM refuses a batch below a hybrid model's block, or below some models' largest picture."""
     setup, launch, shape = model.setup, model.setup.launch, model.setup.shape
     media = shape.encoder if takes_media(shape, launch) else None
     unfit = media or shape.window or setup.speculation or effective_bool(launch, "--enable-lora")
     if not effective_bool(setup.settled, CHUNKING) and (not setup.samples or (setup.is_v0 and unfit)):
         return []
+    picture = media.max_tokens if media else 0
     block = max(group.block_tokens for group in model.tightest.layout.groups)
-    return _below(setup.batched_tokens, max(_SMALLEST_BATCH, setup.sequences, block, media.max_tokens if media else 0))
+    return _below(setup.batched_tokens, max(_SMALLEST_BATCH, _fewest_sequences(model), block, picture))
 
 
 def _graph_sizes(model: MemoryModel) -> list[int]:
-    setup = model.setup
-    listed = "capture_size" in (effective(setup.launch, "--compilation-config") or "").replace(" ", "")
-    listed = "--cudagraph-capture-sizes" in setup.launch.flags or (
-        listed and "--compilation-config" in setup.launch.flags
-    )
+    setup, flags = model.setup, model.setup.launch.flags
+    listed = "--cudagraph-capture-sizes" in flags or "capture_size" in flags.get("--compilation-config", "")
     return [] if setup.eager or listed else _below(min(largest_capture(setup), setup.batched_tokens), 16)
 
 
@@ -180,22 +183,17 @@ def _pixels(model: MemoryModel) -> list[str]:
 
 
 def _fp8_cache(model: MemoryModel) -> list[str]:
-    setup = model.setup
-    wide = kv_element_bytes(setup.shape, setup.launch) > 1 and not _number(model, "--num-gpu-blocks-override")
-    return ["fp8"] * (
-        wide and setup.shape.latent is None and support.runs_fp8_cache(setup.launch, setup.gpu, setup.shape)
-    )
+    launch, gpu, shape = model.setup.launch, model.setup.gpu, model.setup.shape
+    wide = kv_element_bytes(shape, launch) > 1 and not _number(model, "--num-gpu-blocks-override")
+    return ["fp8"] if wide and shape.latent is None and support.runs_fp8_cache(launch, gpu, shape) else []
 
 
 def _fp8_weights(model: MemoryModel) -> list[str]:
     """vLLM refuses it for a checkpoint in another format, so that must be ruled out."""
-    if model.setup.stand_in and "flags" in model.unknown:
-        return []
-    setup = model.setup
-    plain = not (quantization_of(setup.shape, setup.launch) or effective(setup.launch, "--quantization"))
-    return ["fp8"] * (
-        plain and not setup.shape.unknown_quantization and support.runs_fp8_weights(setup.launch, setup.gpu)
-    )
+    setup, launch = model.setup, model.setup.launch
+    unsure = setup.shape.unknown_quantization or (setup.stand_in and "flags" in model.unknown)
+    plain = not (unsure or quantization_of(setup.shape, launch) or effective(launch, "--quantization"))
+    return ["fp8"] if plain and support.runs_fp8_weights(launch, setup.gpu) else []
 
 
 def _half_precision(model: MemoryModel) -> list[str]:
@@ -212,7 +210,7 @@ def _four_bits(model: MemoryModel) -> list[bool]:
 def _tensor_sizes(model: MemoryModel) -> list[int]:
     setup = model.setup
     sizes = [setup.tensor * factor for factor in (2, 4, 8) if setup.tensor * factor <= _GPUS_IN_A_NODE]
-    return [size for size in sizes if setup.heads_divide(size)]
+    return [size for size in sizes if setup.heads_divide(size) and support.groups_divide(setup.shape, size)]
 
 
 def _pipeline_sizes(model: MemoryModel) -> list[int]:
@@ -223,7 +221,9 @@ def _pipeline_sizes(model: MemoryModel) -> list[int]:
 
 
 def _offloads(model: MemoryModel) -> range:
-    present = math.ceil(effective_float(model.setup.launch, "--cpu-offload-gb") or 0)
+    if len(model.tightest.layout.groups) > 1 and model.setup.version not in releases.EXTENSIBLE_POOL:
+        return range(0)  # the first model runner refuses it with several kinds of cache
+    present = math.ceil(effective_float(model.setup.launch, OFFLOAD) or 0)
     return range(max(0, present) + 1, present + min(2**10, model.tightest.parts.weights.size // GIB))
 
 
@@ -246,7 +246,7 @@ def _switch(allowed: Callable[[Setup], object], value: Value = True) -> Callable
 
 
 LEVERS = (
-    Lever(UTILIZATION, 0.5, _shares, "asks for no more than is free; with a pinned pool that is all it does", "none"),
+    Lever(UTILIZATION, 0.5, _shares, "vLLM then asks for no more than is free", "none"),
     Lever(
         "--max-loras", 1.5, _lora_sizes("--max-loras", 1),
         "each LoRA slot takes its memory, used or not", "requests for more than {:,} adapters at once wait", 0.3,
@@ -256,7 +256,7 @@ LEVERS = (
         "captures fewer and smaller CUDA graphs", "steps of more than {:,} tokens are a little slower", 0.4, 64,
     ),
     Lever(
-        SEQUENCES, 2, _sequences, "the sampler, the graphs and the requests in the pool follow the sequences",
+        SEQUENCES, 2, _sequences, "fewer requests at a time need less memory",
         "at most {:,} requests at a time", 0.5, 16, "it frees nothing in this step, or the saving goes to the KV pool",
     ),
     Lever(
@@ -294,10 +294,10 @@ LEVERS = (
         "each LoRA slot is sized for this rank", "adapters above rank {:,} are refused", 1,
     ),
     Lever(
-        _TENSOR, 4, _tensor_sizes, "each GPU holds a smaller share of the weights and of each KV token",
-        "more GPUs: {:,} for each copy of the layers", 3,
+        TENSOR, 1, _tensor_sizes, "each GPU holds a smaller share of the weights and of each KV token",
+        "{:,} GPUs for each pipeline stage", 6,
     ),
-    Lever(_PIPELINE, 5, _pipeline_sizes, "each GPU holds fewer layers", "more GPUs, in {:,} stages", 3),
+    Lever(PIPELINE, 2, _pipeline_sizes, "each GPU holds fewer layers", "more GPUs, for {:,} pipeline stages", 6),
     Lever(
         "--language-model-only", 8, _switch(lambda setup: takes_media(setup.shape, setup.launch)),
         "neither loads nor profiles the encoder", "text prompts only",
@@ -308,7 +308,7 @@ LEVERS = (
     ),
     Lever(SMALLER_WEIGHTS, 10, _four_bits, "a 4-bit checkpoint (AWQ, GPTQ) has much smaller weights", "some accuracy"),
     Lever(
-        "--cpu-offload-gb", 25, _offloads, "keeps {:,} GiB of each GPU's weights in host RAM",
+        OFFLOAD, 25, _offloads, "keeps {:,} GiB of each GPU's weights in host RAM",
         "many times slower: they cross the PCIe bus at every step",
     ),
 )  # fmt: skip

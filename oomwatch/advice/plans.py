@@ -5,9 +5,11 @@ from dataclasses import replace
 from oomwatch.advice.actions import smaller_model
 from oomwatch.advice.levers import BATCH, CONTEXT, FREE_GPU, SEQUENCES, SMALLER_WEIGHTS
 from oomwatch.advice.pool_size import leeway, moved_pool
-from oomwatch.advice.refusals import Refusal
+from oomwatch.advice.refusals import Refusal, find_refusals
 from oomwatch.advice.solver import MOST_FIXES, solve
+from oomwatch.advice.wording import clauses
 from oomwatch.engine.command import corrected_command, parse_command
+from oomwatch.engine.flags import effective_int
 from oomwatch.memory.checks import Check, run_checks
 from oomwatch.memory.model import MemoryModel
 from oomwatch.records.incident import Change, Fix
@@ -29,11 +31,11 @@ def refusal_fixes(model: MemoryModel, refusals: list[Refusal]) -> list[Fix]:
     """Return the refusals' own changes as one fix, with whatever else it takes to start."""
     own = [refusal.fix for refusal in refusals]
     changes = [change for fix in own for change in fix.changes]
-    why, cost = "; ".join(fix.why for fix in own), "; ".join(fix.cost for fix in own if fix.cost)
+    why, cost = clauses(*(fix.why for fix in own)), clauses(*(fix.cost for fix in own))
     if not all(fix.changes for fix in own):
         return []
     fixes = solve(model, changes)[:MOST_FIXES] or [Fix(changes, "", "")]
-    return [replace(fix, why=_joined(why, fix.why), cost=_joined(cost, fix.cost)) for fix in fixes]
+    return [replace(fix, why=clauses(why, fix.why), cost=clauses(cost, fix.cost)) for fix in fixes]
 
 
 def goal_fixes(model: MemoryModel, reached: bool | None) -> list[Fix]:
@@ -41,13 +43,13 @@ def goal_fixes(model: MemoryModel, reached: bool | None) -> list[Fix]:
     setup, load = model.setup, model.load
     limits = [Change(SEQUENCES, setup.sequences, load.requests, "up")] * (load.requests > setup.sequences)
     limits += [Change(BATCH, setup.batched_tokens, load.requests, "up")] * (load.requests > setup.batched_tokens)
-    if load.tokens != setup.max_model_len:
-        limits.append(
-            Change(CONTEXT, setup.max_model_len, load.tokens, "up" if load.tokens > setup.max_model_len else "down")
-        )
+    length = max(load.tokens, effective_int(setup.launch, "--long-prefill-token-threshold") or 0)
+    if length != setup.max_model_len:
+        limits.append(Change(CONTEXT, setup.max_model_len, length, "up" if length > setup.max_model_len else "down"))
+    limits += [change for refusal in find_refusals(setup.changed(limits)) for change in refusal.fix.changes]
     if not reached:
         fixes = solve(model, limits)[:MOST_FIXES]
-        return [replace(fix, why=_joined(fix.why, _holds(model.after(fix.changes)))) for fix in fixes if fix.changes]
+        return [replace(fix, why=clauses(fix.why, _holds(model.after(fix.changes)))) for fix in fixes if fix.changes]
     shorter = model.after(limits)
     changes = [*limits, *filter(None, [moved_pool(shorter, leeway(shorter).least)])]
     after = model.after(changes)
@@ -63,7 +65,7 @@ def warning_advice(model: MemoryModel) -> str:
     """Return the first fix for a server that still runs, as a sentence."""
     fix = next(iter(solve(model)), None) or smaller_model()
     flags = [f"{change.name} {change.to or 'unset'}" for change in fix.changes if change.name.startswith("--")]
-    return _joined(f"restart with {listing(flags)}" if flags else "", fix.why)
+    return clauses(f"restart with {listing(flags)}" if flags else "", fix.why)
 
 
 def with_command(fix: Fix, launch: Launch) -> Fix:
@@ -81,7 +83,3 @@ def _holds(model: MemoryModel) -> str:
     rank, tokens = model.tightest, model.load.tokens
     requests = rank.layout.concurrency(rank.pool.size, tokens)
     return f"a pool of {format_bytes(rank.pool.size)} holds {requests:,.1f} requests of {tokens:,} tokens"
-
-
-def _joined(*texts: str) -> str:
-    return "; ".join(filter(None, texts))

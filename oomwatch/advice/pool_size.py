@@ -13,7 +13,7 @@ from oomwatch.records.units import GIB, MIB
 
 _BLOCKS, _BYTES = "--num-gpu-blocks-override", "--kv-cache-memory-bytes"
 # The highest utilization that is advised: with the GPU's size known, and without it.
-_HIGHEST, _HIGHEST_UNSEEN = 0.98, 0.95
+_HIGHEST, HIGHEST_UNSEEN = 0.98, 0.95
 # A lowered pool leaves this much room beyond the checks' margins, where it can.
 _COMFORT_BYTES, _COMFORT_SHARE = 512 * MIB, 0.02
 # A pool that is raised for a start holds this many requests of the whole context, where it can.
@@ -138,7 +138,7 @@ def _most_growth(model: MemoryModel) -> float:
     if setup.rules.pinned:
         return math.inf if model.host_room_bytes is None else model.host_room_bytes
     if not setup.rules.extensible:
-        highest = _HIGHEST_UNSEEN if "total" in model.unknown else _HIGHEST
+        highest = HIGHEST_UNSEEN if "total" in model.unknown else _HIGHEST
         return max(0, highest - setup.utilization + 0.01) * (setup.total_bytes or 0) * (highest > setup.utilization)
     if setup.utilization == 1:
         return 0

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from oomwatch.engine.flag_table import ALIASES, LIFETIMES, SWITCHES
 from oomwatch.engine.flags import effective_bool, flag_exists, parse_float, parse_int, parse_mapping
 from oomwatch.engine.placement import gpu_count, pipeline_parallel
+from oomwatch.engine.support import refuses_dtype
 from oomwatch.engine.version import NEWEST, format_version
 from oomwatch.engine.weights import NEEDS_CHECKPOINT
 from oomwatch.memory.setup import Setup
@@ -77,7 +78,7 @@ def find_refusals(setup: Setup) -> list[Refusal]:
     missing = [flag for flag in setup.launch.flags if _is_missing(setup, flag)]
     found: list[Refusal | None] = [_missing_flag(setup, flag) for flag in missing[:_MOST_REFUSALS]]
     found += [_too_few_gpus(setup) or _uneven_heads(setup), _too_long(setup), _unchunked(setup), _not_quantized(setup)]
-    found += [_other_format(setup), _later_alias(setup)]
+    found += [_other_format(setup), _later_alias(setup), _refused_dtype(setup)]
     return [refusal for refusal in found if refusal]
 
 
@@ -111,6 +112,14 @@ def _later_alias(setup: Setup) -> Refusal | None:
             summary = f"vLLM {format_version(setup.version)} has no flag {alias}: write {ALIASES[alias]} instead."
             return Refusal(summary, Fix([], "", ""))
     return None
+
+
+def _refused_dtype(setup: Setup) -> Refusal | None:
+    if not refuses_dtype(setup.launch, setup.gpu, setup.shape):
+        return None
+    dtype = setup.launch.flags["--dtype"]
+    fix = Fix([Change("--dtype", dtype, None, "unset")], "vLLM then picks a type that works", "")
+    return Refusal(f"vLLM doesn't run this model in {dtype} on this GPU.", fix)
 
 
 def _too_few_gpus(setup: Setup) -> Refusal | None:

@@ -2,11 +2,22 @@
 
 import bisect
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from oomwatch.advice.levers import CONTEXT, FREE_GPU, LEVERS, Lever, allowed_values, with_companions
+from oomwatch.advice.levers import (
+    CONTEXT,
+    FREE_GPU,
+    LEVERS,
+    PIPELINE,
+    SMALLER_WEIGHTS,
+    TENSOR,
+    Lever,
+    allowed_values,
+    with_companions,
+)
 from oomwatch.advice.pool_size import Leeway, judged_checks, leeway, pool_change
 from oomwatch.advice.wording import make_fix
 from oomwatch.memory.model import MemoryModel
@@ -20,6 +31,8 @@ _POOL_PRICE, _POOL_PRICE_PER_HALVING = 1, 2
 _UNSEEN_ROOM_PRICE = 8
 # How much dearer than the best an alternative may be, and the price of each change beyond one.
 _ALTERNATIVE_PRICE, _CHANGE_PRICE = 7, 1
+# Levers up to this price may complete any fix.
+_HELPER_PRICE = 6
 # Less than this is an estimate's noise.
 _SMALLEST_GAIN_BYTES = 8 * MIB
 
@@ -42,7 +55,7 @@ def solve(model: MemoryModel, first: Sequence[Change] = ()) -> list[Fix]:
         names = {lever.name for lever in solution.levers}
         # One that only adds to an earlier fix is no alternative; nor is a dear one, where a command will do.
         adds = any(each.levers.keys() <= solution.levers.keys() for each in kept if each.levers or not names)
-        commands = [each for each in kept if not any(lever.name.startswith("action:") for lever in each.levers)]
+        commands = [each for each in kept if all(lever.name != SMALLER_WEIGHTS for lever in each.levers)]
         dear = commands and solution.price > commands[0].price + _ALTERNATIVE_PRICE and FREE_GPU not in names
         kept += [] if adds or dear else [solution]
     return [make_fix(model, each.after, each.levers, each.pool, first) for each in kept]
@@ -65,10 +78,12 @@ class _Solver:
             pulled = frozenset({(lever, self._limit(lever, cramped=True))})
             if self._strain(pulled) > self._strain(nothing) - _SMALLEST_GAIN_BYTES:
                 continue
-            if by_pool is None:
-                found += [self._mildest(pulled), self._mildest(self._completed(lever))]
-            else:
-                found += [self._solution(self._relaxed(pulled, True), True) or self._sparing(lever, by_pool)]
+            if by_pool:
+                found.append(self._solution(self._relaxed(pulled, True), True) or self._sparing(lever, by_pool))
+                continue
+            # Fewer GPUs with other changes may be cheaper than more GPUs alone.
+            limits = range(len(self._values[lever])) if lever.name in (TENSOR, PIPELINE) else [None]
+            found += [self._mildest(pulled), *(self._mildest(self._completed(lever, limit)) for limit in limits)]
         return [solution for solution in found if solution]
 
     def _mildest(self, pulled: Pulled) -> _Solution | None:
@@ -78,13 +93,10 @@ class _Solver:
         """Return the lever's mildest value at which the pool loses half as much as it would alone."""
         size = self._model.tightest.pool.size
         least = (size + by_pool.after.tightest.pool.size) / 2
+        if least >= size or not lever.comfortable or lever.name == CONTEXT:
+            return None
         tried = (self._solution(frozenset({(lever, index)})) for index in range(self._limit(lever, cramped=False) + 1))
-        worth_trying = least < size and lever.comfortable and lever.name != CONTEXT
-        return (
-            next((each for each in tried if each and each.after.tightest.pool.size >= least), None)
-            if worth_trying
-            else None
-        )
+        return next((each for each in tried if each and each.after.tightest.pool.size >= least), None)
 
     def _evaluate(self, pulled: Pulled) -> tuple[MemoryModel, Leeway]:
         after = self._model.after(self._changes(pulled)) if pulled else self._model
@@ -111,21 +123,19 @@ class _Solver:
             return room.deficit
         return Leeway((*room.needs, min(0, -self._taken(pulled))), min(0, room.most), room.missing).deficit
 
-    def _completed(self, lead: Lever) -> Pulled:
+    def _completed(self, lead: Lever, lead_limit: int | None) -> Pulled:
         """Add levers, cheapest first: up to their comfortable values, and then, if need be, to their limits."""
         pulled: dict[Lever, int] = {}
-        order = [lead, *sorted(self._values, key=self._first_price)]
-        for lever, index in [(lever, self._limit(lever, cramped)) for cramped in (False, True) for lever in order]:
+        # A dear lever gets its own turn as the lead.
+        dearest = max(self._first_price(lead), _HELPER_PRICE)
+        helpers = [
+            lever for lever in sorted(self._values, key=self._first_price) if self._first_price(lever) <= dearest
+        ]
+        for cramped, lever in itertools.product((False, True), [lead, *helpers]):
             deficit = self._strain(frozenset(pulled.items()), False)
-            if deficit <= 0:
-                break
-            # A lever that costs more than the lead gets its own turn as the lead.
-            dearer = self._first_price(lever) > max(self._first_price(lead), 6)
-            if index < 0 or dearer:
-                continue
-            if self._strain(frozenset((pulled | {lever: index}).items()), False) <= max(
-                0, deficit - _SMALLEST_GAIN_BYTES
-            ):
+            index = lead_limit if lever is lead and lead_limit is not None else self._limit(lever, cramped)
+            trial = frozenset((pulled | {lever: index}).items())
+            if deficit > 0 and index >= 0 and self._strain(trial, False) <= max(0, deficit - _SMALLEST_GAIN_BYTES):
                 pulled[lever] = index
         return frozenset(pulled.items())
 
@@ -147,12 +157,10 @@ class _Solver:
                 pulled -= {each}
         for lever, index in sorted(pulled, key=lambda each: (-each[0].price, -each[0].per_halving, each[0].name)):
             others = pulled - {(lever, index)}
-            least = bisect.bisect_left(
-                range(index),
-                True,
-                key=lambda at: self._strain(others | {(lever, at)}, keep_pool) <= 0,
-            )
-            pulled = others | {(lever, least)}
+            options = [others | {(lever, milder)} for milder in range(index + 1)]
+            pulled = options[
+                bisect.bisect_left(options, True, hi=index, key=lambda each: self._strain(each, keep_pool) <= 0)
+            ]
         return pulled
 
     def _solution(self, pulled: Pulled, keep_pool: bool = False) -> _Solution | None:
@@ -168,7 +176,6 @@ class _Solver:
         if pool:
             before, size = model.tightest.pool.size, after.tightest.pool.size
             price += _POOL_PRICE + _POOL_PRICE_PER_HALVING * math.log2(max(1, before / max(1, size)))
-            price += _UNSEEN_ROOM_PRICE * (
-                pool.direction != "down" and "total" in model.unknown and before > 0 and model.setup.gpu is not None
-            )
+            unseen = "total" in model.unknown and model.setup.gpu and before > 0
+            price += _UNSEEN_ROOM_PRICE if unseen and pool.direction != "down" else 0
         return _Solution(price, levers, pool, after)

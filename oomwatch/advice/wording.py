@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 
-from oomwatch.advice.levers import CONTEXT, FREE_GPU, Lever, with_companions
+from oomwatch.advice.levers import CONTEXT, FREE_GPU, TENSOR, Lever, with_companions
 from oomwatch.engine import releases
-from oomwatch.memory.model import MemoryModel
+from oomwatch.memory.model import MemoryModel, Precedent
 from oomwatch.memory.parts import Parts
 from oomwatch.records.incident import Change, Fix
 from oomwatch.records.units import format_bytes, share_of
@@ -29,34 +29,28 @@ def make_fix(
         reason, price = _pool_words(before, after, pool, bool(levers or first))
         why, cost = [*why, reason], [*cost, price]
     own = with_companions(before.setup, [*levers.values(), *filter(None, [pool])])
-    changes = _joined([*first, *own])
+    changes = _merged([*first, *own])
     fitted = before.precedents.get("context")
     renewed = new.pool.size < old.pool.size or not (fitted and fitted.passed)
     if "tokens" in before.unknown and renewed and not any(change.name in (CONTEXT, FREE_GPU) for change in changes):
-        changes, words = with_unsized_context(before, changes)
-        cost.append(words)
+        able = before.setup.version in releases.FITS_CONTEXT_ITSELF and not before.unknown & {"version", "flags"}
+        # With a limit that the user set, `auto` might raise it.
+        automatic = able and CONTEXT not in before.setup.launch.flags
+        changes += [Change(CONTEXT, None, "auto", "down")] if automatic else []
+        cost.append("the context is cut to what the pool holds, if need be" if automatic else IF_REFUSED)
     # Without the model's config, only the pool and what it holds are known to move as the model says.
     guessed = before.unknown or (before.setup.stand_in and _sizes(old.parts) != _sizes(new.parts))
-    return Fix(changes, "; ".join(why), "; ".join(filter(None, cost)), checked=None if guessed else "model")
+    return Fix(changes, clauses(*why), clauses(*cost), checked=None if guessed else "model")
 
 
 def cost_of(lever: Lever, change: Change, model: MemoryModel) -> str:
-    cost = lever.cost.format(change.to) if change.to is not None else lever.cost.replace("{:,}", "so many")
-    unsure = model.setup.stand_in and lever.name == "--tensor-parallel-size"
+    cost = lever.cost.format(change.to) if change.to is not None else lever.cost.replace("{:,}", "that many")
+    unsure = model.setup.stand_in and lever.name == TENSOR
     return f"{cost}, and the model's attention heads must divide among them" if unsure else cost
 
 
-def with_unsized_context(model: MemoryModel, changes: list[Change]) -> tuple[list[Change], str]:
-    """Return the changes, and what they cost, where it isn't known whether one request fits the new pool."""
-    setup = model.setup
-    able = setup.version in releases.FITS_CONTEXT_ITSELF and not model.unknown & {"version", "flags"}
-    # With a limit that the user set, `auto` might raise it.
-    if able and CONTEXT not in setup.launch.flags:
-        return [
-            *changes,
-            Change(CONTEXT, None, "auto", "down"),
-        ], "the context is cut to what the pool holds, if need be"
-    return changes, IF_REFUSED
+def clauses(*texts: str) -> str:
+    return "; ".join(filter(None, texts))
 
 
 def _sizes(parts: Parts) -> list[int]:
@@ -72,8 +66,10 @@ def _pool_words(before: MemoryModel, after: MemoryModel, change: Change, with_le
     if change.direction == "up":
         grows = f", or {after.kv_tokens:,} tokens" if "tokens" not in before.unknown else ""
         return f"the KV pool grows to about {format_bytes(new)}{grows}", f"less free {memory}"
+    if before.precedents.get("free_check", Precedent(True, 0)).passed is False:
+        return "vLLM then asks for no more than is free", f"a KV pool of about {format_bytes(new)}"
     if with_levers and new > 0.97 * old:
-        return "the lower setting keeps room for what comes after the KV pool", ""
+        return f"without a lower {change.name}, the KV pool would take what is saved", ""
     kept = _tokens_of(after.kv_tokens, before.kv_tokens) if sized else f"about {share_of(new, max(old, new))}"
     known = "weights" not in before.unknown or sized
     return f"frees {format_bytes(old - new)}", f"the pool keeps {kept}" if known else "a smaller KV pool"
@@ -86,7 +82,7 @@ def _tokens_of(part: int, whole: int) -> str:
     return f"{part:,} of {whole:,} tokens"
 
 
-def _joined(changes: list[Change]) -> list[Change]:
+def _merged(changes: list[Change]) -> list[Change]:
     """A flag that is changed twice goes from its first value to its last."""
     joined: dict[str, Change] = {}
     for change in changes:

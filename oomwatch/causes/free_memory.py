@@ -37,7 +37,9 @@ def free_memory_check(ctx: FailureContext) -> Verdict | None:
     if held <= own_at_most and leftovers < SMALLEST_NEIGHBOUR_BYTES:
         holder = f"The other {format_bytes(held)} is about what a CUDA context or a desktop holds."
         shortages = [_CHECK, NEIGHBOUR if held > GIB else None]
-        return Verdict("utilization_too_high", "high", [facts, holder], shortages, headline=REFUSED_HEADLINE)
+        return Verdict(
+            "utilization_too_high", "high", [facts, holder, who_else(ctx)], shortages, headline=REFUSED_HEADLINE
+        )
     holder = who_else(ctx) or f"{format_bytes(held)} is more than vLLM's own context takes: another process holds it."
     shortages = [NEIGHBOUR, _CHECK]
     confidence: Confidence = "high" if held > 1.5 * own_at_most or ctx.neighbours else "medium"

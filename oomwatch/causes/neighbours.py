@@ -55,11 +55,13 @@ def neighbour(ctx: FailureContext) -> Verdict | None:
 
 def charged_for_neighbour(ctx: FailureContext) -> Verdict | None:
     """Some versions take the neighbours' memory out of the pool. All do for one that arrives during the profile."""
-    if ctx.failure.kind != "no_kv_blocks":
+    memory, others, needed = ctx.memory, ctx.ledger.other_processes_bytes or 0, ctx.failure.figures.kv_needed_bytes
+    if ctx.failure.kind != "no_kv_blocks" and not (needed and ctx.failure.kind == "context_too_long"):
         return None
-    memory, others = ctx.case.memory, ctx.ledger.other_processes_bytes or 0
-    deficit, non_torch = -(memory.kv_pool_bytes or 0), memory.non_torch_bytes or 0
-    if (ctx.rules.other_processes_inside or ctx.rules.extensible) and others > max(CONTEXT_OR_DESKTOP_BYTES, deficit):
+    deficit, non_torch = (needed or 0) - (memory.kv_pool_bytes or 0), memory.non_torch_bytes or 0
+    # An extensible pool's first size takes no notice of them.
+    charged = ctx.rules.other_processes_inside or (ctx.rules.extensible and (memory.pool_committed or not needed))
+    if charged and others > max(CONTEXT_OR_DESKTOP_BYTES, deficit):
         summary = f"Other processes held {format_bytes(others)}, which this version takes out of the KV pool."
     elif ctx.total and non_torch > deficit and beyond_own_overhead(non_torch, ctx.total):
         summary = f"The profile charged {format_bytes(non_torch)} of non-torch memory: too much to be vLLM's own."
@@ -68,12 +70,12 @@ def charged_for_neighbour(ctx: FailureContext) -> Verdict | None:
     sharing = "To share the GPU on this version, the utilization must cover both processes."
     sentences = [
         summary,
-        "Nothing was left for the pool.",
+        "What was left for the pool doesn't hold one request." if needed else "Nothing was left for the pool.",
         who_else(ctx),
         sharing if ctx.rules.other_processes_inside else None,
     ]
     confidence: Confidence = "high" if ctx.case.live and ctx.neighbours else "medium"
-    shortages = [NEIGHBOUR, pool_shortage(ctx, "budget")]
+    shortages = [NEIGHBOUR, pool_shortage(ctx, "context" if needed else "budget")]
     return Verdict("other_process", confidence, sentences, shortages, [holder_gap(ctx)], REFUSED_HEADLINE)
 
 

@@ -27,7 +27,7 @@ _MAX_CONTEXT, _MAX_CONCURRENCY = 2**30, 2**20
 @option("--from", "from_", metavar="LOG|ID", help="Start from a real server's figures: its log, or an incident.")
 @option("--context", metavar="TOKENS", help="Find the flags for requests this long.")
 @option("--concurrency", metavar="N", type=click.IntRange(1, _MAX_CONCURRENCY), help="... and this many at once.")
-@option("--strict", is_flag=True, help="Also exit 1 if it would run out while serving, or miss its goal.")
+@option("--strict", is_flag=True, help="Exit 1 unless it surely starts, serves and reaches its goal.")
 @data_dir_option()
 @format_option("text", "json")
 @click.argument("words", nargs=-1, type=click.UNPROCESSED, metavar="-- vllm serve MODEL ...")
@@ -63,5 +63,5 @@ def command(
     plan = make_plan(inputs.model, tokens, concurrency)
     plan.notes += inputs.notes
     write_result(render_plan(plan, format_, wants_color()))
-    falls_short = plan.serves is False or (plan.goal is not None and plan.goal.reached is False)
+    falls_short = not plan.fits or plan.serves is False or (plan.goal is not None and not plan.goal.reached)
     return int(plan.fits is False or (strict and falls_short))

@@ -21,6 +21,8 @@ _FAMILIES = {
     (7, 5): r"T4G?|RTX 20[6-8]0|GTX 16[3-6]0|Quadro RTX|TITAN RTX",
     (7, 0): r"G?V100S?|TITAN V|P[14]0+",
 }
+# The usual size of AWQ's and GPTQ's groups, and of FP8's blocks.
+_GROUP_SIZE = 128
 # Drivers move a card's size by about this share.
 _SAME_SIZE_SHARE = 0.003
 # _FLOAT16_NOT_SUPPORTED_MODELS in vllm/config/model.py, and the names of their checkpoints.
@@ -40,6 +42,13 @@ def capability(gpu: GpuState | None) -> tuple[int, int]:
     return min(alike, default=_ADA)
 
 
+def refuses_dtype(launch: Launch, gpu: GpuState | None, shape: ModelShape) -> bool:
+    dtype = launch.flags.get("--dtype")
+    if dtype == "bfloat16":
+        return capability(gpu) < _AMPERE
+    return dtype in ("half", "float16") and half_precision_dtype(launch, gpu, shape) != "float16"
+
+
 def runs_fp8_weights(launch: Launch, gpu: GpuState | None) -> bool:
     dummy = launch.flags.get("--load-format") == "dummy"
     refused = dummy and releases.likely_version(launch) in releases.NO_FP8_FOR_DUMMY_WEIGHTS
@@ -54,6 +63,12 @@ def runs_fp8_cache(launch: Launch, gpu: GpuState | None, shape: ModelShape) -> b
         return False
     refused = engine_of(launch) != "V0" and releases.likely_version(launch) in releases.NO_FP8_CACHE_ON_AMPERE
     return launch.platform != "cpu" and capability(gpu) >= (_ADA if refused else _AMPERE)
+
+
+def groups_divide(shape: ModelShape, ranks: int) -> bool:
+    """Return whether each GPU gets whole groups of a quantized checkpoint's MLP. MXFP4 is padded instead."""
+    width = shape.experts.size if shape.experts else shape.intermediate_size
+    return shape.quantization is None or shape.quantization.method == "mxfp4" or width % (ranks * _GROUP_SIZE) == 0
 
 
 def half_precision_dtype(launch: Launch, gpu: GpuState | None, shape: ModelShape) -> str | None:

@@ -1,26 +1,24 @@
 """The model of a real start: its measured figures, each moved by as much as its estimate moves with a flag."""
 
 import bisect
-import math
 from dataclasses import replace
 
-from oomwatch.engine import releases, signs
 from oomwatch.engine.flags import effective_bool
 from oomwatch.engine.frames import Work
-from oomwatch.engine.kv_cache import Group, KvLayout
 from oomwatch.engine.model_config.families import UNUSUAL_CACHE_NAME
 from oomwatch.engine.weights import weight_bytes
 from oomwatch.memory.activations import first_start_bytes, workspace_bytes
+from oomwatch.memory.cache_scale import cache_scale
 from oomwatch.memory.checks import WHILE_SERVING, check_of, run_checks
-from oomwatch.memory.facts import Facts, likely_setup
+from oomwatch.memory.demand import seen_load
+from oomwatch.memory.facts import ROUNDING_BYTES, Facts, likely_setup
 from oomwatch.memory.figure import Figure, estimate
 from oomwatch.memory.holders import CONTEXT_OR_DESKTOP_BYTES
 from oomwatch.memory.model import MemoryModel, Precedent, Rank, estimate_model, make_rank, provisional_pool
 from oomwatch.memory.parts import Parts
-from oomwatch.memory.serving import Load, step_bytes
+from oomwatch.memory.serving import step_bytes
 from oomwatch.memory.setup import Setup
 from oomwatch.records.incident import Change
-from oomwatch.records.machine import Workload
 from oomwatch.records.units import GIB, MIB
 
 _PARTS = ("weights", "activation", "warm_up", "non_torch", "context", "cuda_graph")
@@ -32,8 +30,6 @@ _OWN_PART = {
     "graphs": "cuda_graph",
     "sampler": "warm_up",
 }
-# Logs round to 0.01 GiB.
-_ROUNDING_BYTES = GIB // 200 + 1
 # The H100 starts of one command differ by up to this much in their pool.
 _START_TO_START_BYTES = 64 * MIB
 # The share of a change that is in doubt: with the model's config, and without it.
@@ -46,35 +42,28 @@ _SURER_WEIGHTS = 4
 _GRAPH_ESTIMATE_DOUBT = 0.45
 # The share of the GPU that is taken as missing where an error has no sizes.
 _USUAL_SHORTFALL = 0.02
-# Taken for a pool of which it is only known that a request fitted.
-_REQUESTS_FITTED = 2
-# A pool counts as full from 90%, and requests go on growing after the fullest moment that was seen.
-_GROWTH, _GROWTH_UNSEEN = 1.3, 1.5
 
 
 def model_of(facts: Facts) -> MemoryModel:
     """Return the model of this start. Its `after` gives that of a changed command."""
     calibration = _Calibration(facts)
-    return replace(calibration(calibration.before), load=calibration.load)
-
-
-def _tokens_in(layout: KvLayout, size: int) -> int:
-    """Return the length of a request that takes so many bytes, rounded up to a block."""
-    return layout.longest_context(size + (layout.reserved_blocks + 1) * layout.block_bytes - 1)
+    return calibration(calibration.before)
 
 
 class _Calibration:
+    """An estimator. Its parts are fitted to the logged figures, then to the pool, then to what ran short."""
+
     def __init__(self, facts: Facts) -> None:
         self._facts = facts
         self.before, self._unknown = likely_setup(facts)
         self._estimated = estimate_model(self.before).tightest
-        self._block_scale, self._fixed_bytes = 1.0, 0
-        self._precedents: dict[str, Precedent] = {}
-        parts = self._measured_parts()
-        self._scale_cache(parts)
+        parts, logged = self._measured_parts(), max(0, facts.memory.kv_pool_bytes or 0)
+        layout = self._estimated.layout
+        estimated = make_rank(self.before, self._estimated.layers, parts, layout).pool.size
+        self._scale = cache_scale(facts, self.before, layout, logged or max(GIB // 8, estimated))
         self._pool = self._seen_pool(parts)
         parts = self._with_pool(parts)
-        self.load = self._seen_load(self._real_rank(parts))
+        self.load = seen_load(facts, self.before, self._real_rank(parts))
         self._real = self._real_rank(self._with_offset(self._with_shortage(self._with_headroom(parts))))
         self._precedents = self._read_precedents()
 
@@ -89,41 +78,26 @@ class _Calibration:
         }
         if work := self._profiled_work():
             sizes = (Figure(step_bytes(each, work, each.batched_tokens)) for each in (self.before, setup))
-            moved["activation"] = max(
-                self._moved("activation", parts.activation, *sizes),
-                estimated.parts.activation,
-                key=lambda peak: peak.size,
-            )
+            peaks = self._moved("activation", parts.activation, *sizes), estimated.parts.activation
+            moved["activation"] = max(peaks, key=lambda peak: peak.size)
         rank = self._rank(setup, estimated, replace(parts, **moved))  # type: ignore[arg-type]
         same_pool = rank.pool.size == real.pool.size
         if same_pool and self._has_final_pool():
             rank.ledger.basis["kv_pool_bytes"] = "measured"
         same = same_pool and rank.layout == real.layout and setup.max_model_len == self.before.max_model_len
         tokens = self._facts.memory.kv_tokens if same else None
-        error = self._request_error(setup, rank) + _ROUNDING_BYTES * bool(self._facts.failure.figures.kv_needed_bytes)
+        error = self._request_error(setup, rank) + ROUNDING_BYTES * bool(self._facts.failure.figures.kv_needed_bytes)
         room = self._facts.host_room_bytes
         return MemoryModel(setup, [rank], self, self.load, self._precedents, self._unknown, tokens, error, room)
 
     def _rank(self, setup: Setup, estimated: Rank, parts: Parts) -> Rank:
-        return make_rank(setup, estimated.layers, parts, self._layout(estimated.layout))
+        return make_rank(setup, estimated.layers, parts, self._scale.applied_to(estimated.layout))
 
     def _real_rank(self, parts: Parts) -> Rank:
         return self._rank(self.before, self._estimated, parts)
 
     def _real_model(self, parts: Parts) -> MemoryModel:
         return MemoryModel(self.before, [self._real_rank(parts)], self, self.load)
-
-    def _layout(self, layout: KvLayout) -> KvLayout:
-        layout = replace(layout, block_bytes=max(1, round(layout.block_bytes * self._block_scale)))
-        if self.before.stand_in and (blocks := self._facts.failure.figures.state_blocks):
-            # The context was checked before the states, so one request fitted.
-            return replace(
-                layout, groups=(Group("full", math.ceil(_REQUESTS_FITTED * self.before.max_model_len / blocks)),)
-            )
-        if not self._fixed_bytes:
-            return layout
-        groups = (*layout.groups, Group("recurrent", layout.groups[0].block_tokens))
-        return replace(layout, groups=groups, state_blocks=self._fixed_bytes // layout.block_bytes)
 
     def _moved(self, name: str, real: Figure, before: Figure, after: Figure) -> Figure:
         """The further an estimate was off, the less it says of a change."""
@@ -135,14 +109,13 @@ class _Calibration:
         doubt = max(_STAND_IN_DOUBT if self.before.stand_in else _DOUBT, min(mismatch, _STAND_IN_DOUBT))
         doubt /= _SURER_WEIGHTS if name == "weights" else 1
         # What is nearly gone can't be far off, unless another peak takes its place.
-        reach = min(
-            abs(size - real.size), size * (_HIDDEN_PEAK if name == "activation" and self.before.stand_in else 1)
-        )
+        hidden = _HIDDEN_PEAK if name == "activation" and self.before.stand_in else 1
+        reach = min(abs(size - real.size), size * hidden)
         return estimate(size, real.error * ratio + doubt * reach, after.slack and real.slack)
 
     def _request_error(self, setup: Setup, rank: Rank) -> int:
         """A window or a state needn't follow the context, nor MLA the number of GPUs: the cache may stay as it was."""
-        if not setup.stand_in or self._fixed_bytes or not UNUSUAL_CACHE_NAME.search(setup.launch.model or ""):
+        if not setup.stand_in or self._scale.fixed_bytes or not UNUSUAL_CACHE_NAME.search(setup.launch.model or ""):
             return 0
         if self._facts.failure.figures.fitting_tokens and setup.tensor == self.before.tensor:
             return 0
@@ -190,40 +163,6 @@ class _Calibration:
         context = Figure(held - early, measured=True)
         return replace(parts, context=context, other_processes=neighbours, late_bytes=neighbours.size - early)
 
-    def _scale_cache(self, parts: Parts) -> None:
-        """Give a request's cache the size that the log shows."""
-        facts, layout, length = self._facts, self._estimated.layout, self.before.max_model_len
-        figures, pool, request = facts.failure.figures, facts.memory.kv_pool_bytes, facts.request_bytes
-        estimated = layout.needed_bytes(length)
-        size = pool if pool and pool > 0 else max(GIB // 8, self._real_rank(parts).pool.size)
-        if not self.before.stand_in:
-            # The concurrency has two decimals, so it corrects only a clear error.
-            if request and request > 20 * _ROUNDING_BYTES and abs(request / estimated - 1) > 0.03:
-                self._block_scale = request / estimated
-        elif figures.state_blocks:
-            self._block_scale = size / figures.state_blocks / layout.block_bytes
-        elif figures.kv_needed_bytes and request:
-            self._fixed_bytes = self._fixed_share(request, figures.kv_available_bytes or pool or 0)
-            self._block_scale = (request - self._fixed_bytes) / estimated
-        elif tokens := facts.pool_tokens:
-            by_tokens = size / tokens * layout.groups[0].block_tokens / layout.block_bytes
-            # The count of tokens is the more exact, but says little where layers keep only a window.
-            windowed = request and abs(size / tokens * length / request - 1) > 0.01
-            self._block_scale = request / estimated if windowed and request else by_tokens
-        elif request:
-            self._block_scale = request / estimated
-
-    def _fixed_share(self, needed: int, available: int) -> int:
-        """Return what a request takes at any length. The refused length and the one that fits draw the line."""
-        failure, length = self._facts.failure, self.before.max_model_len
-        fitting = failure.figures.fitting_tokens
-        if fitting is None:
-            # vLLM leaves its estimate out when not even one token fits.
-            estimates = "version" not in self._unknown and self.before.version in releases.ESTIMATES_LONGEST_CONTEXT
-            return min(needed - MIB, available) if estimates and signs.says(failure, *signs.AFTER_THE_ESTIMATE) else 0
-        fixed = needed - (needed - available) * length / max(1, length - fitting)
-        return int(fixed) if 10 * _ROUNDING_BYTES < fixed < needed else 0
-
     def _seen_pool(self, parts: Parts) -> int | None:
         """The count of tokens is exact where the size in GiB is rounded, or was never printed."""
         pool, tokens = self._facts.memory.kv_pool_bytes, self._facts.pool_tokens
@@ -233,7 +172,7 @@ class _Calibration:
         layout, length = self._real_rank(parts).layout, self.before.max_model_len
         sizes = range(0, 2**41, layout.block_bytes)
         exact = sizes.step * bisect.bisect_left(sizes, tokens, key=lambda size: layout.logged_tokens(size, length))
-        return exact if pool is None or abs(exact - pool) <= _ROUNDING_BYTES + layout.block_bytes else pool
+        return exact if pool is None or abs(exact - pool) <= ROUNDING_BYTES + layout.block_bytes else pool
 
     def _with_pool(self, parts: Parts) -> Parts:
         """The profiled peak is what the budget gave to nothing else."""
@@ -272,31 +211,8 @@ class _Calibration:
         seen, estimated = self._facts.headroom_bytes, self._real_rank(parts).ledger.headroom_bytes
         if seen is None or estimated is None:
             return parts
-        return self._with_offset(
-            replace(parts, unattributed=Figure(max(0, parts.unattributed.size + estimated - seen)))
-        )
-
-    def _seen_load(self, rank: Rank) -> Load:
-        facts, failure = self._facts, self._facts.failure
-        workload, step, work = (
-            failure.workload or Workload(),
-            failure.step,
-            facts.shortage.work if facts.shortage else None,
-        )
-        wanting = (workload.running or 0) + (workload.waiting or 0)
-        if facts.step == "demand":
-            fewest = failure.figures.fewest_running
-            running = min(fewest or workload.running or self.before.sequences // 2 or 1, self.before.sequences)
-            tokens = _tokens_in(rank.layout, rank.pool.size // running) * (_GROWTH if fewest else _GROWTH_UNSEEN)
-            return Load(requests=wanting or self.before.sequences, tokens=max(1, int(tokens)), least_context=2**31)
-        if facts.step != "serving":
-            return Load()
-        longest = max(step.longest_prompt_tokens or 0, step.longest_context_tokens or 0) if step else 0
-        # A fix shouldn't trade the crash for a full pool.
-        used = int((workload.kv_usage or 0) * max(0, rank.pool.size))
-        tokens = _tokens_in(rank.layout, used // workload.running) if workload.running and used else 0
-        fits = rank.layout.needed_bytes(tokens, workload.running or 0) < rank.pool.size / 2
-        return Load(work, 1, workload.running or 0 if fits else 0, tokens, least_context=int(1.1 * longest))
+        unattributed = Figure(max(0, parts.unattributed.size + estimated - seen))
+        return self._with_offset(replace(parts, unattributed=unattributed))
 
     def _with_shortage(self, parts: Parts) -> Parts:
         """Where a step failed although the estimate leaves room, something that no figure shows took that room."""
@@ -318,10 +234,8 @@ class _Calibration:
             own = min(max(0, overlooked), 2 * requested)
             self.load, overlooked = replace(self.load, scale=1 + own / max(failed, MIB)), overlooked - own
         elif name := _OWN_PART.get(step or ""):
-            own, part = (
-                max(0, overlooked if step != "sampler" else min(overlooked, 2 * requested)),
-                getattr(parts, name),
-            )
+            part = getattr(parts, name)
+            own = max(0, min(overlooked, 2 * requested) if step == "sampler" else overlooked)
             # Loading and capturing go on in small pieces, so as much again may have been still to come.
             error = max(part.error, own if name in ("weights", "cuda_graph") else 0)
             parts = replace(parts, **{name: Figure(part.size + own, error, slack=part.slack) if own else part})  # type: ignore[arg-type]
@@ -331,19 +245,13 @@ class _Calibration:
         hidden = parts.unattributed.size + overlooked
         if self.before.rules.extensible and step == "serving":
             parts = replace(parts, pool_offset_bytes=parts.pool_offset_bytes + overlooked)
-        return replace(
-            parts,
-            unattributed=estimate(
-                hidden, min(hidden, max(requested, _USUAL_SHORTFALL * (self.before.total_bytes or 0)))
-            ),
-        )
+        error = min(hidden, max(requested, _USUAL_SHORTFALL * (self.before.total_bytes or 0)))
+        return replace(parts, unattributed=estimate(hidden, error))
 
     def _profiled_work(self) -> Work | None:
         """Return the work that failed in the profile, where it took more than the whole profile's estimate."""
-        shortage, beyond = (
-            self._facts.shortage,
-            self._real.parts.activation.size > self._estimated.parts.activation.size,
-        )
+        shortage, real, estimated = self._facts.shortage, self._real.parts, self._estimated.parts
+        beyond = real.activation.size > estimated.activation.size
         return shortage.work if shortage and shortage.step == "profile" and beyond else None
 
     def _failed_step_bytes(self) -> int:

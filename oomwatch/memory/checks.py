@@ -121,7 +121,7 @@ def _gpu_checks(model: MemoryModel, rank: Rank, total: int) -> Iterator[Check]:
     free = total - parts.context.size - others
     if rules.free_check:
         yield check("free_check", "utilization_too_high", int(total * setup.utilization), free, parts.context)
-    loading = parts.weights.size + loading_bytes(setup.shape, setup.launch, rank.layers)
+    loading = parts.weights.size + parts.non_torch.size + loading_bytes(setup.shape, setup.launch, rank.layers)
     yield check("weights", "weights_too_large", loading, free, parts.context, parts.weights)
     free -= parts.weights.size + parts.non_torch.size
     loaded = [parts.context, parts.weights, parts.non_torch]

@@ -18,6 +18,8 @@ from oomwatch.records.machine import GpuState
 from oomwatch.records.shape import ModelShape, Recurrence
 from oomwatch.records.units import GIB
 
+# Logs round to 0.01 GiB.
+ROUNDING_BYTES = GIB // 200 + 1
 # Where nothing tells them: the card of most reports, and the share of a budget that weights usually take.
 _USUAL_TOTAL_BYTES = 24 * GIB
 _USUAL_WEIGHTS_SHARE = 0.6

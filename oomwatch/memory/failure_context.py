@@ -121,11 +121,11 @@ class FailureContext:
         return size_for_defaults(self.launch, self.gpu.name if self.gpu else None, self.total)
 
     @property
-    def _host_room(self) -> int | None:
-        """Half of what the host, or the cgroup, has left."""
+    def host_room(self) -> int | None:
+        """What the host, or the cgroup, has left."""
         host = self.case.host or HostState()
         limited = host.cgroup_limit_bytes and host.cgroup_limit_bytes - (host.tree_bytes or host.cgroup_used_bytes or 0)
-        return min((max(0, room) // 2 for room in (host.available_bytes, limited) if room is not None), default=None)
+        return min((max(0, room) for room in (host.available_bytes, limited) if room is not None), default=None)
 
     def facts(self, shortage: Shortage | None = None) -> Facts:
         """Return what the memory model is fitted to."""
@@ -141,7 +141,8 @@ class FailureContext:
             gpu=gpu,
             usable_gpus=case.usable_gpus,
             headroom_bytes=self.ledger.headroom_bytes if watched else None,
-            host_room_bytes=self._host_room if self.on_cpu else None,
+            # The other half is for activations and the API server.
+            host_room_bytes=self.host_room and self.host_room // 2 if self.on_cpu else None,
             failure=self.failure,
             shortage=shortage,
         )

@@ -58,7 +58,10 @@ def non_torch_size(setup: Setup) -> Figure:
         error = 1.0 if _has_switch(setup.gpu) else error + 0.3
     if version in releases.READS_NON_TORCH_FROM_FREE:
         # It is read from the drop in free memory, which includes what PyTorch keeps.
-        size, error = size + (0.4 if setup.large_gpu else 0.18), error + 0.15
+        size, error = size + 0.03, error + 0.15
+    if version in releases.MOST_ON_SECOND_RUNNER and setup.samples:
+        # PenaltiesState in vllm/v1/worker/gpu/sample/penalties.py: a 32-bit count of each token, for each sequence.
+        size += setup.sequences * setup.shape.vocab_size * 4 / GIB
     return estimate(size * GIB, error * GIB, slack * GIB)
 
 

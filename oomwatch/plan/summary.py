@@ -48,12 +48,13 @@ def _second_start(model: MemoryModel, check: Check) -> list[str]:
 def _arithmetic(model: MemoryModel, check: Check) -> str:
     setup, parts = model.setup, check.rank.parts
     needed, available = format_bytes(check.needed_bytes), format_bytes(max(0, check.available_bytes))
+    pool = "the pool's first size, before the warm-up, is" if check.step == "provisional" else "the pool has"
     others = parts.other_processes.size
     beside = f" beside the {format_bytes(others)} that other processes hold" if others else ""
     if check.step == "free_check":
         return f"Utilization {setup.utilization:g} asks for {needed}; {available} is free at start-up{beside}."
     if check.step == "weights":
-        return f"The weights take {needed} on each GPU, which has {available} free{beside}."
+        return f"Loading the weights takes {needed} on each GPU, which has {available} free{beside}."
     if check.step == "profile":
         left = available if check.available_bytes > 0 else "nothing"
         return f"The memory profile's dummy batch needs {needed}; the weights leave {left}{beside}."
@@ -69,9 +70,9 @@ def _arithmetic(model: MemoryModel, check: Check) -> str:
     if check.cause == "context_exceeds_kv":
         own = "" if "--max-model-len" in setup.launch.flags else ", the model's own limit,"
         request = "One token" if setup.fits_length_itself else f"One request of {setup.max_model_len:,} tokens{own}"
-        return f"{request} needs {needed} of KV cache; the pool has {available}."
+        return f"{request} needs {needed} of KV cache; {pool} {available}."
     if check.cause == "state_cache_too_small":
-        return f"The states of {setup.sequences:,} sequences need {needed}; the pool has {available}."
+        return f"The states of {setup.sequences:,} sequences need {needed}; {pool} {available}."
     taken = (
         ""
         if check.step in ("allocation", "graph_estimate") or setup.rules.extensible

@@ -11,8 +11,7 @@ from oomwatch.report.terminal import fixes_text, ledger_text
 
 _MARGIN = 7
 _NEXT_STEP = (
-    "If it runs out of memory all the same, the cause is another process or an unusual request. Give its log to"
-    " `oomwatch explain`, or start it with `oomwatch run -- COMMAND`."
+    "If it runs out of memory all the same, give its log to `oomwatch explain`, or start it with `oomwatch run`."
 )
 
 
@@ -26,7 +25,7 @@ def render_plan(plan: Plan, format: str, color: bool = False) -> str:
     console.gap()
     console.write(plan.summary)
     if plan.goal:
-        console.write(_goal_text(plan.goal, plan.ledger.kv_pool_bytes or 0))
+        console.write(_goal_text(plan.goal, plan))
     elif plan.serves:
         console.write(_NEXT_STEP)
     console.gap()
@@ -65,12 +64,14 @@ def _title(plan: Plan) -> tuple[str, Style]:
     return f"It won't start ({plan.cause}): {amount}", "bad"
 
 
-def _goal_text(goal: Goal, pool_bytes: int) -> str:
+def _goal_text(goal: Goal, plan: Plan) -> str:
     requests = f"{goal.concurrency:,} request{'s' * (goal.concurrency > 1)} of {goal.context:,} tokens"
     verdict = {True: "reached", False: "not reached as it stands", None: "too close to call"}[goal.reached]
+    if goal.context > (plan.max_model_len or goal.context):
+        return f"The goal of {requests} is {verdict}: --max-model-len is {plan.max_model_len:,}."
     return (
         f"The goal of {requests} is {verdict}: it takes {format_bytes(goal.kv_needed_bytes)} of KV cache,"
-        f" and the pool has {format_bytes(pool_bytes)}."
+        f" and the pool has {format_bytes(plan.ledger.kv_pool_bytes or 0)}."
     )
 
 

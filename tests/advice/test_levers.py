@@ -4,11 +4,12 @@ import json
 
 import pytest
 
-from oomwatch.advice.levers import LEVERS, allowed_values
+from oomwatch.advice.levers import LEVERS, allowed_values, with_companions
 from oomwatch.engine.cards import CARDS
 from oomwatch.engine.support import capability
 from oomwatch.memory.model import estimate_model
-from oomwatch.records.machine import GpuState
+from oomwatch.records.incident import Change
+from oomwatch.records.machine import GpuState, HostState
 from oomwatch.records.units import GIB
 from tests.support import model_configs as models
 from tests.support.made_cases import RUNNER, SHAPE_7B, allocation, diagnosed, launch, new_values, oom
@@ -57,7 +58,7 @@ def test_8_bit_weights_need_a_plain_checkpoint_and_a_loader_that_quantizes():
     [
         ("--max-model-len", "--long-prefill-token-threshold 4096", 4096),
         ("--max-num-seqs", "--max-num-active-seqs 64", 64),
-        ("--max-num-batched-tokens", "--max-num-seqs 2048", 2048),
+        ("--max-num-batched-tokens", "--max-num-active-seqs 512", 512),
     ],
 )
 def test_no_value_clashes_with_another_flag(name, flags, least):
@@ -90,6 +91,31 @@ def test_lora_slots_are_cut_no_further_than_they_must_be():
     slots = changes_of(plan_of(models.QWEN25_7B, "A10", flags + "64").fixes[0])["--max-loras"]
     assert plan_of(models.QWEN25_7B, "A10", f"{flags}{slots}").fits
     assert not plan_of(models.QWEN25_7B, "A10", f"{flags}{2 * slots}").fits
+
+
+def test_a_batch_below_the_sequences_takes_them_down_too():
+    setup = setup_of(models.QWEN25_7B, "H100", "--max-num-seqs 2048")
+    changes = with_companions(setup, [Change("--max-num-batched-tokens", 8192, 512, "down")])
+    assert [(change.name, change.to) for change in changes[1:]] == [("--max-num-seqs", 512)]
+
+
+def test_offloading_needs_one_kind_of_cache_on_the_first_runner():
+    assert values("--cpu-offload-gb") and values("--cpu-offload-gb", models.GEMMA3_4B, version="0.35.0")
+    assert not values("--cpu-offload-gb", models.GEMMA3_4B)
+
+
+@pytest.mark.parametrize(("free_gib", "asks_for_more"), [(2, True), (64, False)])
+def test_offloading_asks_for_the_host_memory_that_it_lacks(free_gib, asks_for_more):
+    failure = oom(f"{RUNNER}:load_model", allocation=allocation(0.1, 0.05, total=14, stranded=0))
+    state = {"shape": SHAPE_7B, "usable_gpus": 1, "host": HostState(available_bytes=free_gib * GIB)}
+    fixes = diagnosed(failure, launch(SHORT + "--enforce-eager --load-format dummy"), **state).fixes
+    offloading = next(fix for fix in map(new_values, fixes) if "--cpu-offload-gb" in fix)
+    assert ("action:raise_host_memory" in offloading) == asks_for_more
+
+
+def test_each_gpu_gets_whole_groups_of_a_quantized_checkpoint():
+    odd = models.QWEN25_7B | {"intermediate_size": 37 * 256}
+    assert values("--tensor-parallel-size", odd) == [2, 4] and values("--tensor-parallel-size", odd | models.AWQ) == [2]
 
 
 def test_a_draft_model_is_dropped():

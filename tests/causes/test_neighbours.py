@@ -1,7 +1,7 @@
 import pytest
 
 from oomwatch.records.case import Trend
-from oomwatch.records.failure import Allocation, FailedStep, Failure
+from oomwatch.records.failure import Allocation, FailedStep, Failure, Figures
 from oomwatch.records.machine import GpuProcess, GpuState
 from tests.support.made_cases import (
     BUSY_LOOP,
@@ -126,6 +126,14 @@ def test_only_versions_that_charge_neighbours_to_the_pool_blame_them_for_an_empt
         return diagnosed(Failure("no_kv_blocks", ""), launch(version=version), logged, gpus=[gpu_with(7)]).cause
 
     assert (cause("0.8.5"), cause("0.35.0"), cause("0.7.3")) == ("other_process", "other_process", "no_kv_budget")
+
+
+@pytest.mark.parametrize(("second_check", "cause"), [(True, "other_process"), (False, "context_exceeds_kv")])
+def test_a_neighbour_shrinks_only_the_final_size_of_an_extensible_pool(second_check, cause):
+    logged = memory(total=24, weights=14.2, kv_pool=0.5)
+    logged.pool_committed = second_check
+    failure = Failure("context_too_long", "", figures=Figures(gib(1.75), gib(0.5), 9000))
+    assert diagnosed(failure, launch(version="0.35.0"), logged, gpus=[gpu_with(7)]).cause == cause
 
 
 def test_non_torch_memory_beyond_any_context_is_a_neighbour():

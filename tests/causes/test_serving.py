@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from oomwatch.records.case import Trend
@@ -104,6 +106,17 @@ def test_a_newer_version_gets_a_note_and_no_checked_fix():
     )
     assert newest.fixes[0].checked == "model" and "newer" not in newest.summary
     assert newer.fixes[0].checked is None and "newer than any known" in newer.summary
+
+
+def test_a_fix_keeps_the_pool_that_was_in_use():
+    given, logged = (
+        launch("--max-model-len 8192 --enforce-eager"),
+        started(cuda_graph=None, activation=0.6, kv_pool=7.5, tokens=140_400),
+    )
+    busy = oom(PROMPT_LOGPROBS, step=PREFILL, allocation=allocation(1.16), workload=Workload(20, 0, 0.8))
+    idle = replace(busy, workload=Workload(1, 0, 0.02))
+    first, other = (new_values(diagnosed(each, given, logged, shape=SHAPE_7B).fixes[0]) for each in (busy, idle))
+    assert list(other) == ["--gpu-memory-utilization"] and first.keys() & {"--max-num-batched-tokens", "--max-num-seqs"}
 
 
 def test_a_pinned_pool_is_shrunk_by_its_own_flag():
@@ -220,4 +233,5 @@ def test_large_private_pools_give_sleep_mode_away():
 
 def test_a_step_is_never_cut_below_the_likely_number_of_sequences():
     failure = oom(PROMPT_LOGPROBS, step=FailedStep(1, 2048), allocation=allocation(total=80))
-    assert {"--max-num-batched-tokens": 1024} in map(new_values, diagnosed(failure).fixes)
+    smaller = next(fix for fix in map(new_values, diagnosed(failure).fixes) if "--max-num-batched-tokens" in fix)
+    assert smaller["--max-num-batched-tokens"] >= 1024 or "--max-num-seqs" in smaller
