@@ -28,6 +28,8 @@ ESTIMATES_GRAPHS = Span((0, 18, 0), (0, 34, 0))
 FITS_CONTEXT_ITSELF = Span((0, 14, 0))
 # V1's default attention backend had no 8-bit cache there: vllm-project/vllm#26431.
 NO_FP8_CACHE_ON_AMPERE = Span((0, 8, 0), (0, 11, 1))
+# For some models. A public log of 0.8.2 still starts with it; the exact release wasn't looked up.
+REFUSES_FLOAT16 = Span((0, 10, 0))
 MEDIA_LIMITS_AS_JSON = Span((0, 8, 5))
 # With dummy weights, `--quantization fp8` creates them in host RAM and never quantizes them there.
 NO_FP8_FOR_DUMMY_WEIGHTS = Span((0, 19, 0), (0, 20, 0))

@@ -46,7 +46,8 @@ def refuses_dtype(launch: Launch, gpu: GpuState | None, shape: ModelShape) -> bo
     dtype = launch.flags.get("--dtype")
     if dtype == "bfloat16":
         return capability(gpu) < _AMPERE
-    return dtype in ("half", "float16") and half_precision_dtype(launch, gpu, shape) != "float16"
+    checks = releases.likely_version(launch) in releases.REFUSES_FLOAT16
+    return checks and dtype in ("half", "float16") and half_precision_dtype(launch, gpu, shape) != "float16"
 
 
 def runs_fp8_weights(launch: Launch, gpu: GpuState | None) -> bool:

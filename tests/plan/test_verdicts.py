@@ -100,6 +100,10 @@ def test_a_flags_second_name_is_refused_before_its_release():
     ) and "--gpu-memory-utilization" in earlier.summary
 
 
+def test_an_old_release_starts_gemma_in_float16():
+    assert plan_of(models.GEMMA3_4B, "H100", SHORT + "--dtype half", "0.8.2").fits
+
+
 def test_says_when_memory_comes_next_after_a_refused_flag():
     assert "memory is the next problem" in plan_of(models.LLAMA31_70B, "1GiB", "--swap-space 8").summary
 
