@@ -59,9 +59,9 @@ class Inventory:
 
     def list_processes(self, gpu: Gpu) -> None:
         changed = gpu.used != gpu.used_when_listed or gpu.used is None
-        gpu.holders = self.driver.compute_holders(gpu.device)
+        gpu.holders = gpu.device.holders("Compute")
         if changed or gpu.other_holders or gpu.listings % OTHER_LISTS_EVERY == 0:
-            gpu.other_holders = self.driver.other_holders(gpu.device)
+            gpu.other_holders = (gpu.device.holders("Graphics") or []) + (gpu.device.holders("MPSCompute") or [])
         gpu.used_when_listed = gpu.used
         gpu.listings += 1
 
@@ -80,7 +80,7 @@ class Inventory:
         if gpu.holders is None:
             state.note = state.note or "the driver doesn't list this GPU's processes"
         elif gpu.used != gpu.used_when_listed:
-            state.note = state.note or "its use has changed since its processes were listed"
+            state.note = state.note or "this GPU's use has changed since its processes were listed"
         else:
             split_use(state, vllm_is_visible=vllm_is_visible)
         return state

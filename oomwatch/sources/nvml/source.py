@@ -69,11 +69,10 @@ class NvmlSource:
         """The hot loop: while nothing changes, one call into the driver for each GPU and nothing else."""
         self._sampled_at = now
         for gpu in self._sampled:
-            device = gpu.device
-            if device.query(device.handle, device.words):
+            if gpu.device.sample():
                 self._read(gpu, emit)
-            elif device.words[device.used_at] != gpu.used:
-                self._note_use(gpu, device.words[device.used_at], emit)
+            elif (used := gpu.device.memory.used) != gpu.used:
+                self._note_use(gpu, used, emit)
 
     def _read(self, gpu: Gpu, emit: Emit) -> None:
         try:
