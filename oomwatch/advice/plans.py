@@ -8,7 +8,8 @@ from oomwatch.advice.pool_size import leeway, moved_pool
 from oomwatch.advice.refusals import Refusal, find_refusals
 from oomwatch.advice.solver import MOST_FIXES, solve
 from oomwatch.advice.wording import clauses
-from oomwatch.engine.command import corrected_command, parse_command
+from oomwatch.engine.command import parse_command
+from oomwatch.engine.corrected_command import corrected_command, variables_to_set
 from oomwatch.engine.flags import effective_int
 from oomwatch.memory.checks import Check, run_checks
 from oomwatch.memory.model import MemoryModel
@@ -76,7 +77,10 @@ def with_command(fix: Fix, launch: Launch) -> Fix:
     removed = {change.name for change in fix.changes if change.direction == "unset"} & launch.flags.keys()
     if typed and removed - typed.flags.keys():
         return replace(fix, why=f"make the change in {launch.flags['--config']}: {fix.why}")
-    return replace(fix, command=corrected_command(launch, fix.changes))
+    command = corrected_command(launch, fix.changes)
+    secrets = variables_to_set(command or "")
+    to_set = f"set {listing(secrets)} first, because this report keeps no secrets" if secrets else ""
+    return replace(fix, command=command, cost=clauses(fix.cost, to_set))
 
 
 def _holds(model: MemoryModel) -> str:

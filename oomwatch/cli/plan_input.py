@@ -4,13 +4,12 @@ import contextlib
 import importlib.metadata
 import os
 import re
-import shlex
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from oomwatch.advice.refusals import check_values
 from oomwatch.engine import releases
-from oomwatch.engine.command import parse_command
+from oomwatch.engine.command import parse_command, parse_script
 from oomwatch.engine.flag_table import SWITCHES
 from oomwatch.engine.flags import canonical, effective, effective_mapping, parse_float
 from oomwatch.engine.placement import gpu_count
@@ -78,14 +77,15 @@ def _mounted_from(model: str, words: list[str]) -> str:
 
 
 def read_command(words: list[str]) -> Launch:
+    launch = None
     if len(words) == 1 and words[0].endswith((".yaml", ".yml")) and not words[0].startswith("vllm "):
         words = ["vllm", "serve", "--config", words[0]]
     elif len(words) == 1 and " " in words[0] and not os.path.isdir(words[0]):
-        with contextlib.suppress(ValueError):
-            words = shlex.split(words[0].replace("\\\n", ""))
+        launch = parse_script(words[0])
+        words = (launch.argv or []) if launch else words
     elif words[0] != "vllm" and os.path.isdir(words[0]):
         words = ["vllm", "serve", *words]
-    launch = parse_command(redact_argv(words))
+    launch = launch or parse_command(redact_argv(words))
     _refuse_misplaced(words if launch else [])
     if launch is None:
         raise UserError(f"that is no command that starts a vLLM server; try: {_EXAMPLE}")

@@ -2,14 +2,14 @@
 
 import os
 import re
-import shlex
 from dataclasses import replace
 from pathlib import Path
 
 from oomwatch.advice.refusals import check_values
 from oomwatch.cli.log_input import read_runs
 from oomwatch.cli.plan_input import Inputs, estimated_inputs, read_command, read_draft, with_version
-from oomwatch.engine.command import corrected_command, with_changes
+from oomwatch.engine.command import parse_script, with_changes
+from oomwatch.engine.corrected_command import corrected_command
 from oomwatch.engine.flag_table import LIFETIMES
 from oomwatch.engine.weights import weight_bytes
 from oomwatch.memory.calibration import model_of
@@ -114,11 +114,12 @@ def _changed_launch(old: Launch, words: list[str]) -> Launch:
     changes = [Change(flag, to=value) for flag, value in given.flags.items() if old.flags.get(flag) != value]
     if not only_flags:
         changes += [Change(flag, direction="unset") for flag in old.flags if flag not in given.flags]
-        return replace(with_changes(old, changes), argv=given.argv, model=given.model, env=old.env | given.env)
+        new = replace(with_changes(old, changes), model=given.model, env=old.env | given.env, embedded=False)
+        return replace(new, argv=given.argv, typed=given.typed)
     changes += [Change("--model", to=given.model)] if given.model else []
-    command = corrected_command(old, changes) if old.argv else None
+    command = (parse_script(corrected_command(old, changes) or "") if old.argv else None) or old
     new = with_changes(old, changes)
-    return replace(new, argv=shlex.split(command) if command else old.argv, model=new.flags.pop("--model", old.model))
+    return replace(new, argv=command.argv, typed=command.typed, model=new.flags.pop("--model", old.model))
 
 
 def _read_baseline(origin: str, data_dir: Path) -> tuple[Facts, Cause | None]:

@@ -182,6 +182,11 @@ def frame_hints(frames: Sequence[Frame]) -> FrameHints:
     return FrameHints(serving or seen(_SERVING_DUMMY_BATCH) or None, None, work, engine)
 
 
+def is_embedded(frames: Sequence[Frame]) -> bool:
+    """Return whether a program made the engine with `LLM(...)`."""
+    return any(frame.file.endswith("vllm/entrypoints/llm.py") for frame in frames)
+
+
 def _is_the_applications(frame: Frame) -> bool:
     """A program that embeds vLLM often calls all of start-up from a `load_model` of its own.
 

@@ -22,6 +22,13 @@ _SECRET_PAIR = re.compile(
     rf"""({_SECRET_WORD}(?:\ provided)?{_ASSIGNS})({_LIST}|{_QUOTED}|{_ESCAPED_QUOTED}|{_SCHEME}[^\s'"]+)""",
     re.I | re.S,
 )
+# The keys of a JSON value are named freely too. vLLM's compiler has passes, which are no passwords.
+_SECRET_KEY = re.compile(
+    r"""((?:(?:passw|secret|credential|pwd|api[-_]?key)[\w.-]{0,40}|(?:(?<![a-z])|(?<=[a-z])(?=(?-i:[A-Z])))"""
+    rf"""(?:(?<!pre_)(?<!post_)pass|pw|auth|key|dsn|sas|pat)[0-9]?)\\{{0,8}}["']\s{{0,8}}:\s{{0,8}})"""
+    rf"""({_LIST}|{_QUOTED}|{_ESCAPED_QUOTED}|\d+)""",
+    re.I | re.S,
+)
 # A header as a pair, and a variable as Kubernetes lists it.
 _SECRET_ITEM = re.compile(
     rf"""({_SECRET_WORD}["'],\s{{0,8}}(?:(?=b["'])|["']value{_ASSIGNS}))({_QUOTED})""", re.I | re.S
@@ -37,8 +44,13 @@ _LOGIN = re.compile(
 _SECRET_FLAG = re.compile(rf"(?<![\w-])(--[\w-]{{0,40}}?{_SECRET_WORD}|--api[-_]ke?)(?=[\s'\",])", re.I)
 _SPACED_VALUE = re.compile(rf"""(\s+(?:\\\s+)?)({_QUOTED}|(?!--|[|>&;\\]|\d>|-[a-zA-Z]{{1,3}}\s)[^\s'"]+)""", re.S)
 _LISTED_VALUE = re.compile(rf"""(["']?,\s*)((?!["']--){_QUOTED})""", re.S)
+# A variable, or a command that fetches the secret. Mixed case after a bare `$` is more likely a password.
+_LOOKED_UP = (
+    r"\$(?:[A-Z_][A-Z0-9_]*|[a-z_]*(?:key|token|secret|pass)[a-z_]*|\{\w+(?::?\?[^{}]*)?\})"
+    r"|(?:\$\(|`)(?!.*(?:echo|printf|<<|=))[^()`]+[)`]"
+)
 _NO_SECRET = re.compile(
-    rf"""["']?(?:None|null|True|False|true|false|{REDACTED}|\$[({{]?[A-Z_][A-Z0-9_]*[)}}]?|)["']?[,;)}}\]]*"""
+    rf"""(?:\\*["'])?(?:None|null|True|False|true|false|{REDACTED}|{_LOOKED_UP}|)(?:\\*["'])?[,;)}}\]]*"""
 )
 _KNOWN_SHAPE = re.compile(
     r"(?<![\w/-])(?:hf_[A-Za-z0-9]{16,}|(?:sk|nvapi|glpat|xox[a-z])-[\w-]{8,}|(?:gh[opsu]|github_pat)_\w{16,}"
@@ -92,10 +104,14 @@ def redact(text: str) -> str:
     text = _BARE_PROMPT.sub(rf"\1{REDACTED}", text)
     text = _TOKEN_IDS.sub(rf"\1{REDACTED}", text)
     text = _NUMBER_RUN.sub(REDACTED, text)
-    text = _INLINE_DATA.sub(REDACTED, text)
+    return redact_secrets(_INLINE_DATA.sub(REDACTED, text))
+
+
+def redact_secrets(text: str) -> str:
+    """Return a setting without its secrets. It holds no client's text, so lists of numbers and templates stay."""
     text = _URL_USER.sub(REDACTED, text)
     text = _URL_QUERY.sub(rf"\1{REDACTED}", text)
-    for named in (_SECRET_PAIR, _SECRET_ITEM, _SECRET_VARIABLE, _LOGIN):
+    for named in (_SECRET_PAIR, _SECRET_KEY, _SECRET_ITEM, _SECRET_VARIABLE, _LOGIN):
         text = named.sub(lambda match: match[1] + _blank(match[2]), text)
     return _KNOWN_SHAPE.sub(REDACTED, _redact_flag_values(text))
 
@@ -116,7 +132,7 @@ def redact_argv(argv: list[str]) -> list[str]:
             words.append(word if _NO_SECRET.fullmatch(value) else f"{name}={REDACTED}")
             flag = None
         else:
-            words.append(redact(word))
+            words.append(redact_secrets(word))
             flag = word if _SECRET_FLAG.match(f"{word} ") or (word.startswith("--") and is_secret_name(word)) else None
     return words
 
@@ -129,7 +145,7 @@ def is_secret_name(name: str) -> bool:
 def memory_env(env: Mapping[str, str]) -> dict[str, str]:
     """Only the variables that bear on memory or devices."""
     return {
-        name: redact(value)
+        name: redact_secrets(value)
         for name, value in env.items()
         if _MEMORY_VARIABLE.fullmatch(name) and not is_secret_name(name)
     }

@@ -36,7 +36,7 @@ class Pastes:
         text = line.text
         if line.level is None and (self._commands.continues(text) or self._manifest.read(text)):
             return True
-        if self._commands.starts(text):
+        if self._commands.starts(text, logged=line.level is not None):
             return True
         if line.stamp:
             return False
@@ -92,7 +92,9 @@ def _complete(launch: Launch, pasted: Launch | None) -> None:
 
 def add_command(launch: Launch, command: Launch, certain: bool) -> None:
     """Complete a logged launch. The log's flags win over a paste's, but not over those of the process itself."""
-    launch.argv = command.argv or launch.argv
+    if command.argv:
+        launch.argv, launch.typed = command.argv, command.typed
+    launch.embedded |= command.embedded and not launch.flags_complete
     launch.model, launch.version = launch.model or command.model, launch.version or command.version
     launch.flags = {**launch.flags, **command.flags} if certain else {**command.flags, **launch.flags}
     launch.flags_complete |= command.flags_complete

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from oomwatch.engine import signs
 from oomwatch.engine.budget import CPU_POOL, BudgetRules, budget_rules
 from oomwatch.engine.flags import effective, effective_bool, effective_float, effective_int, size_for_defaults
-from oomwatch.engine.frames import FrameHints, frame_hints
+from oomwatch.engine.frames import FrameHints, frame_hints, is_embedded
 from oomwatch.engine.placement import gpu_count
 from oomwatch.engine.version import engine_of
 from oomwatch.memory.checks import WHILE_SERVING
@@ -191,7 +191,8 @@ def _launch(case: Case, hints: FrameHints) -> Launch:
     platform = launch.platform
     if platform is None and (signs.says(failure, *signs.CPU_REFUSED) or CPU_POOL in launch.env):
         platform = None if case.gpus or failure.kind == "gpu_allocation" else "cpu"
-    return replace(launch, engine=engine, platform=platform)
+    embedded = launch.embedded or is_embedded(failure.frames)
+    return replace(launch, engine=engine, platform=platform, embedded=embedded)
 
 
 def _failed_gpu(case: Case, allocation: Allocation) -> GpuState | None:

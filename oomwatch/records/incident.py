@@ -28,7 +28,7 @@ class Fix:
     changes: list[Change]
     why: str
     cost: str
-    # The corrected command line, quoted for a POSIX shell.
+    # The corrected command line, for a POSIX shell. For a script that embeds vLLM, the changed `LLM(...)`.
     command: str | None = None
     # `model`: the changed command passes every check of the memory model. None: the values are unchecked.
     checked: Literal["model"] | None = None

@@ -20,8 +20,10 @@ class Launch:
     platform: Literal["cuda", "rocm", "cpu"] | None = None
     model: str | None = None
     architecture: str | None = None
-    # The command as typed, where it was seen.
+    # The command's words, where it was seen.
     argv: list[str] | None = None
+    # The same as shell text, where it was pasted: its variables and `~` are still to be expanded.
+    typed: str | None = None
     # What the user set. `flags_complete`: a whole command or argument line was seen, so the rest are defaults.
     flags: dict[str, str] = field(default_factory=dict)
     flags_complete: bool = False
@@ -58,10 +60,5 @@ class StartupMemory:
     pool_committed: bool = False
     # What `kv_pool_bytes` was before.
     provisional_pool_bytes: int | None = None
-    free_after_warmup_bytes: int | None = None
-    # The few blocks that the pool held during the warm-up.
-    warmup_pool_bytes: int | None = None
     # Kept free for transient activations.
     transient_bytes: int | None = None
-    # The cap on PyTorch's allocator.
-    torch_limit_bytes: int | None = None

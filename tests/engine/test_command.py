@@ -6,7 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from oomwatch.engine.command import corrected_command, parse_command, with_changes
+from oomwatch.engine.command import parse_command, with_changes
+from oomwatch.engine.corrected_command import corrected_command
 from oomwatch.engine.flags import effective, effective_mapping
 from oomwatch.records.incident import Change
 from oomwatch.records.launch import UNREADABLE, Launch
@@ -183,7 +184,6 @@ def test_rebuilds_the_command_from_a_log():
     [
         Launch(),
         logged_launch({}, flags_complete=False, resolved={"--tensor-parallel-size": "2"}),
-        logged_launch({}, embedded=True),
         logged_launch({"--kv-transfer-config": UNREADABLE}),
     ],
 )

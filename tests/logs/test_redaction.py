@@ -142,3 +142,19 @@ def test_only_variables_that_bear_on_memory():
         "VLLM_CPU_KVCACHE_SPACE": "4",
     }
     assert memory_env({**kept, "VLLM_API_KEY": "a", "VLLM_WORKSPACE_TOKEN": "b", "HOME": "/home/me"}) == kept
+
+
+@pytest.mark.parametrize(
+    "key", ["pass", "redis_pass", "dbPass", "pwd", "pw", "password_hash", "client_secret_v2", "auth", "key", "sas"]
+)
+@pytest.mark.parametrize("pair", ['"{}": "s3cr3t"', "'{}': 's3cr3t'", '\\"{}\\":\\"s3cr3t\\"', '"{}": 533333'])
+def test_a_password_like_key_in_a_json_value_is_redacted(key, pair):
+    value = '{"extra": {' + pair.format(key) + ', "port": 7}}'
+    for safe in (redact(value), redact_argv(["--kv-transfer-config", value])[1]):
+        assert "s3cr3t" not in safe and "533333" not in safe
+        assert safe.endswith('"port": 7}}')
+
+
+def test_settings_that_only_look_like_secrets_stay():
+    value = '{"pass_config": {"a": 1}, "post_grad_custom_post_pass": "x", "bypass": "y", "max_tokens": 5, "monkey": 1}'
+    assert redact(value) == value

@@ -140,10 +140,7 @@ def test_the_pool_after_warm_up_replaces_the_provisional_one():
         requested_bytes=gib(23.5),
         pool_committed=True,
         provisional_pool_bytes=4 * GIB,
-        free_after_warmup_bytes=6 * GIB,
-        warmup_pool_bytes=GIB // 4,
         transient_bytes=GIB // 2,
-        torch_limit_bytes=17 * GIB,
     )
     assert memory_of(*after[2:]).kv_tokens == 40960
 

@@ -3,8 +3,7 @@
 import re
 import textwrap
 
-from oomwatch.engine.command import parse_command
-from oomwatch.engine.redaction import redact_argv
+from oomwatch.engine.command import parse_container
 from oomwatch.engine.shell import split_commands
 from oomwatch.records.launch import Launch
 
@@ -38,7 +37,7 @@ class ManifestReader:
         for index, (name, _) in enumerate(self._blocks):
             has_more = name != "args" and self._blocks[index + 1 :] and self._blocks[index + 1][0] != name
             argv = words[index] + (words[index + 1] if has_more else [])
-            if argv and (launch := parse_command(redact_argv(argv))):
+            if argv and (launch := parse_container(argv)):
                 return launch
         return None
 

@@ -2,10 +2,11 @@
 
 import re
 from dataclasses import dataclass, field
+from itertools import pairwise
 
-from oomwatch.engine.command import parse_command
-from oomwatch.engine.redaction import memory_env, redact_argv
-from oomwatch.engine.shell import is_assignment, split_commands
+from oomwatch.engine.command import parse_script
+from oomwatch.engine.redaction import memory_env
+from oomwatch.engine.shell import SUBSTITUTION, is_assignment
 from oomwatch.records.launch import Launch
 
 _MAX_LINES = 200
@@ -14,8 +15,9 @@ _PROGRAM = re.compile(
     r"(?<![^\s`!$#])(?:[\w./~-]{0,200}/)?(?:vllm +serve(?= +(?!with |\[)\S|\s*\\?$)|(?:docker|podman) run "
     r"|python[\d.]* +(?:-\w +)?-m +vllm\.entrypoints)"
 )
-_WRAPPERS = frozenset(["sudo", "nohup", "exec", "env", "uv", "run"])
-_PROMPT_ENDS = tuple("$#%>!+:`;&\u276f") + ("--",)  # noqa: RUF005
+_WRAPPERS = re.compile("sudo|nohup|setsid|exec|env|time|nice|numactl|taskset|srun|uvx?|poetry|conda|pixi|oomwatch|run")
+_PROMPT_ENDS = tuple("$#%>!+:`;&\u276f")
+_WORD = re.compile(rf"""(?:(?<==)(?:{SUBSTITUTION}|"[^"]*"|'[^']*')|\S)+""")
 _EXPORT = re.compile(r"[$#+>\s]{0,8}(?:export +)?([A-Z]\w{2,80})=['\"]?([^\s'\"]{1,200})['\"]?\s*\\?\s*$")
 
 
@@ -27,6 +29,10 @@ class CommandReader:
     # Set by `export` lines, or listed in the report of vLLM's collect_env.py.
     env: dict[str, str] = field(default_factory=dict)
     _lines: list[str] = field(default_factory=list)
+    # Lines of variables that end in a backslash, before the program's line.
+    _leading: list[str] = field(default_factory=list)
+    # A logger prints a command's words, which no shell is to expand.
+    _logged: bool = False
 
     def continues(self, text: str) -> bool:
         """Whether this line is more of the command before it. If so, it has been read."""
@@ -40,18 +46,18 @@ class CommandReader:
         self._parse()
         return True
 
-    def starts(self, text: str) -> bool:
-        text = text[:_MAX_CHARACTERS].rstrip().removesuffix("`")
+    def starts(self, text: str, logged: bool = False) -> bool:
+        text = text[:_MAX_CHARACTERS].rstrip()
+        text = text.removesuffix("`") if text.count("`") % 2 or text.lstrip().startswith("`") else text
         program = _PROGRAM.search(text) if "vllm" in text or " run " in text else None
+        earlier, self._leading = self._leading, []
         if not program:
+            if text.endswith("\\") and (leading := _leading_words(text[:-1])):
+                self._leading = [*earlier, *leading][-_MAX_LINES:]
             return False
-        before = text[: program.start()].split()
-        leading: list[str] = []
-        while before and (before[-1] in _WRAPPERS or is_assignment(before[-1].lstrip("`!"))):
-            leading.insert(0, before.pop().lstrip("`!"))
-        if before and not before[-1].endswith(_PROMPT_ENDS):
+        if (leading := _leading_words(text[: program.start()])) is None:
             return False
-        self.launch, self._lines = None, [" ".join([*leading, text[program.start() :]])]
+        self.launch, self._lines, self._logged = None, [" ".join([*earlier, *leading, text[program.start() :]])], logged
         self._parse()
         return True
 
@@ -64,9 +70,23 @@ class CommandReader:
 
     def _parse(self) -> None:
         script = " ".join(line.removesuffix("\\") for line in self._lines)[:_MAX_CHARACTERS]
-        words = split_commands(script)[:1]
-        self.launch = parse_command(redact_argv([word.text for word in words[0]])) if words else None
+        self.launch = parse_script(script)
         if self.launch:
+            self.launch.typed = None if self._logged else self.launch.typed
             self.launch.env = {**self.env, **self.launch.env}
             was_cut = self._lines[-1].endswith(("\\", "...")) or script.count("'") % 2 or script.count('"') % 2
             self.launch.flags_complete &= not was_cut
+
+
+def _leading_words(text: str) -> list[str] | None:
+    """Return the variables and wrappers after a prompt. None if the text is anything else, such as a sentence."""
+    words: list[str] = []
+    for word in reversed(_WORD.findall(text[-2000:])):
+        if word.endswith(_PROMPT_ENDS) and not is_assignment(word):
+            break
+        words.insert(0, word.lstrip("`!"))
+    for before, word in pairwise(["", *words]):
+        is_option = before and (word.startswith("-") or before.startswith("-"))
+        if not (is_option or is_assignment(word) or _WRAPPERS.fullmatch(word.rpartition("/")[2])):
+            return [] if words[-1] == "--" else None
+    return words

@@ -3,9 +3,9 @@
 import re
 from dataclasses import dataclass, field
 
-from oomwatch.engine.command import parse_command
+from oomwatch.engine.command import parse_container
 from oomwatch.engine.logs.line import Line
-from oomwatch.engine.redaction import memory_env, redact_argv
+from oomwatch.engine.redaction import memory_env
 from oomwatch.records.launch import Launch
 
 _MAX_CONTAINERS, _MAX_WORDS = 32, 400
@@ -30,7 +30,7 @@ class Container:
         words = self.words
         if len(words) > 3 and words[1] in ("-c", "-lc"):
             words = [*words[:2], "\n".join(words[2:])]
-        launch = parse_command(redact_argv(words)) if words else None
+        launch = parse_container(words)
         if launch:
             launch.env.update(self.env)
             if tag := re.search(r"vllm-openai:v(\d[\w.]{0,40})", self.image):

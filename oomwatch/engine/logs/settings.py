@@ -8,7 +8,8 @@ from collections.abc import Iterator
 
 from oomwatch.engine.flag_table import LISTS
 from oomwatch.engine.flags import canonical, effective
-from oomwatch.engine.redaction import REDACTED, is_secret_name, redact
+from oomwatch.engine.redaction import REDACTED, is_secret_name, redact_secrets
+from oomwatch.engine.releases import Span
 from oomwatch.engine.version import NEWEST, parse_version
 from oomwatch.records.launch import UNREADABLE, Launch
 
@@ -29,18 +30,31 @@ _NOT_FLAGS = ("model_tag", "model", "subparser", "dispatch_function")
 _JSON_LISTS = ("allowed_origins", "allowed_methods", "allowed_headers")
 # Releases up to 0.8.5 print every argument. These are their parsers' defaults, besides None, False, 'auto' and empty.
 _DEFAULTS = """
-allowed_headers=["*"] allowed_methods=["*"] allowed_origins=["*"] block_size=16 cpu_offload_gb=0 data_parallel_size=1
-gpu_memory_utilization=0.9 guided_decoding_backend=outlines guided_decoding_backend=xgrammar
-long_prefill_token_threshold=0 lora_extra_vocab_size=256 max_logprobs=20 max_long_partial_prefills=1
-max_num_partial_prefills=1 max_prompt_adapter_token=0 max_prompt_adapters=1 max_seq_len_to_capture=8192
-multi_step_stream_outputs=true num_lookahead_slots=0 num_scheduler_steps=1 pipeline_parallel_size=1 port=8000
+allowed_headers=["*"] allowed_methods=["*"] allowed_origins=["*"] cpu_offload_gb=0 data_parallel_size=1
+gpu_memory_utilization=0.9 long_prefill_token_threshold=0 lora_extra_vocab_size=256 max_logprobs=20
+max_long_partial_prefills=1 max_num_partial_prefills=1 max_prompt_adapter_token=0 max_prompt_adapters=1
+max_seq_len_to_capture=8192 num_lookahead_slots=0 num_scheduler_steps=1 pipeline_parallel_size=1 port=8000
 prefix_caching_hash_algo=builtin response_role=assistant scheduler_cls=vllm.core.scheduler.Scheduler
-scheduler_cls=vllm.v1.core.sched.scheduler.Scheduler scheduler_delay_factor=0.0 scheduling_policy=fcfs seed=0
+scheduler_cls=vllm.v1.core.sched.scheduler.Scheduler scheduler_delay_factor=0.0 scheduling_policy=fcfs
 spec_decoding_acceptance_method=rejection_sampler ssl_cert_reqs=0 swap_space=4 tensor_parallel_size=1
-tokenizer_pool_size=0 tokenizer_pool_type=ray use_tqdm_on_load=true use_v2_block_manager=true uvicorn_log_level=info
+tokenizer_pool_size=0 tokenizer_pool_type=ray use_tqdm_on_load=true uvicorn_log_level=info
 """
-# Of those, the switches for which False can be the user's choice.
-_OPTIONAL_SWITCHES = ("enable_prefix_caching", "enable_chunked_prefill", "use_tqdm_on_load")
+# Values that are the default only in these releases, and the user's choice in the others.
+_DEFAULT_IN = {
+    "block_size=16": Span(before=(0, 6, 5)),
+    "max_num_seqs=256": Span(before=(0, 6, 5)),
+    "seed=0": Span(before=(0, 8, 0)),
+    "generation_config=auto": Span((0, 8, 0)),
+    "guided_decoding_backend=outlines": Span(before=(0, 6, 5)),
+    "guided_decoding_backend=xgrammar": Span((0, 6, 5), (0, 8, 4)),
+    "guided_decoding_backend=auto": Span((0, 8, 4)),
+    "use_v2_block_manager=true": Span((0, 6, 3)),
+    "multi_step_stream_outputs=true": Span((0, 6, 3)),
+    "multi_step_stream_outputs=false": Span(before=(0, 6, 3)),
+    "enable_prefix_caching=false": Span(before=(0, 6, 5)),
+}
+# Switches for which False is the user's choice.
+_OPTIONAL_SWITCHES = ("enable_chunked_prefill", "use_tqdm_on_load")
 _CONFIG_NAMES = """
 max_seq_len chunked_prefill_enabled dtype tensor_parallel_size pipeline_parallel_size data_parallel_size quantization
 enforce_eager kv_cache_dtype enable_prefix_caching enable_chunked_prefill decode_context_parallel_size
@@ -106,22 +120,23 @@ def read_call(text: str, launch: Launch) -> bool:
     match = _CALL.search(text, 0, 400)
     values = _values(text[match.end() :], literals_only=True)[0] if match else {}
     launch.model = launch.model or values.get("model")
+    launch.embedded |= bool(match and match[0] == "LLM(")
     _set_flags(launch, {name: value for name, value in values.items() if canonical(name) not in launch.flags})
     return bool(values)
 
 
 def _without_defaults(values: dict[str, str], launch: Launch) -> dict[str, str]:
-    defaults = _DEFAULTS.split()
-    if (parse_version(launch.version) or NEWEST) < (0, 6, 5):
-        defaults.append("max_num_seqs=256")
+    defaults, version = _DEFAULTS.split(), parse_version(launch.version) or NEWEST
     # With LoRA on, these two size its slots, so they are shown even at their defaults.
     if values.get("enable_lora") != "true":
         defaults += ["max_loras=1", "max_lora_rank=16"]
-    return {
-        name: value
-        for name, value in values.items()
-        if f"{name}={value}" not in defaults and (value not in ("false", "auto", "{}") or name in _OPTIONAL_SWITCHES)
-    }
+
+    def is_default(name: str, value: str) -> bool:
+        if span := _DEFAULT_IN.get(f"{name}={value}"):
+            return version in span
+        return f"{name}={value}" in defaults or (value in ("false", "auto", "{}") and name not in _OPTIONAL_SWITCHES)
+
+    return {name: value for name, value in values.items() if not is_default(name, value)}
 
 
 def _set_flags(launch: Launch, values: dict[str, str]) -> None:
@@ -138,7 +153,7 @@ def _values(text: str, literals_only: bool = False) -> tuple[dict[str, str], boo
         value = pair and _as_typed(pair[1], pair[2].strip(), literals_only)
         if pair and value and not (literals_only and value == UNREADABLE):
             is_secret = is_secret_name(pair[1]) and value not in ("true", "false", "0")
-            values[pair[1]] = REDACTED if is_secret else redact(value)
+            values[pair[1]] = REDACTED if is_secret else redact_secrets(value)
     return values, whole
 
 

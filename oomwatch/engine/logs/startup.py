@@ -123,10 +123,8 @@ _TEMPLATES = (
         "activation_bytes kv_blocks final_pool",
         "warmup",
     ),
-    _Template("Memory after warmup", "{size} free, {size} committed", "free_after_warmup_bytes warmup_pool_bytes"),
     _Template("Memory after warmup", "{size} kept for transient", "transient_bytes"),
     _Template("Memory after warmup", "within the requested {size}", "requested_bytes"),
-    _Template("Memory after warmup", "may reserve up to {size}", "torch_limit_bytes"),
     _Template("Disabling the extensible KV cache", implies="--enable-extensible-kv-cache=false"),
     _Template("Extended KV cache", r"to {count} blocks \({size}\)", "kv_blocks final_pool", "warmup"),
     _Template("init engine (", stage="warmup"),
@@ -135,7 +133,7 @@ _TEMPLATES = (
 START_MARKS = {each.mark for each in _TEMPLATES} | required_words([_MILESTONE, _VERSION, _ARCHITECTURE, _PLATFORM])
 # Where ranks differ, the tightest GPU has the least of these and the most of the others.
 _LEAST = {"total_bytes", "free_at_start_bytes", "kv_pool_bytes", "kv_blocks", "kv_tokens", "max_concurrency"}
-_LEAST |= {"requested_bytes", "free_after_warmup_bytes", "torch_limit_bytes"}
+_LEAST |= {"requested_bytes"}
 
 
 @dataclass(slots=True)

@@ -1,0 +1,220 @@
+"""The user's own command, written again with a fix's changes."""
+
+import json
+import re
+import shlex
+from collections import Counter
+
+from oomwatch.engine import releases
+from oomwatch.engine.arguments import Argument, is_switch, read_arguments, value_text
+from oomwatch.engine.command import MAX_COMMAND_CHARACTERS, replaces
+from oomwatch.engine.flag_table import LISTS
+from oomwatch.engine.flags import canonical, default, parse_mapping
+from oomwatch.engine.invocation import Invocation, find_invocation
+from oomwatch.engine.redaction import REDACTED
+from oomwatch.engine.shell import Edit, Word, apply_edits, expansions, is_assignment, join_words, quote, split_commands
+from oomwatch.engine.version import NEWEST, parse_version
+from oomwatch.records.incident import Change
+from oomwatch.records.launch import UNREADABLE, Launch
+
+_ON_BY_DEFAULT = ("--enable-chunked-prefill", "--enable-prefix-caching", "--async-scheduling")
+# The first release in which a switch has a `--no-` form. The others got theirs by 0.9.0.
+_NEGATED_SINCE = {"--enable-prefix-caching": (0, 6, 5), "--enable-chunked-prefill": (0, 8, 5)}
+_NEGATED_SINCE |= {"--use-tqdm-on-load": (0, 8, 0)}
+# Before that, these take the word False (`StoreBoolean`).
+_TAKE_FALSE = ("--enable-chunked-prefill", "--multi-step-stream-outputs")
+_FLAG_NAME = re.compile(r"--[a-z0-9][a-z0-9.-]*")
+# What stands before a secret: its flag, variable or key, and perhaps earlier values of the same flag.
+_SECRET_NAME = re.compile(rf"([A-Za-z][\w-]*)(?:[\s\\'\"=:\[,]|{REDACTED})+$")
+
+
+def corrected_command(launch: Launch, changes: list[Change]) -> str | None:
+    """Return the command with these changes and nothing else touched, for a POSIX shell or, for `LLM(...)`, Python.
+
+    None where the command isn't known in full, where no change is one to a command, or where one can't be typed.
+    """
+    changes = list({change.name: change for change in changes if not change.name.startswith("action:")}.values())
+    if not changes or any(change.to is None and change.direction != "unset" for change in changes):
+        return None
+    if launch.embedded and not launch.argv:
+        return _keyword_arguments(changes)
+    for script in (launch.typed or join_words(launch.argv or []), _rebuilt(launch)):
+        found = find_invocation(script) if len(script) <= MAX_COMMAND_CHARACTERS else None
+        if found is not None and found.bare:
+            script = _with_program(script, found)
+            found = find_invocation(script)
+        if found is not None:
+            stuck = any(_cannot_unset(found.levels()[-1], launch, change) for change in changes)
+            return None if stuck else _with_variables(_edit(script, found, launch, changes))
+    return None
+
+
+def variables_to_set(command: str) -> list[str]:
+    """Return the variables without which the shell refuses to run a corrected command."""
+    return list(dict.fromkeys(re.findall(r"\$\{(\w+):\?\}", command)))
+
+
+def _keyword_arguments(changes: list[Change]) -> str | None:
+    """Return the changed arguments of `LLM(...)`. What is no argument goes in a comment."""
+    arguments, notes = [], []
+    for change in changes:
+        is_variable = change.name.startswith("env:")
+        name = change.name[4:] if is_variable else canonical(change.name)[2:].replace("-", "_")
+        if change.to is None:
+            notes.append(f"without {name}")
+        elif is_variable:
+            notes.append(f"with {name}={change.to} in the environment")
+        elif name == "max_model_len" and change.to == "auto":
+            arguments.append(f"{name}=-1")  # only the command line's parser takes the word
+        else:
+            is_json = isinstance(change.to, str) and change.to.startswith(("{", "["))
+            arguments.append(f"{name}={json.loads(str(change.to)) if is_json else change.to!r}")
+    return "  # ".join(filter(None, [f"LLM({', '.join(['...', *arguments])})", "; ".join(notes)]))
+
+
+def _with_variables(script: str) -> str:
+    """Return the script with a variable in each secret's place. `:?` stops the shell where one isn't set."""
+    edits, used = [], Counter[str]()
+    for word in (word for words in split_commands(script) for word in words if REDACTED in word.text):
+        text, *rests = word.text.split(REDACTED)
+        live = expansions(script[word.start : word.end])
+        for rest in rests:
+            named = _SECRET_NAME.search(f"{script[: word.start]} {text}"[-200:])
+            name = named[1].upper().replace("-", "_") if named else "CREDENTIALS"
+            used[name] += 1
+            name = {"API_KEY": "VLLM_API_KEY"}.get(name, name) + (f"_{used[name]}" if used[name] > 1 else "")
+            live.add(f"${{{name}:?}}")
+            text += f"${{{name}:?}}{rest}"
+        edits.append(Edit(word.start, word.end, quote(text, live)))
+    return apply_edits(script, edits)
+
+
+def _cannot_unset(found: Invocation, launch: Launch, change: Change) -> bool:
+    """Whether the value comes from a file or a shell variable, where no edit of the command removes it."""
+    typed = any(replaces(change, argument.flag) for argument in read_arguments(found.arguments))
+    return change.to is None and not typed and any(replaces(change, f) and not is_switch(f) for f in launch.flags)
+
+
+def _rebuilt(launch: Launch) -> str:
+    """The command that a server's log describes; empty where it would lack a setting."""
+    model = launch.model or launch.flags.get("--model")
+    lacking = not launch.flags_complete or UNREADABLE in (model, *launch.flags.values())
+    if not model or model.startswith("-") or lacking:
+        return ""
+    has_serve = (parse_version(launch.version) or NEWEST) >= (0, 5, 2)
+    program = "vllm serve" if has_serve else "python -m vllm.entrypoints.openai.api_server --model"
+    flags = [
+        _spell(flag, value, launch, overriding=True)
+        for flag, value in launch.flags.items()
+        if _FLAG_NAME.fullmatch(flag) and flag not in ("--model", "--model-tag") and value != "None"
+    ]
+    return " ".join(filter(None, [program, shlex.quote(model), *flags]))
+
+
+def _with_program(script: str, found: Invocation) -> str:
+    """A container's bare arguments as a whole command. Not every release of `vllm serve` takes `--model`."""
+    models = [argument for argument in read_arguments(found.arguments) if argument.flag == "--model"]
+    typed = [quote(model.value, expansions(script[model.words[0].start : model.words[-1].end])) for model in models]
+    edits = [Edit(0, 0, " ".join(["vllm serve", *typed[-1:], ""]))]
+    edits += [Edit(model.words[0].start, model.words[-1].end + 1, "") for model in models]
+    if found.command[0].text == "serve":
+        edits.append(Edit(0, found.command[0].end + 1, ""))
+    return apply_edits(script, edits).rstrip()
+
+
+def _edit(script: str, found: Invocation, launch: Launch, changes: list[Change]) -> str:
+    edits: list[Edit] = []
+    inner_changes = []
+    set_inside = {f"env:{word.text.partition('=')[0]}" for level in found.levels()[1:] for word in level.assignments}
+    for change in changes:
+        is_flag = not change.name.startswith("env:")
+        if found.inner and (is_flag or change.name in set_inside):
+            inner_changes.append(change)
+        elif is_flag:
+            edits += _flag_edits(script, found, launch, change)
+        elif is_assignment(f"{change.name[4:]}="):
+            edits += _env_edits(script, found, change)
+    if found.inner and inner_changes:
+        word, inner = found.inner
+        live = expansions(script[word.start : word.end])
+        edits.append(Edit(word.start, word.end, quote(_edit(word.text, inner, launch, inner_changes), live)))
+    return apply_edits(script, edits)
+
+
+def _flag_edits(script: str, found: Invocation, launch: Launch, change: Change) -> list[Edit]:
+    flag = canonical(change.name)
+    present = [argument for argument in read_arguments(found.arguments) if replaces(change, argument.flag)]
+    value = None if change.to is None else value_text(change.to)
+    # The command line wins over a YAML file, but can't take a key out.
+    from_file = "--config" in launch.flags and not present
+    if value is None and is_switch(flag) and (default(launch, flag) == "true" or from_file):
+        value = "false"
+    text = "" if value is None else _spell(flag, value, launch, from_file)
+    if value is not None and text and present and present[-1].flag == flag and not present[-1].key:
+        kept = present.pop()
+        return [*(_removal(script, argument.words) for argument in present), _new_value(kept, value, text)]
+    end = found.command[-1].end
+    return [*(_removal(script, argument.words) for argument in present), Edit(end, end, f" {text}" if text else "")]
+
+
+def _new_value(argument: Argument, value: str, whole: str) -> Edit:
+    first, last = argument.words[0], argument.words[-1]
+    if argument.positional:
+        return Edit(first.start, first.end, shlex.quote(value))
+    if is_switch(argument.flag) or argument.flag in LISTS or (len(argument.words) == 1 and "=" not in first.text):
+        return Edit(first.start, last.end, whole)
+    if len(argument.words) == 1:
+        return Edit(first.start, last.end, f"{shlex.quote(first.text.partition('=')[0])}={shlex.quote(value)}")
+    return Edit(last.start, last.end, shlex.quote(value))
+
+
+def _spell(flag: str, value: str, launch: Launch, overriding: bool = False) -> str:
+    """A flag and its value as typed. Empty for a switch that is off anyway."""
+    name = shlex.quote(flag)
+    # A build without a version number that runs V0 is most likely an old one.
+    version = parse_version(launch.version) or ((0, 6, 3) if launch.engine == "V0" else NEWEST)
+    if flag == "--limit-mm-per-prompt" and version not in releases.MEDIA_LIMITS_AS_JSON:
+        value = ",".join(f"{kind}={limit}" for kind, limit in parse_mapping(value).items()) or value
+    if value == "true":
+        return name
+    if value != "false":
+        return " ".join([name, *map(shlex.quote, value.split() if flag in LISTS else [value])])
+    if not overriding and default(launch, flag) != "true" and flag not in _ON_BY_DEFAULT:
+        return ""
+    if version >= _NEGATED_SINCE.get(flag, (0, 9, 0)):
+        return shlex.quote(f"--no-{flag[2:]}")
+    return f"{name}=False" if flag in _TAKE_FALSE and version >= (0, 5, 3) else ""
+
+
+def _env_edits(script: str, found: Invocation, change: Change) -> list[Edit]:
+    name = change.name[4:]
+    present = [word for word in found.assignments if word.text.startswith(f"{name}=")]
+    if change.to is None:
+        if found.container_verb or (present and all(word in found.command for word in present)):
+            return [_removal(script, _with_env_option(found, word)) for word in present]
+        text, option = f"env -u {name} ", ""
+    else:
+        value = str(int(change.to)) if isinstance(change.to, bool) else str(change.to)
+        text = quote(f"{name}={value}")
+        if present:
+            option = "--env=" if script[present[-1].start :].lstrip("'\"").startswith("--env=") else ""
+            return [Edit(present[-1].start, present[-1].end, option + text)]
+        text, option = f"{text} ", f" -e {text}"
+    if found.container_verb:
+        return [Edit(found.container_verb.end, found.container_verb.end, option)]
+    first = found.command[0]
+    # sudo drops the variables that are set before it.
+    if first.text == "sudo" and len(found.command) > 1 and not found.command[1].text.startswith("-"):
+        first = found.command[1]
+    return [Edit(first.start, first.start, text)]
+
+
+def _with_env_option(found: Invocation, word: Word) -> list[Word]:
+    before = [each for each in found.command if each.end < word.start][-1:]
+    return [*before, word] if before and before[0].text in ("-e", "--env") else [word]
+
+
+def _removal(script: str, words: list[Word]) -> Edit:
+    start, end = words[0].start, words[-1].end
+    before = re.search(r"(?:[ \t]|\\\n)+\Z", script[max(0, start - 200) : start])
+    return Edit(start - len(before[0]), end, "") if before else Edit(start, end + 1, "")

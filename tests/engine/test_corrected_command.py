@@ -1,0 +1,149 @@
+"""A corrected command hands the program the same words as the user's own, but for the fix."""
+
+import json
+import subprocess
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from oomwatch.advice.plans import with_command
+from oomwatch.engine.corrected_command import corrected_command
+from oomwatch.engine.shell import expansions, quote, split_commands
+from oomwatch.records.incident import Change, Fix
+from tests.support import logs
+
+EAGER = Change("--enforce-eager", False, True, "set")
+PRINT_WORDS = """vllm() { printf '%s\\0' "$A" "$@"; }; docker() { vllm "$@"; }; export -f vllm; """
+ENV = {"HOME": "/home/me", "M": "org/m", "PATH": "/usr/bin:/bin", "HF_TOKEN": "a token", "my_key": "k"}
+
+
+def launch_of(text):
+    return logs.read(f"{text}\n{logs.refusal(9)}")[0][0].launch
+
+
+def words(command, **env):
+    done = subprocess.run(["bash", "-c", PRINT_WORDS + command], env=ENV | env, capture_output=True, text=True)
+    return done.stdout.split("\0")[:-1]
+
+
+@pytest.mark.parametrize(
+    "typed",
+    [
+        "vllm serve ~/models/m --download-dir=$HOME/x",
+        'vllm serve "$M" --port ${PORT:-8000} --api-key $my_key --hf-token "$HF_TOKEN"',
+        'vllm serve $M -tp $(expr $(echo 1) + 1) --served-model-name "$(basename "$M")" `echo b`',
+        'vllm serve m --api-key "$(cat /dev/null)" --chat-template \'$M\' --tokenizer "\\$M"',
+        'vllm serve m --hf-overrides "{\\"a\\": \\"$M\\"}"',
+        'A="x $M" vllm serve m',
+        "B=1 \\\nA=~/a \\\n  vllm serve m \\\n  --port 1",
+        'docker run -v ~/.cache:/c -v "$(pwd)":/w --env "HF_TOKEN=$HF_TOKEN" vllm/vllm-openai --model "$M"',
+        "vllm serve m --cudagraph-capture-sizes 1 2 -cc '{\"sizes\": [1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13]}'",
+    ],
+)
+def test_a_pasted_command_expands_as_it_did(typed):
+    assert len(words(typed)) > 2
+    assert words(corrected_command(launch_of(f"me@box:~$ {typed}"), [EAGER])) == [*words(typed), "--enforce-eager"]
+
+
+@pytest.mark.parametrize(
+    ("typed", "corrected"),
+    [
+        ("nohup vllm serve m > ~/v.log 2>&1 &", "nohup vllm serve m --enforce-eager > ~/v.log 2>&1 &"),
+        ("vllm serve m 2>&1 | tee -a log", "vllm serve m --enforce-eager 2>&1 | tee -a log"),
+        ("uv run --with vllm vllm serve m", "uv run --with vllm vllm serve m --enforce-eager"),
+        ("oomwatch run -- vllm serve m", "oomwatch run -- vllm serve m --enforce-eager"),
+        ("vllm serve m  # key: hunter2", "vllm serve m --enforce-eager"),
+        (
+            'docker run img bash -c "vllm serve $M --port \\$P"',
+            'docker run img bash -c "vllm serve $M --port \\$P --enforce-eager"',
+        ),
+    ],
+)
+def test_what_surrounds_the_program_stays(typed, corrected):
+    assert corrected_command(launch_of(f"$ {typed}"), [EAGER]) == corrected
+
+
+def test_a_loggers_words_are_never_expanded():
+    launch = launch_of("INFO 01-02 03:04:05 [run.py:1] Running: vllm serve $(id)")
+    assert words(corrected_command(launch, [EAGER])) == ["", "serve", "$(id)", "--enforce-eager"]
+
+
+def test_a_manifests_variables_become_the_shells():
+    launch = launch_of('args: ["--model", "$(M)", "-tp", "2", "--api-key", "${HF_TOKEN}"]')
+    assert words(corrected_command(launch, [EAGER]))[1:-1] == ["serve", "org/m", "-tp", "2", "--api-key", "a token"]
+
+
+@pytest.mark.parametrize(
+    ("typed", "variables"),
+    [
+        ("vllm serve m --api-key s1 s2", {"VLLM_API_KEY": "s1", "VLLM_API_KEY_2": "s2"}),
+        ("vllm serve m --api_key='s 1' --hf-token s2", {"VLLM_API_KEY": "s 1", "HF_TOKEN": "s2"}),
+        ("vllm serve m --api-key $(echo s1)", {"VLLM_API_KEY": "s1"}),
+        ("docker run -e HF_TOKEN=s1 vllm/vllm-openai m", {"HF_TOKEN": "s1"}),
+        ('vllm serve m --kv-transfer-config \'{"redis_pass": "s1", "a": "$M"}\'', {"REDIS_PASS": "s1"}),
+        ("vllm serve https://me:s1@host/m", {"CREDENTIALS": "me:s1"}),
+        ("docker run img bash -c 'vllm serve m --api-key s1'", {"VLLM_API_KEY": "s1"}),
+    ],
+)
+def test_a_secret_becomes_a_variable_that_must_be_set(typed, variables):
+    launch = launch_of(f"$ {typed}")
+    fix = with_command(Fix([EAGER], "why", "cost"), launch)
+    assert not any(secret in f"{launch} {fix}" for secret in variables.values())
+    assert all(name in fix.cost for name in variables)
+    assert " ".join(words(fix.command, **variables)) == " ".join([*words(typed), "--enforce-eager"])
+    assert words(fix.command, HF_TOKEN="") == []
+
+
+def test_a_logged_secret_becomes_a_variable_too():
+    launch = launch_of("INFO 01-02 03:04:05 [utils.py:1] non-default args: {'model_tag': 'm', 'api_key': ['s1']}")
+    assert corrected_command(launch, [EAGER]) == 'vllm serve m --api-key "${VLLM_API_KEY:?}" --enforce-eager'
+
+
+# The defaults are those in `vllm/engine/arg_utils.py` of each release.
+@pytest.mark.parametrize(
+    ("version", "kept"),
+    [
+        ("0.6.2", "--generation-config auto --guided-decoding-backend xgrammar --use-v2-block-manager"),
+        ("0.6.3", "--generation-config auto --guided-decoding-backend xgrammar --multi-step-stream-outputs=False"),
+        ("0.7.3", "--block-size 16 --generation-config auto --multi-step-stream-outputs=False"),
+        ("0.8.3", "--block-size 16 --seed 0 --multi-step-stream-outputs=False"),
+    ],
+)
+def test_a_rebuilt_command_keeps_what_is_no_default_in_its_release(version, kept):
+    arguments = (
+        "model='m', tensor_parallel_size=1, block_size=16, seed=0, generation_config='auto', dtype='auto',"
+        " guided_decoding_backend='xgrammar', use_v2_block_manager=True, multi_step_stream_outputs=False"
+    )
+    prefix = "INFO 01-02 03:04:05 api_server.py:1]"
+    launch = launch_of(f"{prefix} vLLM API server version {version}\n{prefix} args: Namespace({arguments})")
+    assert corrected_command(launch, [EAGER]) == f"vllm serve m {kept} --enforce-eager"
+
+
+@pytest.mark.parametrize(
+    "sign",
+    [
+        'llm = LLM(model="m", max_model_len=9)',
+        "INFO 01-02 03:04:05 [utils.py:1] non-default args: {'disable_log_stats': True, 'model': 'm'}",
+    ],
+)
+def test_a_script_gets_keyword_arguments(sign):
+    changes = [
+        EAGER,
+        Change("--kv-cache-dtype", "auto", "fp8", "set"),
+        Change("--max-model-len", 9, "auto", "down"),
+        Change("--limit-mm-per-prompt", None, json.dumps({"image": 1}), "set"),
+        Change("--gpu-memory-utilization", 0.9, None, "unset"),
+        Change("env:A", None, "b", "set"),
+    ]
+    assert corrected_command(launch_of(sign), changes) == (
+        "LLM(..., enforce_eager=True, kv_cache_dtype='fp8', max_model_len=-1, limit_mm_per_prompt={'image': 1})"
+        "  # without gpu_memory_utilization; with A=b in the environment"
+    )
+
+
+@given(st.text("a$ '\"\\`(){}=\n~", max_size=12))
+def test_quoted_text_reads_back_and_only_the_live_variable_expands(text):
+    typed = quote("${M}" + text, {"${M}"})
+    assert [word.text for word in split_commands(typed)[0]] == ["${M}" + text]
+    assert expansions(typed) == {"${M}"}
