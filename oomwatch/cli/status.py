@@ -3,15 +3,14 @@
 import codecs
 import json
 import os
-import time
 from pathlib import Path
 
 import click
-import urllib3
-from urllib3 import exceptions
+from urllib3.util import parse_url
 
 from oomwatch.cli.options import DEFAULT_LISTEN, format_option, option
 from oomwatch.cli.output import wants_color, write_result
+from oomwatch.net.client import Client, NoAnswer, read_body
 from oomwatch.records.codec import from_json
 from oomwatch.records.errors import UserError
 from oomwatch.records.snapshot import Snapshot
@@ -53,8 +52,8 @@ def _local_address() -> str:
 
 def _base_url(url: str) -> str:
     try:
-        parts = urllib3.util.parse_url(url if "://" in url else f"http://{url}")
-    except exceptions.LocationParseError:
+        parts = parse_url(url if "://" in url else f"http://{url}")
+    except ValueError:
         parts = None
     if parts and parts.auth:
         raise UserError("give the token with --token, not in the URL")
@@ -79,27 +78,14 @@ def _token(token: str | None, token_file: Path | None) -> bytes | None:
 def _fetch(base: str, token: bytes | None) -> bytes:
     """Redirects aren't followed: they could carry the token elsewhere."""
     headers = {"Authorization": f"Bearer {token.decode('latin-1')}"} if token else {}
-    deadline = time.monotonic() + TIMEOUT_SECONDS
-    pool = urllib3.PoolManager(retries=False, timeout=TIMEOUT_SECONDS)
     try:
-        with pool, pool.request("GET", base + _ROUTE, headers=headers, redirect=False, preload_content=False) as answer:
+        with Client(base).open(_ROUTE, TIMEOUT_SECONDS, headers) as answer:
             _refuse_status(base, answer.status, token is not None)
-            body = b""
-            while len(body) <= MAX_ANSWER_BYTES and (chunk := answer.read1(64 * KIB)):
-                if time.monotonic() > deadline:
-                    raise exceptions.TimeoutError
-                body += chunk
-            return body
-    except exceptions.NameResolutionError:
-        raise UserError(f"cannot reach {base}: the host name is unknown") from None
-    except exceptions.NewConnectionError:
-        raise UserError(f"nothing answers at {base}; start `oomwatch watch`, or name the daemon's URL") from None
-    except exceptions.TimeoutError:
-        raise UserError(f"{base} didn't answer within {TIMEOUT_SECONDS:g} s") from None
-    except exceptions.SSLError as error:
-        raise UserError(f"TLS to {base} failed: {error}") from None
-    except (exceptions.HTTPError, OSError):
-        raise UserError(f"{base} broke off or doesn't speak HTTP; is it another program's port?") from None
+            return read_body(answer, MAX_ANSWER_BYTES)
+    except NoAnswer as error:
+        if error.kind == "refused":
+            raise UserError(f"nothing answers at {base}; start `oomwatch watch`, or name the daemon's URL") from None
+        raise UserError(f"{base} {error}") from None
 
 
 def _refuse_status(base: str, status: int, has_token: bool) -> None:

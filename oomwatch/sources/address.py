@@ -1,11 +1,11 @@
 """Where vLLM's HTTP server is."""
 
-import ipaddress
 import re
 from dataclasses import dataclass, field
-from urllib.parse import unquote, urlsplit
+from urllib.parse import urlsplit
 
 from oomwatch.engine.processes import DEFAULT_PORT, Listener
+from oomwatch.net.client import Client, is_loopback
 from oomwatch.records.errors import UserError
 
 
@@ -16,7 +16,7 @@ class Address:
     tls: bool = False
     # The path under which a proxy serves it.
     prefix: str = ""
-    # "user:password", from the URL.
+    # "user:password", as the URL spells it.
     credentials: str | None = field(default=None, repr=False)
     unix_socket: str | None = None
 
@@ -27,12 +27,12 @@ class Address:
         host = f"[{self.host}]" if ":" in self.host else self.host
         return f"{'https' if self.tls else 'http'}://{host}:{self.port}{self.prefix}"
 
-    @property
-    def is_loopback(self) -> bool:
-        try:
-            return ipaddress.ip_address(self.host).is_loopback
-        except ValueError:
-            return self.host == "localhost"
+    def client(self) -> Client:
+        if self.unix_socket:
+            return Client("http://localhost", unix_socket=self.unix_socket)
+        url = str(self).replace("//", f"//{self.credentials}@", 1) if self.credentials else str(self)
+        # A server's certificate is for its public name, and nobody can stand in between on loopback.
+        return Client(url, cert_reqs="CERT_NONE" if is_loopback(self.host) else "CERT_REQUIRED")
 
 
 def parse_url(url: str) -> Address:
@@ -52,7 +52,7 @@ def parse_url(url: str) -> Address:
         port or (443 if tls else 80),
         tls,
         prefix=re.sub(r"(/v1|/metrics)?/*$", "", parts.path),
-        credentials=unquote(f"{parts.username}:{parts.password or ''}") if parts.username else None,
+        credentials=f"{parts.username}:{parts.password or ''}" if parts.username else None,
     )
 
 

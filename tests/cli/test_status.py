@@ -96,10 +96,11 @@ def test_nothing_answers(run):
         (b"HTTP/1.0 302 Found\r\nLocation: /login\r\n\r\n", "redirect"),
         (b"HTTP/1.0 200 OK\r\n\r\n<html>", "not with oomwatch's status"),
         (b'HTTP/1.0 200 OK\r\n\r\n{"time": 1}', "not with oomwatch's status"),
-        (b"HTTP/1.0 200 OK\r\n\r\n" + b"[" * 5_000_000, "not with oomwatch's status"),
+        (b"HTTP/1.0 200 OK\r\n\r\n" + b"[" * 5_000_000, "more than 4 MiB"),
+        (b"HTTP/1.0 200 OK\r\n\r\n" + b"[" * 100_000, "not with oomwatch's status"),
         (b"SSH-2.0-OpenSSH\r\n", "doesn't speak HTTP"),
     ],
-    ids=["404", "502", "redirect", "html", "json", "huge", "ssh"],
+    ids=["404", "502", "redirect", "html", "json", "huge", "deep", "ssh"],
 )
 def test_something_else_answers(run, answer, cause):
     with stranger(answer) as url:
@@ -111,11 +112,13 @@ def test_tls_to_a_plain_port(run):
         assert "TLS" in run("status", url.replace("http", "https")).refusal()
 
 
-@pytest.mark.parametrize(("answer", "then"), [(b"", b""), (b"HTTP/1.0 200 OK\r\n\r\n", b" ")])
+@pytest.mark.parametrize(
+    ("answer", "then"), [(b"", b""), (b"HTTP/1.0 200 OK\r\nA: ", b"a"), (b"HTTP/1.0 200 OK\r\n\r\n", b" ")]
+)
 def test_a_silent_or_endless_answer_is_given_up(run, monkeypatch, answer, then):
     monkeypatch.setattr(status, "TIMEOUT_SECONDS", 0.3)
     with stranger(answer, then) as url:
-        assert "didn't answer within 0.3 s" in run("status", url).refusal()
+        assert "didn't finish its answer in" in run("status", url).refusal()
 
 
 @pytest.mark.parametrize("url", ["ftp://127.0.0.1", "http://", "127.0.0.1:port", "http://[::1"])

@@ -105,7 +105,7 @@ def test_a_hanging_receiver_delays_nothing_else(tmp_path):
 def test_a_hanging_receiver_is_timed_out(monkeypatch):
     monkeypatch.setattr(receiver_module, "TIMEOUT_SECONDS", 0.2)
     with WebhookReceiver("hang") as receiver:
-        assert WebhookClient(receiver.url).post({}, "key").reason.startswith("no answer in")
+        assert WebhookClient(receiver.url).post({}, "key").reason == "the receiver didn't finish its answer in 0.2 s"
 
 
 def test_retry_after_holds_back_every_message(tmp_path):
@@ -143,7 +143,7 @@ def test_an_undelivered_message_survives_a_restart_and_a_delivered_one_is_not_re
         closed.bind(("127.0.0.1", 0))
         with daemon(tmp_path, f"http://127.0.0.1:{closed.getsockname()[1]}/{SECRET}", closing_seconds=0) as running:
             running.announce()
-            eventually(lambda: "(no connection)" in running.output.getvalue())
+            eventually(lambda: "(the receiver refuses connections)" in running.output.getvalue())
         for _ in range(2):
             with daemon(tmp_path, receiver.url):
                 pass
@@ -218,7 +218,10 @@ def test_no_failure_logs_the_url(caplog):
     caplog.set_level(logging.DEBUG)
     with WebhookReceiver((500, {"bad header": "x"})) as receiver:
         failures = [WebhookClient(url).post({}, "key") for url in (receiver.url, receiver.url.replace("http", "https"))]
-    assert [failure.reason for failure in failures] == ["HTTP 500", "its TLS certificate or handshake failed"]
+    assert [failure.reason for failure in failures] == [
+        "HTTP 500",
+        "the receiver has a TLS certificate or handshake that failed",
+    ]
     assert SECRET not in caplog.text
 
 

@@ -7,11 +7,11 @@ from itertools import pairwise
 import pytest
 import trustme
 
+from oomwatch.net.client import read_body
 from oomwatch.records.errors import UserError
 from oomwatch.records.observation import ScrapeFailed
 from oomwatch.sources.address import Address, parse_url
 from oomwatch.sources.metrics import source as metrics_source
-from oomwatch.sources.metrics.client import Client
 from oomwatch.sources.metrics.source import MetricsSource
 from oomwatch.sources.source import Unavailable
 from oomwatch.sources.target import Server, Target
@@ -91,9 +91,9 @@ def test_a_refusal_is_waiting_unless_the_process_that_answered_is_still_there(en
 @pytest.mark.parametrize(
     ("fault", "reason"),
     [
-        ("hang", "didn't finish its answer"),
+        ("hang", "didn't finish its answer in 0.3 s"),
         ("drip", "didn't finish its answer"),
-        ("drip_headers", "didn't finish its answer"),
+        ("drip_headers", "didn't finish its answer in 0.3 s"),
         ("500", "status 500"),
         ("html", "a web page"),
         ("nan", "vllm:num_requests_running NaN"),
@@ -105,7 +105,7 @@ def test_a_fault_is_down_with_its_reason_and_the_next_good_answer_is_up(endpoint
     scraper = Scraper(endpoint.url)
     endpoint.fault = fault
     with monkeypatch.context() as hurry:
-        if "finish" in reason:
+        if "didn't" in reason:
             hurry.setattr(metrics_source, "SCRAPE_SECONDS", 0.3)
         assert scraper.poll() == ScrapeFailed(1, refused=False)
     assert scraper.trouble.state == "down" and reason in scraper.trouble.reason
@@ -160,13 +160,14 @@ def test_without_a_url_the_found_servers_address_is_used_unless_an_older_server_
 
 
 def test_credentials_are_sent_and_never_shown(endpoint):
-    scraper = Scraper(endpoint.url.replace("//", "//me:s%40cret@"))
+    scraper = Scraper(endpoint.url.replace("//", "//me:s%40cret€@"))
     endpoint.fault = "500"
     scraper.poll()
-    assert endpoint.last_headers["Authorization"] == f"Basic {base64.b64encode(b'me:s@cret').decode()}"
+    assert endpoint.last_headers["Authorization"] == f"Basic {base64.b64encode('me:s@cret€'.encode()).decode()}"
     assert "cret" not in scraper.trouble.reason
 
 
+@pytest.mark.filterwarnings("ignore:Unverified HTTPS")
 def test_https_on_loopback_with_a_certificate_for_another_name():
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     trustme.CA().issue_cert("llm.example").configure_cert(context)
@@ -199,12 +200,29 @@ def test_other_things_on_the_port(answer, state):
     assert scraper.poll().refused == (state == "waiting") and scraper.trouble.state == state
 
 
+def test_a_kept_connection_that_is_closed_under_a_request_is_no_failure():
+    body = exposition().encode()
+
+    def serve():
+        with listener:
+            for _ in range(3):
+                with listener.accept()[0] as connection:
+                    connection.recv(4096)
+                    connection.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body))
+                    connection.recv(4096)
+
+    listener = socket.create_server(("127.0.0.1", 0))
+    scraper = Scraper(f"127.0.0.1:{listener.getsockname()[1]}")
+    threading.Thread(target=serve, daemon=True).start()
+    assert scraper.poll().engines and scraper.poll().engines and scraper.trouble is None
+
+
 def test_a_unix_socket(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     listener = socket.socket(socket.AF_UNIX)
     listener.bind("vllm.sock")
     answer_once(listener, b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n2\r\nok\r\n0\r\n\r\n")
-    assert Client(Address(unix_socket="vllm.sock")).get("/metrics", 60).body == b"ok"
+    assert read_body(Address(unix_socket="vllm.sock").client().open("/metrics", 60), 9) == b"ok"
 
 
 @pytest.mark.parametrize(

@@ -4,10 +4,11 @@ import json
 import os
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlencode
 
-import urllib3
+from urllib3 import BaseHTTPResponse as Response
 
-from oomwatch import __version__
+from oomwatch.net.client import Client, NoAnswer, read_body
 from oomwatch.records.errors import UserError
 from oomwatch.records.units import MIB
 from oomwatch.sources.source import Unavailable
@@ -53,41 +54,30 @@ class PodApi:
             raise UserError(f"KUBERNETES_SERVICE_PORT is not a port: {port[:20]!r}")
         self.namespace, self.name = namespace, pod
         self._account = _account_dir()
-        self._address = f"{host}:{port}"
-        self._pool = urllib3.HTTPSConnectionPool(
-            host, int(port), ca_certs=str(self._account / "ca.crt"), maxsize=2, retries=False
-        )
+        self._address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+        url, authority = f"https://{self._address}/api/v1/namespaces/{namespace}/", str(self._account / "ca.crt")
+        self._objects, self._logs = Client(url, ca_certs=authority), Client(url, streaming=True, ca_certs=authority)
 
     def pod(self) -> Json:
-        return self._read(self._request("get pods", f"pods/{self.name}", {}))
+        return self._read(self._request(self._objects, "get pods", f"pods/{self.name}"))
 
     def events(self, uid: str) -> list[Json]:
         query = {"fieldSelector": f"involvedObject.name={self.name},involvedObject.uid={uid}", "limit": "500"}
-        items = self._read(self._request("list events", "events", query)).get("items")
+        items = self._read(self._request(self._objects, "list events", f"events?{urlencode(query)}")).get("items")
         return [item for item in items if isinstance(item, dict)] if isinstance(items, list) else []
 
-    def log(self, container: str, *, follow: bool, previous: bool, since: str | None) -> urllib3.BaseHTTPResponse:
+    def log(self, container: str, *, follow: bool, previous: bool, since: str | None) -> Response:
         """The open response. Each line of it starts with its time."""
         query = {"container": container, "timestamps": "true"}
         query |= {name: "true" for name, wanted in (("follow", follow), ("previous", previous)) if wanted}
         query |= {"sinceTime": since} if since else {}
         idle_seconds = LOG_IDLE_SECONDS if follow else TIMEOUT_SECONDS
-        return self._request("get pods/log", f"pods/{self.name}/log", query, idle_seconds)
+        return self._request(self._logs, "get pods/log", f"pods/{self.name}/log?{urlencode(query)}", idle_seconds)
 
-    def _request(
-        self, permission: str, path: str, query: dict[str, str], idle_seconds: float = TIMEOUT_SECONDS
-    ) -> urllib3.BaseHTTPResponse:
+    def _request(self, client: Client, permission: str, path: str, seconds: float = TIMEOUT_SECONDS) -> Response:
         try:
-            response = self._pool.request(
-                "GET",
-                f"/api/v1/namespaces/{self.namespace}/{path}",
-                fields=query,
-                headers={"Authorization": f"Bearer {self._token()}", "User-Agent": f"oomwatch/{__version__}"},
-                timeout=urllib3.Timeout(connect=TIMEOUT_SECONDS, read=idle_seconds),
-                preload_content=False,
-                redirect=False,
-            )
-        except urllib3.exceptions.HTTPError as error:
+            response = client.open(path, seconds, {"Authorization": f"Bearer {self._token()}"})
+        except NoAnswer as error:
             raise self._unreachable(error) from None
         if response.status != 200:
             raise self._refusal(response, permission)
@@ -105,23 +95,19 @@ class PodApi:
             raise Denied(f"{path} holds no token", remedy)
         return token
 
-    def _read(self, response: urllib3.BaseHTTPResponse) -> Json:
+    def _read(self, response: Response) -> Json:
         try:
-            body = response.read(MAX_ANSWER_BYTES)
-        except urllib3.exceptions.HTTPError as error:
+            answer = json.loads(read_body(response, MAX_ANSWER_BYTES))
+        except NoAnswer as error:
             raise self._unreachable(error) from None
-        if len(body) >= MAX_ANSWER_BYTES:
-            response.close()
-        try:
-            answer = json.loads(body)
         except (ValueError, RecursionError):
             answer = None
         if not isinstance(answer, dict):
-            reason = f"{self._address} did not answer with a JSON object of under {MAX_ANSWER_BYTES // MIB} MiB"
+            reason = f"{self._address} did not answer with a JSON object"
             raise Unavailable(reason, "Check that this is the Kubernetes API.", retry_seconds=RETRY_SECONDS)
         return answer
 
-    def _refusal(self, response: urllib3.BaseHTTPResponse, permission: str) -> Unavailable:
+    def _refusal(self, response: Response, permission: str) -> Unavailable:
         try:
             message = str(self._read(response).get("message") or response.reason)[:300]
         except Unavailable:
@@ -150,11 +136,8 @@ class PodApi:
             retry_seconds=max(RETRY_SECONDS, min(float(pause), 60) if pause.isdecimal() else 0),
         )
 
-    def _unreachable(self, error: Exception) -> Unavailable:
-        if isinstance(error, urllib3.exceptions.SSLError):
-            reason = f"no trusted connection to the Kubernetes API at {self._address}: {error}"
+    def _unreachable(self, error: NoAnswer) -> Unavailable:
+        remedy = "Check that network policies let the pod reach the API server."
+        if error.kind == "tls":
             remedy = f"Check that {self._account / 'ca.crt'} is the cluster's certificate."
-        else:
-            reason = f"no answer from the Kubernetes API at {self._address}: {error.__cause__ or error}"
-            remedy = "Check that network policies let the pod reach the API server."
-        return Unavailable(reason, remedy, retry_seconds=RETRY_SECONDS)
+        return Unavailable(f"the Kubernetes API at {self._address} {error}", remedy, retry_seconds=RETRY_SECONDS)

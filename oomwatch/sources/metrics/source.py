@@ -4,13 +4,15 @@ import contextlib
 import json
 import math
 import re
+import time
 from dataclasses import replace
 
 from oomwatch.engine.metrics import parse_metrics
+from oomwatch.net.client import NoAnswer, read_body
 from oomwatch.records.observation import Scrape, ScrapeFailed
+from oomwatch.records.units import MIB
 from oomwatch.records.vocabulary import SourceName
 from oomwatch.sources.address import Address
-from oomwatch.sources.metrics.client import Answer, Client, NoAnswer
 from oomwatch.sources.metrics.health import HealthCheck
 from oomwatch.sources.source import Clock, Emit, Unavailable
 from oomwatch.sources.target import Server, Target
@@ -22,6 +24,10 @@ SCRAPE_SECONDS, SIDE_REQUEST_SECONDS = 2.5, 1.0
 # A server stops listening a little before it exits.
 CLOSING_SECONDS = 3.0
 VERSION_RETRY_SECONDS = 30.0
+# An engine adds about 60 KB to a scrape.
+MAX_ANSWER_BYTES = 8 * MIB
+# Nothing listens there. A port forwarder with nothing behind it accepts, then hangs up.
+ABSENT = ("refused", "hung_up")
 CHECK_URL = "Check that --vllm-url is the address of vLLM's own API server."
 
 
@@ -31,7 +37,8 @@ class MetricsSource:
 
     def __init__(self, address: Address | None, target: Target, clock: Clock) -> None:
         self._given, self._target, self._clock = address, target, clock
-        self._client = Client(address or Address())
+        self._address = address or Address()
+        self._client = self._address.client()
         self._last_regular = self._last_extra = -math.inf
         self._extra_asked = False
         self._trouble: Unavailable | None = None
@@ -73,26 +80,36 @@ class MetricsSource:
 
     def _scrape(self, emit: Emit) -> Unavailable | None:
         server = self._target.server
-        if self._given is None and server and server.address and server.address != self._client.address:
-            self._client.close()
-            self._client = Client(server.address)
+        if self._given is None and server and server.address and server.address != self._address:
+            self._address, self._client = server.address, server.address.client()
             self._forget_server()
         try:
-            answer = self._client.get("/metrics", SCRAPE_SECONDS)
+            status, body = self._get("/metrics", SCRAPE_SECONDS)
         except NoAnswer as error:
-            emit(ScrapeFailed(self._clock(), refused=error.absent))
+            emit(ScrapeFailed(self._clock(), refused=error.kind in ABSENT))
             return self._explain_silence(error, server)
         now = self._clock()
         self._answered = (now, server)
-        reading = parse_metrics(answer.body if answer.status == 200 else b"", now)
+        reading = parse_metrics(body if status == 200 else b"", now)
         if reading.scrape and self._is_anothers(reading.scrape, server):
             emit(ScrapeFailed(now, refused=True))
             remedy = "If vLLM serves on another port, give --vllm-url."
-            return Unavailable(f"the vLLM at {self._client.address} is not the watched process", remedy, "waiting")
+            return Unavailable(f"the vLLM at {self._address} is not the watched process", remedy, "waiting")
         emit(self._complete(reading.scrape) if reading.scrape else ScrapeFailed(now, refused=False))
         if reading.flaw:
-            return Unavailable(f"{self._client.address}/metrics has {reading.flaw}", CHECK_URL)
-        return None if reading.scrape else self._explain_answer(answer)
+            return Unavailable(f"{self._address}/metrics has {reading.flaw}", CHECK_URL)
+        return None if reading.scrape else self._explain_answer(status, body)
+
+    def _get(self, path: str, seconds: float) -> tuple[int, bytes]:
+        deadline = time.monotonic() + seconds
+        try:
+            response = self._client.open(path, seconds)
+        except NoAnswer as error:
+            # The server may close a kept connection at any time.
+            if error.kind != "hung_up" or (self._trouble and self._trouble.state == "waiting"):
+                raise
+            response = self._client.open(path, max(0.01, deadline - time.monotonic()))
+        return response.status, read_body(response, MAX_ANSWER_BYTES)
 
     def _is_anothers(self, scrape: Scrape, server: Server | None) -> bool:
         """An address that we guessed may be held by a server that is older than ours."""
@@ -109,7 +126,7 @@ class MetricsSource:
         if not self._learn_version() and self._health.is_due(scrape.engines, scrape.time):
             status = None
             with contextlib.suppress(NoAnswer):
-                status = self._client.get("/health", SIDE_REQUEST_SECONDS).status
+                status, _ = self._get("/health", SIDE_REQUEST_SECONDS)
             self._health.record(status, scrape.time)
         return replace(scrape, version=self._version, healthy=self._health.healthy)
 
@@ -119,9 +136,9 @@ class MetricsSource:
             return False
         self._ask_version_at = self._clock() + VERSION_RETRY_SECONDS
         with contextlib.suppress(NoAnswer, ValueError, LookupError, TypeError, RecursionError):
-            answer = self._client.get("/version", SIDE_REQUEST_SECONDS)
+            _, body = self._get("/version", SIDE_REQUEST_SECONDS)
             self._ask_version_at = math.inf
-            version = json.loads(answer.body[:1000])["version"]
+            version = json.loads(body[:1000])["version"]
             self._version = version if re.fullmatch(r"[\w.+-]{1,64}", version) else None
         return True
 
@@ -131,8 +148,8 @@ class MetricsSource:
         self._health = HealthCheck(self._target)
 
     def _explain_silence(self, error: NoAnswer, server: Server | None) -> Unavailable:
-        reason = f"{self._client.address} {error}"
-        if not error.absent:
+        reason = f"{self._address} {error}"
+        if error.kind not in ABSENT:
             return Unavailable(reason, f"If vLLM is running, it is stuck or overloaded. {CHECK_URL}")
         self._forget_server()
         answered_at, answerer = self._answered
@@ -141,14 +158,12 @@ class MetricsSource:
             return Unavailable(f"{reason}, although vLLM's process is still there", "Look at the end of vLLM's log.")
         return Unavailable(f"{reason}: vLLM is loading or not running", CHECK_URL, "waiting")
 
-    def _explain_answer(self, answer: Answer) -> Unavailable:
-        url = f"{self._client.address}/metrics"
-        if answer.status != 200:
-            remedy = (
-                "Put the credentials in --vllm-url, or use vLLM's own port." if answer.status in (401, 403) else None
-            )
-            return Unavailable(f"{url} answers with status {answer.status}", remedy or CHECK_URL)
-        if answer.body[:200].lstrip().startswith(b"<"):
+    def _explain_answer(self, status: int, body: bytes) -> Unavailable:
+        url = f"{self._address}/metrics"
+        if status != 200:
+            remedy = "Put the credentials in --vllm-url, or use vLLM's own port." if status in (401, 403) else None
+            return Unavailable(f"{url} answers with status {status}", remedy or CHECK_URL)
+        if body[:200].lstrip().startswith(b"<"):
             return Unavailable(f"{url} answers with a web page, not with metrics", CHECK_URL)
         self._learn_version()
         if self._version:

@@ -8,6 +8,7 @@ import socket
 from dataclasses import dataclass
 
 from oomwatch.engine.processes import DEFAULT_PORT, listener_of
+from oomwatch.net.client import is_loopback
 from oomwatch.sources.address import Address, address_of
 from oomwatch.sources.process.ancestry import is_ray, server_in
 from oomwatch.sources.process.procfs import TICKS_PER_SECOND, Procfs, read_file
@@ -108,7 +109,7 @@ class Discovery:
             # Of two that ask for one port, the later will fail to get it.
             if found := holders or [each for each in nearby if each.port == address.port]:
                 return found[:1]
-        if address.is_loopback and in_pod():
+        if is_loopback(address.host) and in_pod():
             return []
         # In another container. Until it answers, its port is all there is to go by; and if it
         # listens while the address refuses, or answers with another start time, it is not the one.
@@ -184,7 +185,7 @@ def in_pod() -> bool:
 
 
 def _is_this_machine(address: Address) -> bool:
-    if address.is_loopback or address.host == socket.gethostname().lower():
+    if is_loopback(address.host) or address.host == socket.gethostname().lower():
         return True
     with contextlib.suppress(ValueError, OSError):
         family = socket.AF_INET if ipaddress.ip_address(address.host).version == 4 else socket.AF_INET6

@@ -56,7 +56,7 @@ def test_a_bad_token_is_named_but_not_shown(cluster, new_sidecar, content, reaso
 
 def test_a_server_with_another_certificate_gets_no_request(cluster, new_sidecar):
     trustme.CA().cert_pem.write_to_path(cluster.account / "ca.crt")
-    assert "no trusted connection" in until_down(new_sidecar(), "kubernetes").reason
+    assert "TLS certificate" in until_down(new_sidecar(), "kubernetes").reason
     assert cluster.requests == []
 
 
@@ -67,7 +67,7 @@ def test_a_server_with_another_certificate_gets_no_request(cluster, new_sidecar)
         (429, "answered 429"),
         (302, "answered 302"),
         (b"<html>", "JSON object"),
-        pytest.param(b'{"a": "' + b"x" * MAX_ANSWER_BYTES + b'"}', "JSON object", id="huge"),
+        pytest.param(b'{"a": "' + b"x" * MAX_ANSWER_BYTES + b'"}', "more than 4 MiB", id="huge"),
         (b'{"spec": {"containers": 7}}', "not a pod"),
     ],
 )

@@ -1,0 +1,1 @@
+"""HTTP requests, as every part of oomwatch makes them."""
