@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, field
+from decimal import Decimal
 
 from oomwatch.engine.command import parse_container
 from oomwatch.engine.logs.line import Line
@@ -10,7 +11,7 @@ from oomwatch.records.launch import Launch
 
 _MAX_CONTAINERS, _MAX_WORDS = 32, 400
 _FIELD = re.compile(r"( {0,40})([A-Za-z][\w ./-]{0,80}):(?: +(.*))?$")
-_QUANTITY = re.compile(r"(\d{1,15}(?:\.\d{1,9})?)(?:([kKMGT])(i?))?")
+_QUANTITY = re.compile(r"\+?(\d{1,20}\.?\d{0,20}|\.\d{1,20})(?:[eE]([+-]?\d\d?)|(?!mi)([mkKMGTPE])(i?))?", re.ASCII)
 _PROBE_KILL = re.compile(r"failed (?:liveness|startup) probe, will be restarted")
 _SECTIONS = ("Command", "Args", "Limits", "Requests", "Environment", "State", "Last State")
 
@@ -87,7 +88,7 @@ class PodReader:
 
     def _read_field(self, container: Container, name: str, value: str, line: Line) -> bool:
         if self._section == "Limits" and name == "memory":
-            container.memory_limit_bytes = _quantity(value)
+            container.memory_limit_bytes = parse_quantity(value)
         elif self._section == "Environment":
             container.env.update(memory_env({name: value}) if len(container.env) < _MAX_WORDS else {})
         elif "State" in self._section and name == "Reason" and value == "OOMKilled":
@@ -97,10 +98,11 @@ class PodReader:
         return not name.endswith("Error")
 
 
-def _quantity(text: str) -> int | None:
-    match = _QUANTITY.fullmatch(text)
+def parse_quantity(text: object) -> int | None:
+    """The bytes in a quantity of Kubernetes, such as '16Gi', '500M' or '12e9'."""
+    match = _QUANTITY.fullmatch(str(text))
     if not match:
         return None
-    power = "KMGT".index(match[2].upper()) + 1 if match[2] else 0
-    unit: int = (1024 if match[3] else 1000) ** power
-    return round(float(match[1]) * unit)
+    number, exponent, prefix, binary = match.groups()
+    power = -1 if prefix == "m" else "KMGTPE".index(prefix.upper()) + 1 if prefix else 0
+    return int(Decimal(number).scaleb(int(exponent or 0)) * Decimal(1024 if binary else 1000) ** power)

@@ -1,19 +1,12 @@
-"""Times and quantities as Kubernetes writes them."""
+"""Times as Kubernetes writes them."""
 
 import functools
 import re
 from datetime import datetime, timezone
-from decimal import Decimal
 
 NANOSECONDS = 10**9
 
 TIME = re.compile(r"(\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d)(?:\.(\d{1,9}))?(Z|[+-]\d\d:\d\d)", re.ASCII)
-QUANTITY = re.compile(r"\+?(\d+\.?\d*|\.\d+)(?:[eE]([+-]?\d{1,2})|([KMGTPE]i|[mkMGTPE]))?", re.ASCII)
-UNITS = {
-    "m": Decimal("0.001"),
-    **{unit: Decimal(1000**power) for power, unit in enumerate("kMGTPE", 1)},
-    **{f"{unit}i": Decimal(1024**power) for power, unit in enumerate("KMGTPE", 1)},
-}
 
 
 def parse_nanoseconds(text: object) -> int | None:
@@ -33,14 +26,6 @@ def parse_time(text: object) -> float | None:
 
 def format_time(seconds: int) -> str:
     return datetime.fromtimestamp(seconds, timezone.utc).strftime("%Y-%m-%dT%H:%M:%SZ")
-
-
-def parse_quantity(text: object) -> int | None:
-    """Bytes in '16Gi', '500M' or '12e9'."""
-    match = QUANTITY.fullmatch(str(text))
-    if match is None:
-        return None
-    return int(Decimal(match[1]).scaleb(int(match[2] or 0)) * UNITS.get(match[3], 1))
 
 
 @functools.lru_cache(maxsize=16)

@@ -4,8 +4,9 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from oomwatch.engine.logs.pod_description import parse_quantity
 from oomwatch.sources.kubernetes.api import DENIED_RETRY_SECONDS, Json
-from oomwatch.sources.kubernetes.formats import parse_quantity, parse_time
+from oomwatch.sources.kubernetes.formats import parse_time
 from oomwatch.sources.source import Unavailable
 
 VARIABLE = re.compile(r"\$\$|\$\(([^)]+)\)")
@@ -86,7 +87,7 @@ def _read_pod(pod: Json, container: str, time: float) -> PodView:
         restarts=int(status.get("restartCount", 0)),
         runs=_runs(status, uid),
         starting=status.get("started") is False,
-        startup_allowance=_bucket(spec.get("startupProbe")),
+        startup_allowance=_startup_allowance(spec.get("startupProbe")),
         deletion_requested=_deletion_requested(pod["metadata"]),
     )
 
@@ -136,7 +137,7 @@ def _runs(status: Json, uid: str) -> list[ContainerRun]:
     return list(runs.values())
 
 
-def _bucket(probe: Json | None) -> float | None:
+def _startup_allowance(probe: Json | None) -> float | None:
     if not probe:
         return None
     waits = probe.get("failureThreshold", 3) - 1

@@ -1,8 +1,9 @@
 import pytest
 
+from oomwatch.engine.logs.pod_description import parse_quantity
 from oomwatch.records.observation import StopRequest
 from oomwatch.records.units import GIB
-from oomwatch.sources.kubernetes.formats import parse_nanoseconds, parse_quantity
+from oomwatch.sources.kubernetes.formats import parse_nanoseconds
 
 KILLING = "Container vllm failed startup probe, will be restarted"
 
@@ -171,6 +172,7 @@ def test_a_kill_before_the_deletion_was_not_requested(cluster, sidecar):
         ("1288490188800m", 1288490188),
         ("1024", 1024),
         ("16GB", None),
+        ("16mi", None),
         ("-1Gi", None),
         (None, None),
     ],
