@@ -5,11 +5,8 @@ This is stricter than reading a typed command: `timeout 60 vllm serve ..` starts
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from posixpath import basename
 from typing import Literal
-
-from oomwatch.engine.command import parse_command
 
 Role = Literal["server", "engine", "worker", "helper"]
 
@@ -20,20 +17,6 @@ _SERVER_MODULE = re.compile(r"vllm\.entrypoints\.(?:\w+\.)*(?:api_server|grpc_se
 # The prefix is VLLM unless VLLM_PROCESS_NAME_PREFIX says otherwise.
 _TITLE = re.compile(r"(\S+?)::(DPEngineCore|EngineCore|Worker|APIServer|DPCoordinator)(_\w+)?")
 _SHARD = re.compile(r"_[TP]P\d")
-
-
-@dataclass(frozen=True, slots=True)
-class Listener:
-    """Where a server's command line says that it will listen. None where it doesn't say."""
-
-    host: str | None = None
-    port: int | None = None
-    tls: bool = False
-    unix_socket: str | None = None
-    # A YAML file that may hold the rest.
-    config: str | None = None
-    # It has no HTTP server: its engines serve another node's.
-    headless: bool = False
 
 
 def is_python(argv: Sequence[str]) -> bool:
@@ -57,20 +40,6 @@ def server_arguments(argv: Sequence[str]) -> list[str] | None:
     elif not (is_python(argv) and _SERVER_MODULE.fullmatch(name)):
         return None
     return None if any(word == "-h" or word.startswith("--help") for word in arguments) else list(arguments)
-
-
-def listener_of(arguments: list[str]) -> Listener:
-    launch = parse_command(["vllm", "serve", *arguments])
-    flags = launch.flags if launch else {}
-    port = flags.get("--port", "")
-    return Listener(
-        host=flags.get("--host"),
-        port=int(port) if re.fullmatch(r"[0-9]{1,5}", port) and 0 < int(port) < 65536 else None,
-        tls="--ssl-certfile" in flags,
-        unix_socket=flags.get("--uds"),
-        config=flags.get("--config"),
-        headless=flags.get("--headless") == "true",
-    )
 
 
 def titled_role(argv: Sequence[str]) -> Role | None:

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
-from oomwatch.engine.processes import DEFAULT_PORT, Listener
+from oomwatch.engine.processes import DEFAULT_PORT
 from oomwatch.net.client import Client, is_loopback
 from oomwatch.records.errors import UserError
 
@@ -56,9 +56,13 @@ def parse_url(url: str) -> Address:
     )
 
 
-def address_of(listener: Listener) -> Address:
-    host = _reachable(listener.host or "")
-    return Address(host, listener.port or DEFAULT_PORT, listener.tls, unix_socket=listener.unix_socket)
+def address_of(flags: dict[str, str]) -> Address | None:
+    """Where a server with these flags listens. A headless one doesn't: its engines serve another node."""
+    if flags.get("--headless") == "true":
+        return None
+    text = flags.get("--port", "")
+    port = int(text) if re.fullmatch(r"[0-9]{1,5}", text) and 0 < int(text) < 65536 else DEFAULT_PORT
+    return Address(_reachable(flags.get("--host", "")), port, "--ssl-certfile" in flags, unix_socket=flags.get("--uds"))
 
 
 def _reachable(host: str) -> str:

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from oomwatch.sources.address import parse_url
 from oomwatch.sources.metrics.source import MetricsSource
 from oomwatch.sources.nvml.source import NvmlSource
-from oomwatch.sources.process.procfs import Procfs
 from oomwatch.sources.process.source import ProcessSource
 from oomwatch.sources.runner import SourceRunner
 from oomwatch.sources.source import Clock, Emit
@@ -17,7 +16,7 @@ def local_runners(
 ) -> list[SourceRunner]:
     """NVML, vLLM's metrics and its processes, not yet started. UserError for a bad URL or GPU."""
     address = parse_url(vllm_url) if vllm_url else None
-    procfs, target = Procfs(), Target()
+    target = Target()
     metrics = MetricsSource(address, target, clock)
     metrics_runner = SourceRunner(metrics, emit, clock)
 
@@ -25,6 +24,6 @@ def local_runners(
         if metrics.ask_for_extra():
             metrics_runner.wake()
 
-    nvml = NvmlSource(gpus, target, procfs, clock, on_rise=scrape_soon)
-    process = ProcessSource(pid, address, target, procfs, clock)
+    nvml = NvmlSource(gpus, target, clock, on_rise=scrape_soon)
+    process = ProcessSource(pid, address, target, clock)
     return [SourceRunner(nvml, emit, clock), metrics_runner, SourceRunner(process, emit, clock, process.wait)]

@@ -2,7 +2,7 @@ import shlex
 
 import pytest
 
-from oomwatch.engine.processes import Listener, display_name, is_oomwatch, listener_of, server_arguments, titled_role
+from oomwatch.engine.processes import display_name, is_oomwatch, server_arguments, titled_role
 
 
 @pytest.mark.parametrize(
@@ -46,21 +46,6 @@ def test_servers(program):
 )
 def test_look_alikes(command):
     assert server_arguments(shlex.split(command)) is None
-
-
-@pytest.mark.parametrize(
-    ("arguments", "listener"),
-    [
-        ("m", Listener()),
-        ("m --port 1 --port=8001 --host ::", Listener("::", 8001)),
-        ("m --port 99999", Listener()),
-        ("m --ssl_certfile c.pem --config c.yaml", Listener(tls=True, config="c.yaml")),
-        ("m --uds /run/v.sock", Listener(unix_socket="/run/v.sock")),
-        ("m --headless --data-parallel-rpc-port 13345", Listener(headless=True)),
-    ],
-)
-def test_where_it_listens(arguments, listener):
-    assert listener_of(arguments.split()) == listener
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from oomwatch.records.errors import UserError
 from oomwatch.records.units import MIB
 from oomwatch.sources.log_file import CHUNK_BYTES, RELEASE_AFTER_SECONDS, LogFileSource
-from oomwatch.sources.process.procfs import Procfs
+from oomwatch.sources.process import procfs
 from oomwatch.sources.source import Unavailable
 
 
@@ -48,7 +48,7 @@ def append(path, data):
 
 
 def holds_deleted(path):
-    return f"{path} (deleted)" in Procfs().open_files(os.getpid())
+    return f"{path} (deleted)" in procfs.open_files(os.getpid())
 
 
 def copy_and_truncate(path, suffix=".log.1"):

@@ -10,6 +10,8 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
+
 
 @dataclass
 class Step:
@@ -65,7 +67,6 @@ def main():
     time.monotonic = lambda: skipped[0] + (0 if frozen else real())
 
     from oomwatch.sources.nvml.source import NvmlSource
-    from oomwatch.sources.process.procfs import Procfs
     from oomwatch.sources.process.source import ProcessSource
     from oomwatch.sources.source import Unavailable
     from oomwatch.sources.target import Target
@@ -76,9 +77,9 @@ def main():
         except Unavailable as error:
             return (error.state, error.reason, error.remedy), error.retry_seconds
 
-    procfs, target, rises = Procfs(proc_root), Target(), []
-    process = ProcessSource(pid, None, target, procfs, time.monotonic)
-    nvml = NvmlSource(gpu_ids, target, procfs, time.monotonic, lambda: rises.append(1))
+    psutil.PROCFS_PATH, target, rises = proc_root, Target(), []
+    process = ProcessSource(pid, None, target, time.monotonic)
+    nvml = NvmlSource(gpu_ids, target, time.monotonic, lambda: rises.append(1))
     while sys.stdin.buffer.peek():
         skipped[0] += pickle.load(sys.stdin.buffer)
         poll(process, lambda _: None)

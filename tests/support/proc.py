@@ -8,6 +8,7 @@ from oomwatch.records.units import MIB
 from oomwatch.sources.process.procfs import PAGE_BYTES, TICKS_PER_SECOND
 
 BOOT_TIME = 1_700_000_000
+_OTHER_MEMORY = ("MemFree", "Buffers", "Cached", "Shmem", "Active", "Inactive")
 SPAWNED = ["python3", "-c", "from multiprocessing.spawn import spawn_main; spawn_main(1)", "--multiprocessing-fork"]
 
 
@@ -26,6 +27,8 @@ class FakeProc:
         (self.root / "self/net").symlink_to(self._network("ours"))
         self.write("self", "mountinfo", self._mounts(1))
         (self.root / "stat").write_text(f"cpu 1 2 3\nbtime {BOOT_TIME}\n")
+        sizes = {"MemTotal": 64, "MemAvailable": 8} | dict.fromkeys(_OTHER_MEMORY, 1)
+        (self.root / "meminfo").write_text("".join(f"{name}: {gib * 2**20} kB\n" for name, gib in sizes.items()))
         self.add(1, ["/sbin/init"], parent=0, age=86400)
 
     def add(self, pid, argv, parent=1, age=0.0, resident=100 * MIB, threads=20, env=None, network="ours", mounts=1):

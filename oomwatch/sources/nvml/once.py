@@ -8,7 +8,6 @@ from oomwatch.records.errors import UserError
 from oomwatch.records.machine import GpuState
 from oomwatch.records.observation import GpuSurvey, Observation
 from oomwatch.sources.nvml.source import NvmlSource
-from oomwatch.sources.process.procfs import Procfs
 from oomwatch.sources.source import Unavailable
 from oomwatch.sources.target import Target
 
@@ -26,7 +25,7 @@ def read_gpus(deadline_seconds: float = DEADLINE_SECONDS) -> list[GpuState]:
 
     def read() -> None:
         try:
-            NvmlSource([], Target(), Procfs(), time.monotonic).poll(keep)
+            NvmlSource([], Target(), time.monotonic).poll(keep)
         except Unavailable as trouble:
             results.put(trouble)
 

@@ -7,9 +7,10 @@ from oomwatch.engine.processes import display_name
 from oomwatch.records.machine import GpuProcess, GpuState, Owner
 from oomwatch.records.units import MIB
 from oomwatch.sources.nvml.driver import Holder
+from oomwatch.sources.process import procfs
 from oomwatch.sources.process.ancestry import is_orphan, is_ray, lineage, server_in
 from oomwatch.sources.process.discovery import in_pod
-from oomwatch.sources.process.procfs import Process, Procfs
+from oomwatch.sources.process.procfs import Process
 from oomwatch.sources.process.table import Entry
 from oomwatch.sources.target import Target
 
@@ -31,8 +32,8 @@ class Placement:
 
 
 class Owners:
-    def __init__(self, target: Target, procfs: Procfs) -> None:
-        self._target, self._procfs = target, procfs
+    def __init__(self, target: Target) -> None:
+        self._target = target
         # Older drivers give a container the host's PIDs, which there may be those of unrelated processes.
         self.pids_are_ours = procfs.sees_host_pids()
         self._placed: dict[int, tuple[float, object, Placement]] = {}
@@ -63,17 +64,17 @@ class Owners:
         return processes
 
     def _place(self, listed_pid: int, before: Placement | None) -> Placement:
-        pid = self._procfs.thread_group(listed_pid)
-        process = self._procfs.process(pid)
+        pid = procfs.thread_group(listed_pid)
+        process = procfs.process(pid)
         if process is None:
             still_ours = before and before.owner == "vllm" and (self._target.server or self._target.just_departed())
             return before if before and still_ours else Placement("unknown")
-        line = lineage(self._procfs, process)
+        line = lineage(process)
         owner = self._owner(line)
         is_vllm = any(entry.is_vllm for entry in line)
         if owner == "other" and not (self.pids_are_ours or is_vllm or self._uses_a_gpu(process)):
             return Placement("unknown")
-        rival = owner == "other" and is_vllm and not self._procfs.shares_our_network(pid)
+        rival = owner == "other" and is_vllm and not procfs.shares_our_network(pid)
         return Placement(owner, display_name(line[0].argv, process.name), pid if pid != listed_pid else None, rival)
 
     def _owner(self, line: list[Entry]) -> Owner:
@@ -94,11 +95,11 @@ class Owners:
             return "unknown"
         # With no server of our own yet, this one may be about to be found.
         ran_beside_ours = departure is not None and its_server.process.start < departure.ticks
-        in_another_pod = in_pod() and not self._procfs.shares_our_network(its_server.process.pid)
+        in_another_pod = in_pod() and not procfs.shares_our_network(its_server.process.pid)
         return "other" if server or ran_beside_ours or in_another_pod else "unknown"
 
     def _uses_a_gpu(self, process: Process) -> bool:
-        return any(path.startswith("/dev/nvidia") for path in self._procfs.open_files(process.pid))
+        return any(path.startswith("/dev/nvidia") for path in procfs.open_files(process.pid))
 
 
 def split_use(state: GpuState, *, vllm_is_visible: bool) -> None:

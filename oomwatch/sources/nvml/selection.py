@@ -5,19 +5,18 @@ from collections.abc import Sequence
 
 from oomwatch.records.errors import UserError
 from oomwatch.sources.nvml.driver import Device
-from oomwatch.sources.process.procfs import Procfs
+from oomwatch.sources.process import procfs
 from oomwatch.sources.target import Server
 
 _GPU_ID = re.compile(r"[0-9]{1,4}|(?:GPU|MIG)-[0-9a-f][0-9a-f-]*", re.IGNORECASE)
 
 
 class Selection:
-    def __init__(self, gpu_ids: Sequence[str], procfs: Procfs) -> None:
+    def __init__(self, gpu_ids: Sequence[str]) -> None:
         self.given = [part.strip() for text in gpu_ids for part in text.split(",")]
         for gpu_id in self.given:
             if not _GPU_ID.fullmatch(gpu_id):
                 raise UserError(f"--gpu: {gpu_id[:60]!r} is neither an index nor a UUID, as nvidia-smi -L shows them")
-        self._procfs = procfs
         # The GPUs on which a server has been seen, kept after its exit until the next is seen on some.
         self._known: set[str] = set()
         self._known_for: tuple[int, int] | None = None
@@ -51,7 +50,7 @@ class Selection:
         cuda, container = (server.env.get(f"{name}_VISIBLE_DEVICES", "").split(",") for name in ("CUDA", "NVIDIA"))
         # CUDA numbers only the GPUs in its own container, and puts the fastest first.
         by_bus = server.env.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID" or len({each.name for each in devices}) == 1
-        same_numbers = by_bus and self._procfs.shares_our_mount(server.pid, "/dev")
+        same_numbers = by_bus and procfs.shares_our_mount(server.pid, "/dev")
         for ids, numbers_hold in ((cuda, same_numbers), (container, False)):
             if all(_GPU_ID.fullmatch(gpu_id) and (numbers_hold or not gpu_id.isdigit()) for gpu_id in ids):
                 return _named(devices, ids)

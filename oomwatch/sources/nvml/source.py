@@ -14,7 +14,6 @@ from oomwatch.sources.nvml.inventory import Gpu, Inventory
 from oomwatch.sources.nvml.owners import Owners
 from oomwatch.sources.nvml.pace import Pace
 from oomwatch.sources.nvml.selection import Selection
-from oomwatch.sources.process.procfs import Procfs
 from oomwatch.sources.source import Clock, Emit, Unavailable
 from oomwatch.sources.target import Target
 
@@ -30,15 +29,10 @@ class NvmlSource:
     deadline_seconds = 3.0
 
     def __init__(
-        self,
-        gpu_ids: Sequence[str],
-        target: Target,
-        procfs: Procfs,
-        clock: Clock,
-        on_rise: Callable[[], None] = lambda: None,
+        self, gpu_ids: Sequence[str], target: Target, clock: Clock, on_rise: Callable[[], None] = lambda: None
     ) -> None:
         self._target, self._clock, self._on_rise = target, clock, on_rise
-        self._selection, self._owners = Selection(gpu_ids, procfs), Owners(target, procfs)
+        self._selection, self._owners = Selection(gpu_ids), Owners(target)
         self._sampling = Pace(SAMPLE_SECONDS, SLOWEST_SAMPLE_SECONDS)
         self._listing = Pace(SURVEY_SECONDS, SLOWEST_LISTING_SECONDS)
         self._prompting = Pace(PROMPT_SECONDS, SLOWEST_LISTING_SECONDS)

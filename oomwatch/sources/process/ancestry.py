@@ -4,16 +4,22 @@ import os
 import re
 
 from oomwatch.engine.processes import is_oomwatch, is_python
-from oomwatch.sources.process.procfs import Process, Procfs
+from oomwatch.sources.process import procfs
+from oomwatch.sources.process.procfs import Process
 from oomwatch.sources.process.table import Entry, describe
 
+_MAX_DEPTH = 64
 # Programs that take in orphans, other than as PID 1.
 _REAPERS = re.compile(r"systemd|init|(docker|dumb|podman)-init|tini(-static)?|catatonit|conmon|containerd-shim")
 
 
-def lineage(procfs: Procfs, process: Process) -> list[Entry]:
+def lineage(process: Process) -> list[Entry]:
     """The process, then its ancestors."""
-    return [describe(each, procfs.argv(each.pid)) for each in (process, *procfs.ancestors(process))]
+    line = [process]
+    # A parent that is younger than its child has taken the PID of the true one.
+    while (parent := procfs.process(line[-1].parent)) and parent.start <= line[-1].start and len(line) < _MAX_DEPTH:
+        line.append(parent)
+    return [describe(each, procfs.argv(each.pid)) for each in line]
 
 
 def server_in(line: list[Entry]) -> Entry | None:

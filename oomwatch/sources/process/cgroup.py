@@ -7,7 +7,8 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from oomwatch.sources.process.procfs import Procfs, read_file
+from oomwatch.sources.process import procfs
+from oomwatch.sources.process.procfs import read_file
 
 MOUNT = "/sys/fs/cgroup"
 # v1 spells "no limit" as the largest multiple of the page size.
@@ -33,34 +34,34 @@ class Cgroup:
         own = self._folders[0]
         if self._version == 1:
             stat = read_file("memory.stat", own)
-            limit = _field(stat, b"hierarchical_memory_limit") or _number("memory.limit_in_bytes", own)
-            used = _working_set(_number("memory.usage_in_bytes", own), _field(stat, b"total_inactive_file"))
+            limit = _field(stat, "hierarchical_memory_limit") or _number("memory.limit_in_bytes", own)
+            used = _working_set(_number("memory.usage_in_bytes", own), _field(stat, "total_inactive_file"))
             return CgroupMemory(used, limit if limit and limit < NO_LIMIT else None, self.oom_kills())
         limits = [(limit, folder) for folder in self._folders if (limit := _number("memory.max", folder)) is not None]
         # What counts against a limit is the use of the whole group that has it.
         limit, folder = min(limits, key=lambda pair: pair[0], default=(None, own))
-        inactive = _field(read_file("memory.stat", folder), b"inactive_file")
+        inactive = _field(read_file("memory.stat", folder), "inactive_file")
         return CgroupMemory(_working_set(_number("memory.current", folder), inactive), limit, self.oom_kills())
 
     def oom_kills(self) -> int | None:
         name = "memory.oom_control" if self._version == 1 else "memory.events"
-        return _field(read_file(name, self._folders[0]), b"oom_kill")
+        return _field(read_file(name, self._folders[0]), "oom_kill")
 
     def close(self) -> None:
         while self._folders:
             os.close(self._folders.pop())
 
 
-def find_cgroup(procfs: Procfs, pid: int, mount: str = MOUNT) -> Cgroup | None:
+def find_cgroup(pid: int, mount: str = MOUNT) -> Cgroup | None:
     """Only a folder that lists the process will do: in a sidecar, the likeliest path leads to our own cgroup."""
-    rows = [row for line in procfs.text(pid, "cgroup").splitlines() if len(row := line.split(":", 2)) == 3]
+    rows = [row for line in read_file(procfs.path(pid, "cgroup")).splitlines() if len(row := line.split(":", 2)) == 3]
     paths = [(1, path) for _, controllers, path in rows if "memory" in controllers.split(",")]
     paths += [(2, path) for _, controllers, path in rows if not controllers]
     for version, path in paths[:1]:
-        for base in (mount, f"{procfs.root}/{pid}/root{MOUNT}"):
+        for base in (mount, procfs.path(pid, f"root{MOUNT}")):
             base += "/memory" if version == 1 else ""
             for folders in _possible_places(base, path):
-                if str(pid).encode() in (read_file(f"{folders[0]}/cgroup.procs") or b"").split():
+                if str(pid) in read_file(f"{folders[0]}/cgroup.procs").split():
                     return _open(folders, version)
     return None
 
@@ -85,10 +86,10 @@ def _working_set(usage: int | None, inactive_file: int | None) -> int | None:
 
 
 def _number(name: str, folder: int) -> int | None:
-    text = (read_file(name, folder) or b"").strip()
-    return int(text) if text.isdigit() else None
+    text = read_file(name, folder).strip()
+    return int(text) if text.isdecimal() else None
 
 
-def _field(text: bytes | None, name: bytes) -> int | None:
-    match = re.search(rb"\n%b (\d+)" % name, b"\n" + (text or b""))
+def _field(text: str, name: str) -> int | None:
+    match = re.search(rf"(?m)^{name} (\d+)", text)
     return int(match[1]) if match else None

@@ -1,20 +1,25 @@
 """Finds the one vLLM server that is meant, among those on the machine."""
 
 import contextlib
-import ipaddress
+import functools
 import os
-import re
 import socket
 from dataclasses import dataclass
 
-from oomwatch.engine.processes import DEFAULT_PORT, listener_of
+import psutil
+
+from oomwatch.engine.command import parse_command
+from oomwatch.engine.processes import DEFAULT_PORT
 from oomwatch.net.client import is_loopback
+from oomwatch.records.errors import UserError
 from oomwatch.sources.address import Address, address_of
+from oomwatch.sources.process import procfs
 from oomwatch.sources.process.ancestry import is_ray, server_in
-from oomwatch.sources.process.procfs import TICKS_PER_SECOND, Procfs, read_file
+from oomwatch.sources.process.procfs import TICKS_PER_SECOND
 from oomwatch.sources.process.table import Entry, ProcessTable
 from oomwatch.sources.source import Unavailable
 from oomwatch.sources.target import Target
+from oomwatch.sources.vllm_config import with_config_file
 
 CONTAINER_CLIENTS = ("docker", "docker-compose", "podman", "nerdctl")
 
@@ -34,23 +39,21 @@ class Candidate:
         return self.address.port if self.address and not self.address.unix_socket else None
 
 
-def declared_address(procfs: Procfs, entry: Entry) -> Address | None:
+def _declared_address(key: tuple[int, int], arguments: tuple[str, ...]) -> Address | None:
     """Where a server says that it will listen. While it loads, the kernel's tables don't show its port."""
-    if entry.arguments is None:
-        return None
-    listener = listener_of(entry.arguments)
-    if listener.config:
-        base = "root" if listener.config.startswith("/") else "cwd"
-        path = f"{procfs.root}/{entry.process.pid}/{base}/{listener.config}"
-        text = (read_file(path) or b"").decode(errors="replace") if os.path.isfile(path) else ""
-        settings = re.findall(r"""(?m)^(host|port|uds|ssl[-_]certfile): *["']?([^\s"'#]+)""", text)
-        listener = listener_of([*(f"--{name}={value}" for name, value in settings), *entry.arguments])
-    return None if listener.headless else address_of(listener)
+    launch = parse_command(["vllm", "serve", *arguments])
+    if launch and (config := launch.flags.get("--config")):
+        launch.flags["--config"] = procfs.path(key[0], f"root{config}" if config.startswith("/") else f"cwd/{config}")
+        with contextlib.suppress(UserError):
+            launch = with_config_file(launch)
+    return address_of(launch.flags if launch else {})
 
 
 class Discovery:
-    def __init__(self, address: Address | None, target: Target, procfs: Procfs, table: ProcessTable) -> None:
-        self._address, self._target, self._procfs, self._table = address, target, procfs, table
+    def __init__(self, address: Address | None, target: Target, table: ProcessTable) -> None:
+        self._address, self._target, self._table = address, target, table
+        # vLLM reads its config file once, and so do we.
+        self._declared_address = functools.lru_cache(maxsize=64)(_declared_address)
         # The server that was watched last, and the process given by --pid if it has exited.
         self._previous: Candidate | None = None
         self.given: Entry | None = None
@@ -69,17 +72,19 @@ class Discovery:
         elif self._previous or self.given:
             found = self._successors(candidates)
         else:
-            found = [each for each in candidates if self._procfs.shares_our_network(each.pid)]
+            found = [each for each in candidates if procfs.shares_our_network(each.pid)]
             found = found or ([] if in_pod() else candidates)
             if len(found) > 1:
                 found = [each for each in found if each.port == DEFAULT_PORT] or found
         if len(found) > 1:
             listed = ", ".join(f"PID {each.pid} on port {each.port or 'unknown'}" for each in found[:8])
-            raise Unavailable(f"several vLLM servers could be meant: {listed}", "Choose one with --vllm-url or --pid.")
+            raise Unavailable(f"several vLLM servers are running: {listed}", "Choose one with --vllm-url or --pid.")
         return found[0].entry if found else self._rerun(candidates)
 
     def _candidate(self, entry: Entry) -> Candidate:
-        return Candidate(entry, declared_address(self._procfs, entry))
+        if entry.arguments is None:
+            return Candidate(entry, None)
+        return Candidate(entry, self._declared_address(entry.process.key, tuple(entry.arguments)))
 
     def _candidates(self) -> list[Candidate]:
         servers: dict[int, Entry] = {}
@@ -95,10 +100,10 @@ class Discovery:
 
     def _serving(self, address: Address, candidates: list[Candidate]) -> list[Candidate]:
         """Those that answer at the address, or will."""
-        started, procfs = self._target.answering_started, self._procfs
+        started = self._target.answering_started
         # The start time that a server exports names its process even through a port mapping or a proxy.
         if started is not None:
-            ticks = (started - procfs.boot_time()) * TICKS_PER_SECOND
+            ticks = (started - psutil.boot_time()) * TICKS_PER_SECOND
             exact = [each for each in candidates if abs(each.entry.process.start - ticks) < 0.5]
             if exact := [each for each in exact if len(exact) == 1 or each.port == address.port]:
                 return exact
@@ -128,7 +133,7 @@ class Discovery:
         if previous.address is None:
             return [each for each in newer if each.entry.argv == previous.entry.argv]
         same_port = [each for each in newer if _same_port(each.address, previous.address)]
-        return [each for each in same_port if self._procfs.shares_our_network(each.pid)] or [
+        return [each for each in same_port if procfs.shares_our_network(each.pid)] or [
             each for each in same_port if each.entry.argv == previous.entry.argv and not in_pod()
         ]
 
@@ -187,10 +192,6 @@ def in_pod() -> bool:
 def _is_this_machine(address: Address) -> bool:
     if is_loopback(address.host) or address.host == socket.gethostname().lower():
         return True
-    with contextlib.suppress(ValueError, OSError):
-        family = socket.AF_INET if ipaddress.ip_address(address.host).version == 4 else socket.AF_INET6
-        # Only one of the machine's own addresses can be bound. Nothing is sent.
-        with socket.socket(family, socket.SOCK_DGRAM) as probe:
-            probe.bind((address.host, 0))
-            return True
+    with contextlib.suppress(OSError):
+        return any(each.address == address.host for interface in psutil.net_if_addrs().values() for each in interface)
     return False

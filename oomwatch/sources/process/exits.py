@@ -6,7 +6,10 @@ import os
 import select
 import struct
 
-from oomwatch.sources.process.procfs import Process, Procfs
+import psutil
+
+from oomwatch.sources.process import procfs
+from oomwatch.sources.process.procfs import Process
 
 # PIDFD_GET_INFO with PIDFD_INFO_EXIT (Linux 6.15): a mask, 52 bytes of identities, and the wait status.
 _GET_INFO, _INFO_EXIT, _INFO = 0xC040FF0B, 1 << 3, struct.Struct("Q52xi")
@@ -15,14 +18,13 @@ _GET_INFO, _INFO_EXIT, _INFO = 0xC040FF0B, 1 << 3, struct.Struct("Q52xi")
 class ExitWatch:
     """Where pidfds are missing (before Linux 5.3, some sandboxes), `wait` only sleeps."""
 
-    def __init__(self, procfs: Procfs) -> None:
-        self._procfs = procfs
+    def __init__(self) -> None:
         self._descriptors: dict[tuple[int, int], int] = {}
         self._poller = select.poll()
 
     def add(self, process: Process) -> None:
         # The PIDs of a /proc that is mounted elsewhere are not ours to open.
-        if process.key not in self._descriptors and self._procfs.root == "/proc":
+        if process.key not in self._descriptors and psutil.PROCFS_PATH == "/proc":
             with contextlib.suppress(OSError, AttributeError):
                 self._descriptors[process.key] = descriptor = os.pidfd_open(process.pid)
                 self._poller.register(descriptor, select.POLLIN)
@@ -41,8 +43,8 @@ class ExitWatch:
 
     def status(self, process: Process) -> int | None:
         """The exit status or minus the signal, of a process that has exited."""
-        zombie = self._procfs.process(process.pid)
-        if zombie and zombie.key == process.key and (zombie.wait_status or self._is_ours(zombie)):
+        zombie = procfs.process(process.pid)
+        if zombie and zombie.key == process.key and (zombie.wait_status or _is_ours(zombie)):
             return os.waitstatus_to_exitcode(zombie.wait_status)
         with contextlib.suppress(OSError, KeyError):
             mask, wait_status = _INFO.unpack(
@@ -52,6 +54,7 @@ class ExitWatch:
                 return os.waitstatus_to_exitcode(wait_status)
         return None
 
-    def _is_ours(self, zombie: Process) -> bool:
-        """Whether its status of 0 is true rather than withheld."""
-        return self._procfs.may_inspect(zombie.pid) and self._procfs.process(zombie.pid) is not None
+
+def _is_ours(zombie: Process) -> bool:
+    """Whether its status of 0 is true rather than withheld."""
+    return procfs.may_inspect(zombie.pid) and procfs.process(zombie.pid) is not None

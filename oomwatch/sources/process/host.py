@@ -7,8 +7,9 @@ import time
 import psutil
 
 from oomwatch.records.machine import HostState
+from oomwatch.sources.process import procfs
 from oomwatch.sources.process.cgroup import MOUNT, Cgroup, find_cgroup
-from oomwatch.sources.process.procfs import Process, Procfs
+from oomwatch.sources.process.procfs import Process
 
 SHM = "/dev/shm"
 # A container's runtime or systemd may move a process to its cgroup after it has started.
@@ -21,8 +22,8 @@ _FIELDS = ("cgroup_used_bytes", "cgroup_limit_bytes", "cgroup_oom_kills", "tree_
 
 
 class Host:
-    def __init__(self, procfs: Procfs, cgroup_mount: str = MOUNT) -> None:
-        self._procfs, self._mount = procfs, cgroup_mount
+    def __init__(self, cgroup_mount: str = MOUNT) -> None:
+        self._mount = cgroup_mount
         self._cgroup: Cgroup | None = None
         self._shm: str | None = None
         self._followed: tuple[tuple[int, int], str] | None = None
@@ -63,21 +64,21 @@ class Host:
         return count
 
     def _locate(self, server: Process) -> None:
-        procfs, now = self._procfs, time.monotonic()
-        settled = now - self._located_at < RELOCATE_SECONDS and procfs.age(server) > RELOCATE_SECONDS
+        now = time.monotonic()
+        settled = now - self._located_at < RELOCATE_SECONDS and server.age > RELOCATE_SECONDS
         if self._followed and self._followed[0] == server.key and settled:
             return
         self._located_at = now
-        followed = (server.key, procfs.text(server.pid, "cgroup"))
+        followed = (server.key, procfs.read_file(procfs.path(server.pid, "cgroup")))
         # An exiting process has left its cgroup, whose count of kills is about to be needed.
         if (followed == self._followed and self._cgroup) or not procfs.argv(server.pid):
             return
         if self._cgroup:
             self._cgroup.close()
         self._followed, self._oom_kills, self._killed_at = followed, None, -math.inf
-        self._cgroup = find_cgroup(procfs, server.pid, self._mount)
+        self._cgroup = find_cgroup(server.pid, self._mount)
         if procfs.may_inspect(server.pid):
-            self._shm = f"{procfs.root}/{server.pid}/root{SHM}"
+            self._shm = procfs.path(server.pid, f"root{SHM}")
         else:
             self._shm = SHM if procfs.shares_our_mount(server.pid, SHM) else None
 
@@ -88,4 +89,4 @@ class Host:
             return f"vLLM's cgroup {NO_ACCESS}"
         if name == "cgroup_limit_bytes" and host.cgroup_used_bytes is not None:
             return "no limit is set"
-        return "the kernel doesn't account for it in vLLM's cgroup"
+        return "the kernel doesn't count it for vLLM's cgroup"

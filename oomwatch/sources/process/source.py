@@ -4,15 +4,19 @@ import signal
 import time
 from dataclasses import replace
 
+import psutil
+
 from oomwatch.engine.redaction import memory_env
 from oomwatch.records.observation import Member, ProcessExit, ProcessSurvey
 from oomwatch.records.vocabulary import SourceName
 from oomwatch.sources.address import Address
+from oomwatch.sources.process import procfs
 from oomwatch.sources.process.ancestry import lineage, server_in
+from oomwatch.sources.process.cgroup import MOUNT
 from oomwatch.sources.process.discovery import Discovery
 from oomwatch.sources.process.exits import ExitWatch
 from oomwatch.sources.process.host import Host
-from oomwatch.sources.process.procfs import TICKS_PER_SECOND, Procfs
+from oomwatch.sources.process.procfs import TICKS_PER_SECOND
 from oomwatch.sources.process.table import Entry, ProcessTable
 from oomwatch.sources.process.tree import Tree
 from oomwatch.sources.source import Clock, Emit, Unavailable
@@ -32,18 +36,11 @@ class ProcessSource:
     deadline_seconds = 4.0
 
     def __init__(
-        self,
-        pid: int | None,
-        address: Address | None,
-        target: Target,
-        procfs: Procfs,
-        clock: Clock,
-        host: Host | None = None,
+        self, pid: int | None, address: Address | None, target: Target, clock: Clock, cgroup_mount: str = MOUNT
     ) -> None:
-        self._address, self._target, self._procfs, self._clock = address, target, procfs, clock
-        self._host = host or Host(procfs)
-        self._table, self._exits = ProcessTable(procfs), ExitWatch(procfs)
-        self._discovery = Discovery(address, target, procfs, self._table)
+        self._address, self._target, self._clock = address, target, clock
+        self._host, self._table, self._exits = Host(cgroup_mount), ProcessTable(), ExitWatch()
+        self._discovery = Discovery(address, target, self._table)
         self._tree: Tree | None = None
         self._quiet_polls = 0
         # The process under which the server is looked for: a shell, a script or an application.
@@ -72,20 +69,20 @@ class ProcessSource:
         if self._missing_pid is not None:
             raise Unavailable(f"no process {self._missing_pid} can be seen from here", SHARE_PIDS, "waiting")
         if self._target.departure:
-            raise Unavailable("vLLM has exited, and none has started in its place", state="waiting")
+            raise Unavailable("vLLM has exited, and no new server has started", state="waiting")
         raise Unavailable("no vLLM process was found", SHARE_PIDS, "waiting")
 
     def _given_process(self, pid: int) -> Entry | None:
         """One that is gone is no error: oomwatch may have been restarted after the crash."""
-        process = self._procfs.process(self._procfs.thread_group(pid))
+        process = procfs.process(procfs.thread_group(pid))
         if process is None or process.exited:
             return None
-        line = lineage(self._procfs, process)
+        line = lineage(process)
         # nvidia-smi shows the engine's PID, so that is often the one at hand.
         return (server_in(line) if line[0].titled else None) or line[0]
 
     def _search(self) -> None:
-        if self._root and self._procfs.alive(self._root.process):
+        if self._root and procfs.is_alive(self._root.process):
             self._table.refresh_for_search()
             found = self._discovery.under(self._root)
         elif self._missing_pid is not None and self._address is None:
@@ -96,7 +93,7 @@ class ProcessSource:
             self._grow(self._follow(found))
 
     def _follow(self, server: Entry) -> Tree:
-        launcher, self._tree = self._tree, Tree(server, self._procfs, self._table, self._exits)
+        launcher, self._tree = self._tree, Tree(server, self._table, self._exits)
         if launcher:
             launcher.close()
             self._tree.first = launcher.first
@@ -106,8 +103,8 @@ class ProcessSource:
 
     def _publish(self, server: Entry) -> None:
         process, address = server.process, self._discovery.adopt(server)
-        started = self._procfs.boot_time() + process.start / TICKS_PER_SECOND
-        env = memory_env(self._procfs.environment(process.pid))
+        started = psutil.boot_time() + process.start / TICKS_PER_SECOND
+        env = memory_env(procfs.environment(process.pid))
         self._target.server = Server(process.pid, process.start, started, address, env)
 
     def _read_tree(self, tree: Tree, emit: Emit) -> None:
@@ -151,10 +148,9 @@ class ProcessSource:
     def _depart(self, tree: Tree) -> None:
         tree.close()
         earlier = self._target.departure.members if self._target.departure else frozenset()
-        remaining = {key for key in earlier if (process := self._procfs.process(key[0])) and process.key == key}
+        remaining = {key for key in earlier if (process := procfs.process(key[0])) and process.key == key}
         remaining |= {tree.server.process.key, *(entry.process.key for entry in tree.entries.values())}
-        ticks = round(self._procfs.uptime() * TICKS_PER_SECOND)
-        self._target.departure = Departure(time.monotonic(), ticks, frozenset(remaining))
+        self._target.departure = Departure(time.monotonic(), procfs.ticks_since_boot(), frozenset(remaining))
         self._tree = self._target.server = None
 
     def _survey(self) -> ProcessSurvey:
@@ -165,7 +161,7 @@ class ProcessSource:
         return ProcessSurvey(
             self._clock(),
             tree.first.pid,
-            self._procfs.age(tree.first),
+            tree.first.age,
             tree.server.argv or None,
             server.env,
             list(tree.members.values()),

@@ -5,8 +5,11 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import psutil
+
 from oomwatch.engine.processes import Role, server_arguments, titled_role
-from oomwatch.sources.process.procfs import Process, Procfs
+from oomwatch.sources.process import procfs
+from oomwatch.sources.process.procfs import Process
 
 # A new process may still exec another program or take a title; an old one seldom does.
 YOUNG_SECONDS = 30
@@ -31,14 +34,13 @@ def describe(process: Process, argv: list[str]) -> Entry:
 
 
 class ProcessTable:
-    def __init__(self, procfs: Procfs) -> None:
+    def __init__(self) -> None:
         self.entries: dict[int, Entry] = {}
-        self._procfs = procfs
         self._rounds = 0
 
     def refresh(self) -> None:
         """Add new processes and drop those that are gone."""
-        pids = self._procfs.pids() - {os.getpid()}
+        pids = set(psutil.pids()) - {os.getpid()}
         for pid in self.entries.keys() - pids:
             del self.entries[pid]
         for pid in pids - self.entries.keys():
@@ -49,22 +51,22 @@ class ProcessTable:
         self._rounds += 1
         for pid, entry in list(self.entries.items()):
             turn = pid % OLD_EVERY == self._rounds % OLD_EVERY and not entry.process.in_kernel
-            if turn or entry.is_vllm or (entry.argv and self._procfs.age(entry.process) < YOUNG_SECONDS):
+            if turn or entry.is_vllm or (entry.argv and entry.process.age < YOUNG_SECONDS):
                 self.read(pid)
         self.refresh()
 
     def read(self, pid: int) -> Entry | None:
         """None if it has exited."""
-        process, known = self._procfs.process(pid), self.entries.pop(pid, None)
+        process, known = procfs.process(pid), self.entries.pop(pid, None)
         if process is None:
             return None
         if known and (known.process.start != process.start or known.process.name != process.name):
             known = None
         # Reading a command line takes the process's memory lock, so a settled one is left alone.
-        if known and self._procfs.age(process) > YOUNG_SECONDS:
+        if known and process.age > YOUNG_SECONDS:
             entry = Entry(process, known.argv, known.arguments, known.titled)
         else:
-            entry = describe(process, [] if process.in_kernel else self._procfs.argv(pid))
+            entry = describe(process, [] if process.in_kernel else procfs.argv(pid))
         self.entries[pid] = entry
         return None if process.exited else entry
 

@@ -3,7 +3,6 @@
 from oomwatch.engine.processes import Role, display_name, is_oomwatch, is_spawned
 from oomwatch.records.observation import Member
 from oomwatch.sources.process.exits import ExitWatch
-from oomwatch.sources.process.procfs import Procfs
 from oomwatch.sources.process.table import Entry, ProcessTable
 
 # Before titles, an engine is told from a short-lived or pooled helper by its age and its CUDA and ZMQ threads.
@@ -11,11 +10,11 @@ UNTITLED_AGE_SECONDS, UNTITLED_THREADS = 3, 4
 
 
 class Tree:
-    def __init__(self, server: Entry, procfs: Procfs, table: ProcessTable, exits: ExitWatch) -> None:
+    def __init__(self, server: Entry, table: ProcessTable, exits: ExitWatch) -> None:
         self.server = server
         # The process by which this run is known: a launcher's stays when it gives way to the server itself.
         self.first = server.process
-        self._procfs, self._table, self._exits = procfs, table, exits
+        self._table, self._exits = table, exits
         # By PID, parents first. A member stays one when its parent dies.
         self.entries: dict[int, Entry] = {}
         self.members: dict[int, Member] = {}
@@ -73,14 +72,10 @@ class Tree:
         inherited = parent is not None and parent.argv == entry.argv
         if entry.titled:
             return "helper" if inherited or parent is None else entry.titled
-        if (
-            self._titles_seen
-            or self.server.arguments is None
-            or parent is None
-            or not (inherited or is_spawned(entry.argv))
-        ):
+        untitled_release = self.server.arguments is not None and not self._titles_seen
+        if not untitled_release or parent is None or not (inherited or is_spawned(entry.argv)):
             return "helper"
-        if process.threads < UNTITLED_THREADS or self._procfs.age(process) < UNTITLED_AGE_SECONDS:
+        if process.threads < UNTITLED_THREADS or process.age < UNTITLED_AGE_SECONDS:
             return "helper"
         below: dict[Role, Role] = {"server": "engine", "engine": "worker"}
         return below.get(self.members[process.parent].role, "helper")

@@ -1,11 +1,10 @@
 import time
 
+import psutil
 import pytest
 
 from oomwatch.records.observation import ProcessExit
 from oomwatch.sources.address import parse_url
-from oomwatch.sources.process.host import Host
-from oomwatch.sources.process.procfs import Procfs
 from oomwatch.sources.process.source import ProcessSource
 from oomwatch.sources.source import Unavailable
 from oomwatch.sources.target import Target
@@ -15,10 +14,10 @@ from tests.support.proc import FakeProc
 class Watcher:
     """The process source, polled by hand. It never connects to its URL."""
 
-    def __init__(self, root, cgroup_mount, pid, url):
-        procfs, self.target = Procfs(str(root)), Target()
+    def __init__(self, cgroup_mount, pid, url):
+        self.target = Target()
         address = parse_url(url) if url else None
-        self.source = ProcessSource(pid, address, self.target, procfs, time.monotonic, Host(procfs, str(cgroup_mount)))
+        self.source = ProcessSource(pid, address, self.target, time.monotonic, str(cgroup_mount))
         self.exits, self.trouble = [], None
 
     def poll(self):
@@ -45,5 +44,9 @@ def proc(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def watch(proc, tmp_path):
-    return lambda pid=None, url=None, root=proc.root: Watcher(root, tmp_path / "cgroup", pid, url)
+def watch(proc, tmp_path, monkeypatch):
+    def start(pid=None, url=None, root=proc.root):
+        monkeypatch.setattr(psutil, "PROCFS_PATH", str(root))
+        return Watcher(tmp_path / "cgroup", pid, url)
+
+    return start

@@ -50,6 +50,40 @@ def test_the_port_may_be_in_a_config_file(proc, watch):
     assert (watch(url=URL).server(), watch(url="localhost:8002").server()) == (100, 200)
 
 
+@pytest.mark.parametrize(
+    ("arguments", "address"),
+    [
+        ("", Address()),
+        ("--port 1 --port=8001 --host ::", Address("::1", 8001)),
+        ("--port 99999", Address()),
+        ("--ssl_certfile c.pem --config missing.yaml", Address(tls=True)),
+        ("--uds /run/v.sock", Address(unix_socket="/run/v.sock")),
+        ("--headless --data-parallel-rpc-port 13345", None),
+    ],
+)
+def test_where_a_server_listens(proc, watch, arguments, address):
+    proc.add_vllm(100, *arguments.split())
+    watcher = watch()
+    assert watcher.server() == 100 and watcher.target.server.address == address
+
+
+@pytest.mark.parametrize(
+    ("text", "address"),
+    [
+        ('{"host": "::", "port": 8001}', Address("::1", 8001)),
+        ("---\n  'port':\n    8001\n  ssl_certfile: a b.pem\n", Address(port=8001, tls=True)),
+        ("chat-template: |\n  port: 1\nhost: null\n", Address()),
+        ("headless: true\n", None),
+        ("port: [", Address()),
+    ],
+)
+def test_a_config_file_is_read_as_yaml_in_the_servers_own_root(proc, watch, text, address):
+    proc.add_vllm(100, "--config", "/etc/serve.yaml")
+    proc.write(100, "root/etc/serve.yaml", text)
+    watcher = watch()
+    assert watcher.server() == 100 and watcher.target.server.address == address
+
+
 def test_an_application_is_found_by_its_engines_title_and_its_socket(proc, watch):
     for pid in (100, 200):
         proc.add(pid, ["python", "app.py"])

@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from oomwatch.records.units import GIB
-from oomwatch.sources.process.procfs import Procfs
+from oomwatch.sources.process import procfs
 
 
 def write_files(folder, files):
@@ -91,12 +91,12 @@ def test_shared_memory_is_vllms_own(proc, watcher, tmp_path):
     (proc.root / "100/root/dev/shm").mkdir(parents=True)
     host = watcher.poll().host
     assert host.shm_total_bytes == shutil.disk_usage(tmp_path).total
-    assert 0 < host.available_bytes <= host.total_bytes
+    assert (host.available_bytes, host.total_bytes) == (8 * GIB, 64 * GIB)
 
 
 @pytest.mark.parametrize("shared", [True, False])
 def test_another_users_process(proc, watch, monkeypatch, shared):
-    monkeypatch.setattr(Procfs, "may_inspect", lambda *_: False)
+    monkeypatch.setattr(procfs, "may_inspect", lambda *_: False)
     proc.add_vllm(100, mounts=1 if shared else 2)
     watcher = watch()
     host = watcher.poll().host

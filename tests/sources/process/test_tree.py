@@ -3,10 +3,11 @@ import signal
 import subprocess
 import sys
 
+import psutil
+
 from oomwatch.records.units import MIB
-from oomwatch.sources.process.procfs import Procfs
 from tests.support.daemon import eventually
-from tests.support.proc import SPAWNED, serve
+from tests.support.proc import BOOT_TIME, SPAWNED, serve
 
 
 def test_roles_and_memory(proc, watch):
@@ -69,8 +70,8 @@ def test_a_settled_tree_does_not_list_all_processes_at_every_poll(proc, watch, m
     watcher = watch(pid=100)
     for _ in range(25):
         watcher.poll()
-    listings, pids = [], Procfs.pids
-    monkeypatch.setattr(Procfs, "pids", lambda self: listings.append(1) or pids(self))
+    listings, pids = [], psutil.pids
+    monkeypatch.setattr(psutil, "pids", lambda: listings.append(1) or pids())
     for _ in range(10):
         watcher.poll()
     assert len(listings) == 2
@@ -79,6 +80,27 @@ def test_a_settled_tree_does_not_list_all_processes_at_every_poll(proc, watch, m
 def test_odd_names_are_read(proc, watch):
     proc.add(100, ["a) R 7 (b\n"])
     assert watch(pid=100).poll().pid == 100
+
+
+def test_bytes_that_are_not_utf_8_and_a_titles_padding_are_not_passed_on(proc, watch):
+    proc.add_vllm(100)
+    (proc.root / "100/cmdline").write_bytes(b"vllm\0serve\0caf\xe9\0\0--port=1\0")
+    (proc.root / "100/environ").write_bytes(b"CUDA_VISIBLE_DEVICES=\xff\0")
+    proc.write(101, "cmdline", "VLLM::EngineCore" + "\0" * 50)
+    watcher = watch(pid=100)
+    survey = watcher.poll()
+    assert survey.argv == ["vllm", "serve", "caf\ufffd", "", "--port=1"] and survey.env == {
+        "CUDA_VISIBLE_DEVICES": "\ufffd"
+    }
+    assert watcher.roles() == {100: "server", 101: "engine"}
+
+
+def test_setting_the_clock_is_no_exit(proc, watch):
+    proc.add_vllm(100)
+    watcher = watch(pid=100)
+    watcher.poll()
+    (proc.root / "stat").write_text(f"btime {BOOT_TIME + 3600}\n")
+    assert watcher.poll().pid == 100 and watcher.exits == []
 
 
 def has_pidfds():
