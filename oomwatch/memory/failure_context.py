@@ -1,5 +1,6 @@
 """A case with everything that several rules need worked out once."""
 
+import math
 from dataclasses import dataclass, replace
 
 from oomwatch.engine import signs
@@ -11,7 +12,6 @@ from oomwatch.engine.version import engine_of
 from oomwatch.memory.checks import WHILE_SERVING
 from oomwatch.memory.facts import Facts, likely_weights
 from oomwatch.memory.failure_point import FailurePoint, failure_point
-from oomwatch.memory.holders import torch_bytes
 from oomwatch.memory.ledger import build_ledger, explain_unreached
 from oomwatch.memory.shortage import Shortage
 from oomwatch.records.case import Case
@@ -27,6 +27,7 @@ CONTEXT = "--max-model-len"
 SEQUENCES = "--max-num-seqs"
 BATCH = "--max-num-batched-tokens"
 TENSOR_PARALLEL = "--tensor-parallel-size"
+_POOL_REFUSALS = ("context_too_long", "state_cache")
 
 
 @dataclass(frozen=True, slots=True)
@@ -166,13 +167,16 @@ def failure_context(case: Case) -> FailureContext:
     if memory.kv_pool_bytes is None and case.failure.figures.kv_available_bytes is not None:
         memory = replace(memory, kv_pool_bytes=case.failure.figures.kv_available_bytes)
     rules, held = budget_rules(launch), memory
-    if point.stage == "weights" and memory.weights_bytes is None and on_gpu and torch_bytes(allocation):
-        held, estimated = replace(memory, weights_bytes=allocation.torch_allocated_bytes), ["weights_bytes"]
+    # The logged weights may be those of another rank, which got further.
+    loaded = allocation.torch_allocated_bytes if point.stage == "weights" and on_gpu else None
+    if loaded and loaded < (memory.weights_bytes or math.inf):
+        held, estimated = replace(memory, weights_bytes=loaded), ["weights_bytes"]
     no_pool_yet = rules.extensible and point.serving is False and on_gpu and not memory.pool_committed
-    if no_pool_yet:
-        held = replace(held, kv_pool_bytes=None, kv_tokens=None)
+    # vLLM sizes the pool, checks it, and only then allocates it.
+    refused = case.failure.kind in _POOL_REFUSALS and not point.serving
+    allocated = not (no_pool_yet or refused or (point.stage == "kv_alloc" and on_gpu))
     peak = case.peak_used_bytes if case.gpus and gpu is case.gpus[0] else None
-    ledger = build_ledger(launch, held, gpu, peak, allocation if on_gpu else None, case.shape)
+    ledger = build_ledger(launch, held, gpu, peak, allocation if on_gpu else Allocation(), case.shape, allocated)
     ledger.basis.update({part: "estimated" for part in estimated if part in ledger.basis})
     if point.stage and case.failure.fatal and (point.certain or case.live):
         explain_unreached(ledger, point.stage)

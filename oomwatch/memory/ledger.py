@@ -12,7 +12,7 @@ from oomwatch.records.launch import Launch, StartupMemory
 from oomwatch.records.ledger import LEDGER_PARTS, Ledger
 from oomwatch.records.machine import GpuState
 from oomwatch.records.shape import ModelShape
-from oomwatch.records.units import GIB, MIB
+from oomwatch.records.units import GIB, MIB, format_bytes
 from oomwatch.records.vocabulary import STAGES, Basis, Stage
 
 _WHY_UNKNOWN = {
@@ -29,15 +29,15 @@ _WHY_UNKNOWN = {
     "kv_tokens": "neither the log nor the metrics gave the pool's size in tokens",
 }
 _GPU_ONLY = ("total_bytes", "cuda_graph_bytes", "context_bytes", "other_processes_bytes", "headroom_bytes")
-# Where the parts exceed the measured use, those least sure to be resident give way first.
-_GIVING_WAY = (
-    "activation_bytes",
-    "cuda_graph_bytes",
-    "non_torch_bytes",
-    "kv_pool_bytes",
-    "context_bytes",
-    "weights_bytes",
+# Those most sure to be resident come first.
+_HELD = (
     "other_processes_bytes",
+    "weights_bytes",
+    "context_bytes",
+    "kv_pool_bytes",
+    "non_torch_bytes",
+    "cuda_graph_bytes",
+    "activation_bytes",
 )
 # Logs round each figure to 0.01 GiB.
 _ROUNDING_BYTES = GIB // 50
@@ -60,15 +60,19 @@ def build_ledger(
     peak_used_bytes: int | None = None,
     allocation: Allocation | None = None,
     shape: ModelShape | None = None,
+    pool_allocated: bool = True,
 ) -> Ledger:
-    """The known parts add up to the total, where that is known, and none is negative."""
+    """Return a ledger whose known parts add up to the total, where that is known. None is negative.
+
+    With `allocation`, which may be empty, it shows the moment of a failure. Without, it shows the worst peak so far.
+    """
     ledger = Ledger()
     if launch.platform == "cpu" and not (gpu and gpu.vllm_bytes):
         _add_logged(ledger, launch, memory)
-        _add_pinned_pool(ledger, launch, None)
+        _settle_pool(ledger, launch, None, pool_allocated)
         return _with_reasons(ledger, dict.fromkeys(_GPU_ONLY, "vLLM runs on the CPU"))
 
-    allocation = allocation or Allocation()
+    at_failure, allocation = allocation is not None, allocation or Allocation()
     if shape and memory.kv_blocks and memory.kv_pool_bytes is None:
         # V0 logs only the blocks.
         memory = replace(memory, kv_pool_bytes=memory.kv_blocks * kv_layout(shape, launch).block_bytes)
@@ -79,23 +83,28 @@ def build_ledger(
     _put(ledger, "total_bytes", total)
     reasons = {}
     if total and (memory.weights_bytes or 0) + (memory.kv_pool_bytes or 0) > total and not allocation.total_bytes:
-        reasons = dict.fromkeys(_GIVING_WAY[:-1], "the log's figures exceed this GPU, so they describe another")
+        reasons = dict.fromkeys(_HELD[1:], "the log's figures exceed this GPU, so they describe another")
         memory = StartupMemory(kv_tokens=memory.kv_tokens)
     _add_logged(ledger, launch, memory)
     if total is None:
-        _add_pinned_pool(ledger, launch, None)
+        _settle_pool(ledger, launch, None, pool_allocated)
         return _with_reasons(ledger, reasons)
 
-    used = _worst_use(ledger, gpu, peak_used_bytes, allocation)
-    _add_pinned_pool(ledger, launch, total if used is None else used)
+    resident = (ledger.weights_bytes or 0) + (ledger.kv_pool_bytes or 0) * pool_allocated
+    used = _worst_use(resident, gpu, peak_used_bytes, allocation)
+    _settle_pool(ledger, launch, total if used is None else used, pool_allocated)
     _add_budget_remainder(ledger, launch, memory, total)
     _add_context_and_others(ledger, launch, memory, gpu, allocation)
     if used is not None:
+        if not at_failure and ledger.basis.get("activation_bytes") == "measured":
+            # A server that is idle has given the profiled peak back, and will take it again.
+            used = max(used, sum(getattr(ledger, part) or 0 for part in _HELD))
         _balance(ledger, min(used, total), "unattributed_bytes")
         _put(ledger, "headroom_bytes", total - min(used, total))
     else:
         # Until the pool is sized, what is left is no headroom yet.
-        _balance(ledger, total, "unattributed_bytes" if ledger.kv_pool_bytes is None else "headroom_bytes")
+        sized = ledger.kv_pool_bytes is not None or memory.kv_pool_bytes is not None
+        _balance(ledger, total, "headroom_bytes" if sized else "unattributed_bytes")
     return _with_reasons(ledger, reasons)
 
 
@@ -112,6 +121,12 @@ def _put(ledger: Ledger, part: str, size: int | None, basis: Basis = "measured")
         ledger.basis[part] = basis
 
 
+def _take_out(ledger: Ledger, part: str, reason: str) -> None:
+    setattr(ledger, part, None)
+    ledger.basis.pop(part, None)
+    ledger.unknown[part] = reason
+
+
 def _add_logged(ledger: Ledger, launch: Launch, memory: StartupMemory) -> None:
     for part in ("weights_bytes", "kv_pool_bytes", "non_torch_bytes", "activation_bytes", "kv_tokens"):
         _put(ledger, part, getattr(memory, part))
@@ -122,18 +137,22 @@ def _add_logged(ledger: Ledger, launch: Launch, memory: StartupMemory) -> None:
         _put(ledger, "kv_tokens", memory.kv_blocks * (block_size or 16), "measured" if block_size else "estimated")
 
 
-def _add_pinned_pool(ledger: Ledger, launch: Launch, at_most: int | None) -> None:
+def _settle_pool(ledger: Ledger, launch: Launch, at_most: int | None, allocated: bool) -> None:
+    """Take out a pool that was only planned, or put in one that only its flag tells of."""
     pinned = effective_int(launch, "--kv-cache-memory-bytes")
-    if ledger.kv_pool_bytes is None and pinned and (at_most is None or pinned <= at_most):
+    if not allocated:
+        planned = f"; it had planned {format_bytes(ledger.kv_pool_bytes)}" if ledger.kv_pool_bytes else ""
+        for part in ("kv_pool_bytes", "kv_tokens"):
+            _take_out(ledger, part, f"vLLM failed before it had allocated the pool{planned}")
+    elif ledger.kv_pool_bytes is None and pinned and (at_most is None or pinned <= at_most):
         _put(ledger, "kv_pool_bytes", pinned, "estimated")
 
 
-def _worst_use(ledger: Ledger, gpu: GpuState | None, peak: int | None, allocation: Allocation) -> int | None:
+def _worst_use(resident: int, gpu: GpuState | None, peak: int | None, allocation: Allocation) -> int | None:
     at_failure = used_bytes(allocation)
     if at_failure is not None:
         return max(at_failure, peak or 0)
     readings = [size for size in (peak, gpu.used_bytes if gpu else None) if size is not None]
-    resident = (ledger.weights_bytes or 0) + (ledger.kv_pool_bytes or 0)
     # A smaller reading was taken before the pool existed, or while vLLM slept.
     return max(readings) if readings and max(readings) >= max(0, resident - _ROUNDING_BYTES) else None
 
@@ -168,13 +187,12 @@ def _add_context_and_others(
     if memory.free_at_start_bytes is not None:
         held = max(0, (memory.total_bytes or total) - memory.free_at_start_bytes)
         if held <= CONTEXT_OR_DESKTOP_BYTES and (others is None or others[0] <= _ROUNDING_BYTES):
-            _put(ledger, "context_bytes", held)
+            _put(ledger, "context_bytes", held or None)
         else:
             # The neighbours may have come or gone since the start.
             own = held - others[0] if others else typical
-            _put(
-                ledger, "context_bytes", own if 0 < own <= CONTEXT_OR_DESKTOP_BYTES else min(held, typical), "estimated"
-            )
+            own = own if typical // 2 < own <= CONTEXT_OR_DESKTOP_BYTES else min(held, typical)
+            _put(ledger, "context_bytes", own or None, "estimated")
             if others is None:
                 _put(ledger, "other_processes_bytes", held - typical, "estimated")
     elif budget_rules(launch).context_inside:
@@ -184,16 +202,21 @@ def _add_context_and_others(
 
 
 def _balance(ledger: Ledger, target: int, rest: str) -> None:
-    """Make the parts add up to `target`, with `rest` taking what they don't explain."""
-    excess = sum(getattr(ledger, part) or 0 for part in _GIVING_WAY) - target
-    for part in sorted(_GIVING_WAY, key=lambda part: ledger.basis.get(part) == "measured"):
-        cut = min(max(0, excess), getattr(ledger, part) or 0)
-        if cut:
-            _put(
-                ledger, part, getattr(ledger, part) - cut, ledger.basis[part] if cut <= _ROUNDING_BYTES else "estimated"
-            )
-            excess -= cut
-    _put(ledger, rest, -excess, "estimated")
+    """Make the parts add up to `target`, with `rest` taking what they don't explain.
+
+    A measured part is shown whole or not at all. An estimate may lose up to half.
+    """
+    for part in sorted(_HELD, key=lambda part: ledger.basis.get(part) != "measured"):
+        if (size := getattr(ledger, part)) is None:
+            continue
+        measured = ledger.basis[part] == "measured"
+        if size - target > min(_ROUNDING_BYTES if measured else size, size // 2):
+            source = "measured" if measured else "estimated"
+            _take_out(ledger, part, f"{source} at {format_bytes(size)}, but less than that was in use at this moment")
+        else:
+            setattr(ledger, part, min(size, target))
+            target -= min(size, target)
+    _put(ledger, rest, target, "estimated")
 
 
 def _with_reasons(ledger: Ledger, reasons: dict[str, str]) -> Ledger:

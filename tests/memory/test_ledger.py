@@ -48,10 +48,26 @@ def test_live_without_a_log_nothing_is_invented():
     }
 
 
-def test_a_peak_that_is_not_resident_gives_way_before_the_pool():
-    ledger = build_ledger(launch(), started(), gpu(21.9))
-    assert (in_gib(ledger)["activation"], in_gib(ledger)["kv_pool"]) == (0.5, 6)
-    assert ledger.basis["activation_bytes"] == "estimated"
+def test_an_idle_servers_profiled_peak_comes_out_of_the_headroom():
+    parts = in_gib(build_ledger(launch(), started(), gpu(21.9)))
+    assert (parts["activation"], parts["kv_pool"], parts["headroom"]) == (1.3, 6, 1.3)
+
+
+@pytest.mark.parametrize("free", [0.1 * tenth for tenth in range(0, 240, 7)])
+def test_at_a_failure_a_measured_part_is_whole_or_unknown_and_no_estimate_is_nothing(free):
+    logged = started()
+    logged.free_at_start_bytes = None
+    ledger = build_ledger(launch(), logged, allocation=Allocation(total_bytes=gib(24), free_bytes=gib(free)))
+    assert in_gib(ledger)["headroom"] == round(free, 2) and ledger.context_bytes != 0
+    for part in ("weights_bytes", "kv_pool_bytes", "activation_bytes"):
+        size = getattr(ledger, part)
+        assert size == pytest.approx(getattr(logged, part), abs=gib(0.02)) or "measured at" in ledger.unknown[part]
+
+
+def test_a_pool_that_was_only_planned_is_in_no_ledger():
+    ledger = build_ledger(launch(), started(), gpu(16.9), allocation=Allocation(), pool_allocated=False)
+    assert (in_gib(ledger)["activation"], ledger.kv_pool_bytes, ledger.kv_tokens) == (1.3, None, None)
+    assert ledger.unknown["kv_pool_bytes"].endswith("it had planned 6 GiB")
 
 
 def test_a_reading_from_before_the_pool_is_no_headroom():
