@@ -3,7 +3,7 @@
 from oomwatch.engine.placement import gpu_count
 from oomwatch.memory.failure_context import FailureContext
 from oomwatch.memory.tensors import name_tensor
-from oomwatch.records.units import GIB, format_bytes, listing, share_of
+from oomwatch.records.units import GIB, format_bytes, listing, share_of, shortened
 
 _MAX_QUOTE_CHARACTERS = 300
 
@@ -69,7 +69,7 @@ def counted(number: int, noun: str) -> str:
 
 def quoted(text: str) -> str:
     line = " ".join(text[: 4 * _MAX_QUOTE_CHARACTERS].partition("\\nCUDA kernel errors")[0].split())
-    return line if len(line) <= _MAX_QUOTE_CHARACTERS else f"{line[:_MAX_QUOTE_CHARACTERS]}..."
+    return shortened(line, _MAX_QUOTE_CHARACTERS)
 
 
 def likely_size(ctx: FailureContext) -> str | None:

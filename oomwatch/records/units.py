@@ -32,3 +32,8 @@ def share_of(part: int, whole: int) -> str:
 
 def listing(items: list[str]) -> str:
     return items[0] if len(items) == 1 else f"{', '.join(items[:-1])} and {items[-1]}"
+
+
+def shortened(text: str, limit: int) -> str:
+    """Return the text, or its start and " ...". A number is never cut, since it would read as another."""
+    return text if len(text) <= limit else f"{text[:limit].rstrip('0123456789., ')} ..."

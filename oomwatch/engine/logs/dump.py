@@ -9,20 +9,23 @@ from oomwatch.records.machine import Workload
 _MAX_REQUESTS = 20_000
 DUMP_MARKS = ("RequestData(", "num_scheduled_tokens=", "SchedulerStats(", "mm_position=")
 _ID = r"'?([^\s,'{}]{1,200})'?"
-_NEW = re.compile(rf"NewRequestData\(req_id={_ID}, ?prompt_token_ids_len=(\d{{1,9}})")
+# A number counts only with what ends it: at the end of a cut line it may have lost digits.
+_END = r"(?=[,)\]}])"
+_NEW = re.compile(rf"NewRequestData\(req_id={_ID}, ?prompt_token_ids_len=(\d{{1,9}}){_END}")
 _CACHED_IDS = re.compile(r"CachedRequestData\(req_ids=\[([^\]]*)")
 _COMPUTED = re.compile(r"num_computed_tokens=(\[[\d, ]*|\d{1,9})")
 _OUTPUT = re.compile(r"num_output_tokens=\[([\d, ]*)")
-_SCHEDULED = re.compile(r"(?<!total_)num_scheduled_tokens=\{([^{}]*)")
+_SCHEDULED = re.compile(r"(?<!total_)num_scheduled_tokens=\{([^{}]*)(\})?")
 _DRAFTS = re.compile(r"scheduled_spec_decode_tokens=\{([^{}]*)")
-_TOTAL = re.compile(r"total_num_scheduled_tokens=\d{1,9}")
+_TOTAL = re.compile(rf"total_num_scheduled_tokens=\d{{1,9}}{_END}")
 _MULTIMODAL = re.compile(
     r"scheduled_encoder_inputs=\{[^}]|mm_(?:features|inputs|positions|kwargs)=\[[^\]]|mm_position="
 )
 _PROMPT_LOGPROBS = re.compile(r"prompt_logprobs=-?\d")
+_LOGPROBS_COUNT = re.compile(rf"prompt_logprobs=-?\d{{1,9}}{_END}")
 _INTEGER = re.compile(r"\d{1,9}", re.ASCII)
-_QUEUE = re.compile(r"num_running_reqs=(\d{1,9}), ?num_waiting_reqs=(\d{1,9})")
-_USAGE = re.compile(r"(?:kv|gpu)_cache_usage=([01](?:\.\d{1,20})?)[,)]")
+_QUEUE = re.compile(rf"num_running_reqs=(\d{{1,9}}), ?num_waiting_reqs=(\d{{1,9}}){_END}")
+_USAGE = re.compile(rf"(?:kv|gpu)_cache_usage=([01](?:\.\d{{1,20}})?|\d(?:\.\d{{1,20}})?e-\d\d){_END}")
 
 
 def is_dump(text: str, origin: str) -> bool:
@@ -53,7 +56,8 @@ class Dump:
         if computed:
             self._longest_context = max(self._longest_context or 0, *computed)
         if scheduled := _SCHEDULED.search(text):
-            pairs = (item.rpartition(":") for item in scheduled[1].split(",")[:_MAX_REQUESTS])
+            items = scheduled[1].split(",")[: _MAX_REQUESTS if scheduled[2] else -1]
+            pairs = (item.rpartition(":") for item in items[:_MAX_REQUESTS])
             self._scheduled = {
                 request.strip(" '"): int(tokens) for request, _, tokens in pairs if _INTEGER.fullmatch(tokens.strip())
             }
@@ -62,12 +66,12 @@ class Dump:
             self._drafts = {request.strip(" ,'"): tokens.count(",") + 1 for request, _, tokens in lists if tokens}
         self._prompt_logprobs |= _PROMPT_LOGPROBS.search(text) is not None
         self._multimodal |= _MULTIMODAL.search(text) is not None
-        quoted = [_PROMPT_LOGPROBS.search(text), _TOTAL.search(text)]
+        quoted = [_LOGPROBS_COUNT.search(text), _TOTAL.search(text)]
         if queue := _QUEUE.search(text):
             usage = _USAGE.search(text)
             self.workload = Workload(int(queue[1]), int(queue[2]), float(usage[1]) if usage else None)
             quoted = [queue, usage]
-        return " ... ".join(match[0].rstrip(",)") for match in quoted if match) or None
+        return " ... ".join(match[0] for match in quoted if match) or None
 
     def step(self) -> FailedStep | None:
         outputs = dict(zip(self._cached, self._outputs, strict=False))

@@ -6,6 +6,7 @@ from oomwatch.engine.logs.clock import ISO_STAMP, clock_of, unix_time
 from oomwatch.engine.redaction import redact
 from oomwatch.records.failure import Evidence
 from oomwatch.records.incident import Event
+from oomwatch.records.units import shortened
 
 MAX_QUOTED_CHARACTERS = 1200
 
@@ -59,4 +60,4 @@ class Line:
 def quote(text: str) -> str:
     """Without secrets, and short enough to keep. Text is cut only at its end, which redaction allows for."""
     safe = redact(text[: 4 * MAX_QUOTED_CHARACTERS]).strip()
-    return safe if len(safe) <= MAX_QUOTED_CHARACTERS else safe[:MAX_QUOTED_CHARACTERS] + " ..."
+    return shortened(safe, MAX_QUOTED_CHARACTERS)
