@@ -12,13 +12,15 @@ def common_gaps(ctx: FailureContext, fixes: list[Fix]) -> list[Gap]:
     if case.live and not case.log_followed:
         gaps.append(Gap("vLLM's log", "pass --log FILE, or start the server with `oomwatch run`"))
     if not ctx.launch.flags_complete and any(change.name[0] == "-" for fix in fixes for change in fix.changes):
-        gaps.append(Gap("The server's flags", "add the launch command, or the log's 'non-default args' line"))
+        what = "The rest of the server's flags" if ctx.launch.flags else "The server's flags"
+        gaps.append(Gap(what, "add the launch command, or the log's 'non-default args' line"))
     if kind not in _ABOUT_THE_GPU:
         return gaps
     if ctx.launch.version is None:
         gaps.append(Gap("vLLM's version, which decides defaults and flags", "add the log's first lines"))
     if ctx.ledger.weights_bytes is None and ctx.point.stage not in ("init", "weights") and case.log_followed:
-        gaps.append(Gap("The sizes of the weights and the KV pool", "add the log's start-up lines"))
+        what = "The size of the weights" + " and of the KV pool" * (ctx.ledger.kv_pool_bytes is None)
+        gaps.append(Gap(what, "add the log's start-up lines"))
     if ctx.case.shape is None and any(fix.command and not fix.checked for fix in fixes):
         gaps.append(Gap("The model's config.json", "run oomwatch where the model's folder or cache can be read"))
     if ctx.total is None and not ctx.on_cpu:

@@ -20,7 +20,7 @@ def host_memory(ctx: FailureContext) -> Verdict | None:
             " OOM kill instead, so suspect libraries built for another PyTorch, or a limit on address space."
         )
         gap = Gap("Whether host RAM was short", "watch `free -m` during the start, and check `ulimit -v`")
-        return Verdict("not_memory", "low", [doubt], gaps=[gap], headline="vLLM failed")
+        return Verdict("not_memory", "low", [doubt], gaps=[None if ctx.case.host else gap], headline="vLLM failed")
     finding = _finding(ctx)
     if finding is None:
         return None
@@ -32,7 +32,7 @@ def host_memory(ctx: FailureContext) -> Verdict | None:
     if ctx.failure.kind == "gpu_allocation" and not ctx.on_cpu and ctx.point.stage != "weights":
         shortages.insert(1, Shortage("allocation", condition="if it was the GPU that ran out"))
     shortages += [Shortage("requests")] * (ctx.point.serving is not False)
-    unseen = Gap("The host's memory and its limit", "add the output of `kubectl describe pod` or `dmesg` to the log")
+    unseen = Gap("The host's memory limit", "add the output of `kubectl describe pod` or `dmesg` to the log")
     offloaded = [f"{flag} keeps {format_bytes(size)} there." for flag, size in ctx.offloaded_bytes.items()]
     gaps = [None if ctx.host_limit or ctx.case.host else unseen]
     return Verdict("host_memory", confidence, [sentence, _use(ctx), *offloaded], shortages, gaps, HOST_HEADLINE)

@@ -113,4 +113,4 @@ def who_else(ctx: FailureContext) -> str | None:
 
 def holder_gap(ctx: FailureContext) -> Gap | None:
     remedy = "run nvidia-smi on the host, where every container's processes are listed; look for old VLLM:: workers"
-    return None if ctx.neighbours else Gap("Which process held the memory", remedy)
+    return None if ctx.neighbours else Gap("Which program held the memory", remedy)

@@ -85,7 +85,7 @@ def _doubt(message: str) -> tuple[str, Gap] | None:
         gap = Gap("The first error", "give the log from its start, with the output of every worker")
         return f"This error only reports that another process failed or stalled: {message}", gap
     if _VAGUE.search(message):
-        gap = Gap("Whether the GPU was full", "run nvidia-smi during the failure; for NCCL, set NCCL_DEBUG=WARN")
+        gap = Gap("Whether an allocation failed", "run nvidia-smi during the failure; for NCCL, set NCCL_DEBUG=WARN")
         return f"This error has many causes, and a full GPU is one of them: {message}", gap
     return None
 

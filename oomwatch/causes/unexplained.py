@@ -36,7 +36,7 @@ def fragmentation(ctx: FailureContext) -> Verdict | None:
 
 def undetermined(ctx: FailureContext) -> Verdict:
     summary = [needed_and_free(ctx, "An allocation"), pool_share(ctx), outside_budget(ctx)]
-    gap = Gap("What vLLM was doing", "give the whole log, from the launch command through the last traceback")
+    gap = Gap("Which work needed the memory", "give the whole log, from the launch command through the last traceback")
     if ctx.point.serving or has_graphs(ctx.allocation) or ctx.ledger.kv_pool_bytes:
         summary.append("The KV pool was in place, but nothing shows which work needed more than it left.")
         large, may_warm_up = (ctx.allocation.requested_bytes or 0) > GIB, not (ctx.point.serving or ctx.on_v0)
