@@ -66,6 +66,9 @@ class Impact:
     preemptions: int | None = None
     # Until it served again; None while it hasn't.
     down_seconds: float | None = None
+    kv_usage: float | None = None
+    # On the ledger's GPU, as the error gave it.
+    free_bytes: int | None = None
 
 
 @dataclass(slots=True)

@@ -1,8 +1,7 @@
 """A report's sections as plain labelled text, so that every format says the same."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from oomwatch.records.failure import Evidence
 from oomwatch.records.incident import Event, Incident
 from oomwatch.records.launch import Launch
 from oomwatch.records.machine import GpuProcess, GpuState, HostState
@@ -81,6 +80,8 @@ def impact_rows(incident: Incident) -> list[Row]:
         ("Preemptions", impact.preemptions),
     ]
     rows = [(label, f"{count:,}") for label, count in counts if count is not None]
+    if impact.kv_usage is not None:
+        rows.append(("KV pool in use", percent(impact.kv_usage)))
     if impact.down_seconds is not None:
         rows.append(("Time down", format_duration(impact.down_seconds)))
     elif incident.fatal:
@@ -104,10 +105,6 @@ def _follows(event: Event, failure: Event) -> bool:
     return event.time > failure.time or (event.time == failure.time and event.line is None)
 
 
-def evidence_place(evidence: Evidence) -> str:
-    return evidence.source if evidence.line is None else f"{evidence.source}:{evidence.line}"
-
-
 def launch_rows(launch: Launch) -> list[Row]:
     details = ", ".join(part for part in (launch.engine and f"engine {launch.engine}", launch.platform) if part)
     version = (launch.version or "version unknown") + (f" ({details})" if details else "")
@@ -124,14 +121,31 @@ def launch_rows(launch: Launch) -> list[Row]:
 
 
 def setup_rows(incident: Incident) -> list[Row]:
-    gpus = [(f"GPU {gpu.gpu}", gpu_text(gpu)) for gpu in sorted(incident.gpus, key=lambda gpu: gpu.gpu)]
+    gpus = [(f"GPU {gpu.gpu}", _gpu_text(incident, gpu)) for gpu in sorted(incident.gpus, key=lambda gpu: gpu.gpu)]
     return launch_rows(incident.launch) + gpus + (host_rows(incident.host) if incident.host else [])
 
 
-def gpu_text(gpu: GpuState) -> str:
-    use = f"{size_of(gpu.used_bytes, gpu.total_bytes)} in use" if gpu.used_bytes is not None else None
-    head = ", ".join(part for part in (gpu.name, use or (gpu.total_bytes and size(gpu.total_bytes)), gpu.note) if part)
-    return "; ".join([head or "use unknown", *(process_text(process) for process in gpu.processes)])
+def _gpu_text(incident: Incident, gpu: GpuState) -> str:
+    """The ledger's GPU has the ledger's figure. Any other figure says when it was read."""
+    ledger, used, processes = incident.ledger, gpu.used_bytes, gpu.processes
+    when = "just before the failure" if incident.fatal else "during the incident"
+    # Only NVML gives a UUID.
+    when, free = when if gpu.uuid else "when nvidia-smi was run", None
+    if (gpu.gpu, gpu.uuid) == (ledger.gpu, ledger.uuid) and ledger.basis.get("headroom_bytes") == "measured":
+        used, when = (ledger.total_bytes or 0) - (ledger.headroom_bytes or 0), "at the worst peak"
+        # What the server itself held was read at another moment.
+        processes = [replace(each, used_bytes=None) if each.owner == "vllm" else each for each in processes]
+        free = free_text(incident)
+    use = (
+        gpu.total_bytes and size(gpu.total_bytes) if used is None else f"{size_of(used, gpu.total_bytes)} in use {when}"
+    )
+    head = ", ".join(part for part in (gpu.name, use, gpu.note) if part) or "use unknown"
+    return "; ".join(filter(None, [head, free, *map(process_text, processes)]))
+
+
+def free_text(incident: Incident) -> str | None:
+    free = incident.impact.free_bytes
+    return None if free is None else f"{size(free)} free when it failed"
 
 
 def process_text(process: GpuProcess) -> str:
@@ -165,20 +179,24 @@ def timeline_scope(timeline: Timeline) -> str:
     return f"{length} on the log's own clock" if timeline.relative else f"{length} up to {wording.utc(timeline.end)}"
 
 
-def time_by_phase(timeline: Timeline) -> str:
+def timeline_rows(timeline: Timeline) -> list[Row]:
+    """The time spent in each phase, and the last peaks, for the formats without a chart."""
     seconds: dict[Phase, float] = {}
     for span in timeline.phases:
         overlap = min(span.end, timeline.end) - max(span.start, timeline.start)
         if overlap > 0:
             seconds[span.phase] = seconds.get(span.phase, 0) + overlap
-    return ", ".join(
+    phases = ", ".join(
         f"{wording.phase_name(phase)} {format_duration(total) if total >= 1 else 'under 1 s'}"
         for phase, total in seconds.items()
+        if total >= 1 or phase != "unknown"
     )
+    return [("Phases:", phases)] * bool(phases) + peak_rows(timeline)
 
 
 def peak_text(peak: Peak) -> str:
-    during = f"during {wording.phase_name(peak.phase, peak.stage)}"
+    down = "as vLLM went down" if peak.owner == "vllm" else "while vLLM was down"
+    during = down if peak.phase == "down" else f"during {wording.phase_name(peak.phase, peak.stage)}"
     if peak.confidence != "high":
         during += f", {peak.confidence} confidence"
     if peak.memory == "kv":

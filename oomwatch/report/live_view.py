@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from oomwatch.records.incident import Incident
 from oomwatch.records.ledger import Ledger
 from oomwatch.records.snapshot import Snapshot
 from oomwatch.records.timeline import IncidentMark
@@ -12,6 +13,8 @@ from oomwatch.report.wording import UNKNOWN, counted, percent, size, size_of
 
 # How long an incident that is over stays at the top of the page.
 _RECENT_SECONDS = 3600
+# Of what the other processes held. As in the fix's own words, a desktop beside a large holder isn't named.
+_BLAMED_SHARE = 1 / 20
 _PHASE_MEANINGS: dict[Phase, str] = {
     "load": "starting up",
     "prefill": "computing prompts",
@@ -91,6 +94,24 @@ def pressing_incident(snapshot: Snapshot) -> IncidentMark | None:
         return None
     ongoing = not mark.fatal and mark.end is None
     return mark if ongoing or snapshot.time - (mark.end or mark.time) < _RECENT_SECONDS else None
+
+
+def tab_title(snapshot: Snapshot) -> str:
+    mark, made = pressing_incident(snapshot), f"[{snapshot.provenance}] " * (snapshot.provenance != "real")
+    return f"Incident: {made}{mark.title} · oomwatch" if mark else f"{made}oomwatch"
+
+
+def processes_to_stop(snapshot: Snapshot, incident: Incident) -> list[str] | None:
+    """Those that the incident blames and that still hold its GPU, largest first. None where that can't be told."""
+    ledger = incident.ledger
+    then = [process for gpu in incident.gpus if gpu.uuid == ledger.uuid for process in gpu.processes]
+    least = (ledger.other_processes_bytes or 0) * _BLAMED_SHARE
+    blamed = {each.pid for each in then if each.owner in ("other", "leftover") and (each.used_bytes or 0) > least}
+    now = next((gpu.state for gpu in snapshot.gpus if gpu.state.uuid == ledger.uuid), None)
+    if incident.cause != "other_process" or not blamed or now is None or now.other_bytes is None:
+        return None
+    left = sorted((each for each in now.processes if each.pid in blamed), key=lambda each: -(each.used_bytes or 0))
+    return [f"{facts.process_text(each)} of GPU {now.gpu}" for each in left if each.owner != "vllm"]
 
 
 def ago(snapshot: Snapshot, time: float | None) -> str:

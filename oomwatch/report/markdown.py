@@ -5,7 +5,6 @@ import re
 from oomwatch.records.incident import Change, Incident
 from oomwatch.records.ledger import Ledger
 from oomwatch.records.postmortem import Explanation, PostMortem
-from oomwatch.records.timeline import Timeline
 from oomwatch.report import facts, wording
 from oomwatch.report.ledger_view import footprint, ledger_rows, ledger_scope, ledger_unknowns
 from oomwatch.report.safe import printable, printable_command
@@ -41,11 +40,15 @@ def _report(report: PostMortem) -> list[str]:
         _prose(incident.summary),
         *map(_prose, facts.repeat_lines(incident, "→")),
     ]
-    blocks += _advice(incident) + _ledger(incident.ledger) + _timeline(report.timeline)
+    blocks += _advice(incident) + _ledger(incident.ledger)
+    if timeline := report.timeline:
+        rows = [_prose(" ".join(row)) for row in facts.timeline_rows(timeline)]
+        blocks += _section(f"Timeline ({facts.timeline_scope(timeline)})", rows)
     blocks += _section("Impact", [f"{label}: {value}" for label, value in facts.impact_rows(incident)])
     blocks += _section("Events", [_prose(f"{time} {text}") for time, text in facts.event_rows(incident)])
     if incident.evidence:
-        blocks += ["## Evidence", _block([f"{facts.evidence_place(item)}: {item.text}" for item in incident.evidence])]
+        lines = [f"{each.source}{f':{each.line}' * (each.line is not None)}: {each.text}" for each in incident.evidence]
+        blocks += ["## Evidence", _block(lines)]
     blocks += _setup(facts.setup_rows(incident))
     gaps = [_prose(wording.gap_text(gap)) for gap in incident.not_observed]
     return blocks + _section("Not observed", gaps)
@@ -57,7 +60,9 @@ def _advice(incident: Incident) -> list[str]:
         blocks.append(("Or: " if number else "") + " and ".join(map(_change, fix.changes)))
         blocks.append(_prose(wording.fix_reasons(fix)))
         if fix.command:
-            blocks.append(_block([printable_command(fix.command)], "sh"))
+            blocks.append(
+                _block([printable_command(fix.command)], "python" if fix.command.startswith("LLM(") else "sh")
+            )
     if not incident.fixes:
         blocks += _section("Next", [_prose(wording.sentence(gap.remedy)) for gap in incident.not_observed])
     return blocks + _section("Avoid", [_prose(f"{avoid.change}: {avoid.why}") for avoid in incident.avoid])
@@ -81,15 +86,6 @@ def _ledger(ledger: Ledger) -> list[str]:
         )
     unknowns = [_prose(line) for line in ledger_unknowns(ledger)]
     return [f"## Where the memory went ({ledger_scope(ledger)})", "\n".join(table), *unknowns]
-
-
-def _timeline(timeline: Timeline | None) -> list[str]:
-    if timeline is None:
-        return []
-    phases = facts.time_by_phase(timeline)
-    items = [f"Phases: {phases}"] if phases else []
-    items += [_prose(f"{time} {text}") for time, text in facts.peak_rows(timeline)]
-    return _section(f"Timeline ({facts.timeline_scope(timeline)})", items)
 
 
 def _setup(rows: list[facts.Row]) -> list[str]:

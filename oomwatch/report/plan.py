@@ -6,10 +6,9 @@ from oomwatch.records.codec import to_json
 from oomwatch.records.plan import Goal, Plan
 from oomwatch.records.units import format_bytes
 from oomwatch.report.console import Console, Style
-from oomwatch.report.ledger_view import footprint, ledger_scope
-from oomwatch.report.terminal import fixes_text, ledger_text
+from oomwatch.report.ledger_view import footprint
+from oomwatch.report.terminal import write_advice, write_ledger
 
-_MARGIN = 7
 _NEXT_STEP = (
     "If it runs out of memory all the same, give its log to `oomwatch explain`, or start it with `oomwatch run`."
 )
@@ -29,16 +28,8 @@ def render_plan(plan: Plan, format: str, color: bool = False) -> str:
     elif plan.serves:
         console.write(_NEXT_STEP)
     console.gap()
-    for line in fixes_text(plan.fixes).splitlines():
-        console.write(line, wrap=False)
-    for number, avoid in enumerate(plan.avoid):
-        console.write(
-            f"{avoid.change}: {avoid.why}", label="" if number else "Avoid", label_style="warn", indent=_MARGIN
-        )
-    console.heading(f"Where the memory would go ({ledger_scope(plan.ledger)})")
-    # Without its own heading, which is in the past tense.
-    for line in ledger_text(plan.ledger).splitlines()[1:]:
-        console.write(line, wrap=False)
+    write_advice(console, plan.fixes, plan.avoid)
+    write_ledger(console, plan.ledger, "Where the memory would go")
     console.rows(_capacity_rows(plan), "What it holds")
     held = footprint(plan.ledger, plan.launch) if plan.fits and _is_mostly_pool(plan) else None
     console.bullets([*filter(None, [held]), *plan.notes], "Notes")

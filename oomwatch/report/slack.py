@@ -20,10 +20,7 @@ def slack_message(incident: Incident, link: str | None, grouped: int = 1) -> dic
     details = [incident.launch.model, f"confidence: {incident.confidence}", wording.outcome(incident)]
     details += [wording.incident_time(incident), f"{incident.cause} {incident.id}"]
     repeats = [f"{grouped:,} incidents like this since the last message; this is the latest."] if grouped > 1 else []
-    fixes = [
-        f"{'or' if number else 'Fix'}: {' and '.join(wording.change_text(change, _ARROW) for change in fix.changes)}"
-        for number, fix in enumerate(incident.fixes[:3])
-    ]
+    fixes = [f"{'or' if at else 'Fix'}: {wording.fix_text(fix, _ARROW)}" for at, fix in enumerate(incident.fixes[:3])]
     command = printable_command(incident.fixes[0].command or "") if incident.fixes else ""
     sections = [
         [mark[1] if mark else "", incident.summary],

@@ -1,12 +1,11 @@
 """Reports as terminal text. Nothing here ends in a newline."""
 
-from oomwatch.records.incident import Fix, Forecast, Incident
+from oomwatch.records.incident import Avoid, Fix, Forecast, Incident
 from oomwatch.records.ledger import Ledger
 from oomwatch.records.postmortem import Explanation, PostMortem
-from oomwatch.records.timeline import Timeline
 from oomwatch.records.vocabulary import Provenance
 from oomwatch.report import facts, wording
-from oomwatch.report.console import WIDTH, Console
+from oomwatch.report.console import WIDTH, Console, Style
 from oomwatch.report.ledger_view import footprint, ledger_rows, ledger_scope, ledger_unknowns
 from oomwatch.report.safe import printable_command
 
@@ -19,18 +18,6 @@ def brief(incident: Incident, color: bool = False) -> str:
     """The first screen: what happened and what to change."""
     console = Console(color)
     _write_brief(console, incident)
-    return console.text()
-
-
-def ledger_text(ledger: Ledger) -> str:
-    console = Console()
-    write_ledger(console, ledger)
-    return console.text()
-
-
-def fixes_text(fixes: list[Fix]) -> str:
-    console = Console()
-    _write_fixes(console, fixes)
     return console.text()
 
 
@@ -85,11 +72,11 @@ def write_warnings(console: Console, warnings: list[Forecast]) -> None:
     console.bullets(map(wording.warning_text, warnings), "Warnings")
 
 
-def write_ledger(console: Console, ledger: Ledger) -> None:
+def write_ledger(console: Console, ledger: Ledger, heading: str = "Where the memory went") -> None:
     rows = ledger_rows(ledger)
     if not rows:
         return
-    console.heading(f"Where the memory went ({ledger_scope(ledger)})")
+    console.heading(f"{heading} ({ledger_scope(ledger)})")
     for row in rows:
         bar = "#" * round(row.width * _BAR_WIDTH) or ("." if row.width else "")
         share = "" if row.share is None else wording.percent(row.share)
@@ -109,26 +96,26 @@ def _write_brief(console: Console, incident: Incident) -> None:
     for line in facts.repeat_lines(incident):
         console.write(line)
     console.gap()
-    _write_fixes(console, incident.fixes)
     if not incident.fixes:
-        for number, gap in enumerate(incident.not_observed):
-            console.write(
-                wording.sentence(gap.remedy), label="" if number else "Next", label_style="good", indent=_MARGIN
-            )
-    for number, avoid in enumerate(incident.avoid):
-        console.write(
-            f"{avoid.change}: {avoid.why}", label="" if number else "Avoid", label_style="warn", indent=_MARGIN
-        )
+        _write_labelled(console, "Next", "good", [wording.sentence(gap.remedy) for gap in incident.not_observed])
+    write_advice(console, incident.fixes, incident.avoid)
 
 
-def _write_fixes(console: Console, fixes: list[Fix]) -> None:
+def _write_labelled(console: Console, label: str, style: Style, paragraphs: list[str]) -> None:
+    for number, paragraph in enumerate(paragraphs):
+        console.write(paragraph, label="" if number else label, label_style=style, indent=_MARGIN)
+
+
+def write_advice(console: Console, fixes: list[Fix], avoid: list[Avoid]) -> None:
     for number, fix in enumerate(fixes):
-        console.write(_changes(fix), "bold", label="or" if number else "Fix", label_style="good", indent=_MARGIN)
+        label = "or" if number else "Fix"
+        console.write(wording.fix_text(fix), "bold", label=label, label_style="good", indent=_MARGIN)
         console.write(wording.fix_reasons(fix), indent=_MARGIN)
         if fix.command and number == 0:
             console.gap()
             console.write(printable_command(fix.command), indent=_MARGIN, wrap=False)
             console.gap()
+    _write_labelled(console, "Avoid", "warn", [f"{each.change}: {each.why}" for each in avoid])
 
 
 def _write_report(console: Console, report: PostMortem) -> None:
@@ -136,7 +123,7 @@ def _write_report(console: Console, report: PostMortem) -> None:
     _write_brief(console, incident)
     write_ledger(console, incident.ledger)
     if report.timeline:
-        _write_timeline(console, report.timeline)
+        console.rows(facts.timeline_rows(report.timeline), f"Timeline ({facts.timeline_scope(report.timeline)})")
     console.rows(facts.impact_rows(incident), "Impact")
     console.rows(facts.event_rows(incident), "Events")
     if incident.evidence:
@@ -160,14 +147,4 @@ def _write_recap(console: Console, incident: Incident) -> None:
     write_provenance(console, incident.provenance)
     console.write(f"{incident.title} ({incident.confidence} confidence)", "bad" if incident.fatal else "warn")
     if incident.fixes:
-        console.write(_changes(incident.fixes[0]), "bold", label="Fix", label_style="good", indent=_MARGIN)
-
-
-def _changes(fix: Fix) -> str:
-    return " and ".join(map(wording.change_text, fix.changes))
-
-
-def _write_timeline(console: Console, timeline: Timeline) -> None:
-    phases = facts.time_by_phase(timeline)
-    rows = ([("Phases", phases)] if phases else []) + facts.peak_rows(timeline)
-    console.rows(rows, f"Timeline ({facts.timeline_scope(timeline)})")
+        console.write(wording.fix_text(incident.fixes[0]), "bold", label="Fix", label_style="good", indent=_MARGIN)

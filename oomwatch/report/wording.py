@@ -156,6 +156,10 @@ def change_text(change: Change, arrow: str = "->") -> str:
     return f"{name} {after}" if before is None else f"{name} {before} {arrow} {after}"
 
 
+def fix_text(fix: Fix, arrow: str = "->") -> str:
+    return " and ".join(change_text(change, arrow) for change in fix.changes)
+
+
 def warning_text(warning: Forecast) -> str:
     return f"{sentence(warning.summary)} {sentence(warning.advice)}".strip()
 

@@ -73,7 +73,7 @@ class _Page:
                 seconds, refresh = timeline.end - timeline.start, _refresh_seconds(timeline, snapshot.last_incident)
                 html = render_fragment(
                     "live_timeline.html",
-                    chart=build_chart(timeline, snapshot.ledger.gpu),
+                    chart=build_chart(timeline, snapshot.ledger.gpu, self._latest_incidents(snapshot)),
                     provenance=snapshot.provenance,
                     short=seconds < RANGE_SECONDS[range_] * 0.9,
                     refresh_seconds=refresh,

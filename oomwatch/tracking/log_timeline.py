@@ -46,8 +46,9 @@ def draw_timeline(run: Run, incident: Incident) -> Timeline | None:
     if load := _load_span(run, origin, clock, timeline.start):
         timeline.start, timeline.phases = load.start, [load, *timeline.phases]
     timeline.relative = incident.time is None
+    end = incident.end if incident.cause == "kv_exhaustion" else origin
     timeline.incidents = [
-        IncidentMark(incident.id, origin, incident.end, incident.cause, incident.phase, incident.fatal, incident.title)
+        IncidentMark(incident.id, origin, end, incident.cause, incident.phase, incident.fatal, incident.title)
     ]
     fullest = max(samples, key=lambda sample: sample.kv_usage or 0)
     if fullest.kv_usage and fullest.kv_usage >= POOL_FULL:

@@ -1,7 +1,7 @@
 """What was seen around a failure, put together into its case and its incident. `explain` and the daemon share it."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from oomwatch.causes.diagnosis import diagnose
 from oomwatch.engine.logs.clock import clock_of, elapsed
@@ -36,7 +36,7 @@ class StateAtFailure:
 def case_of(failure: Failure, server_run: ServerRun, at_failure: StateAtFailure, shape_of: ShapeOf) -> Case:
     launch = server_run.launch()
     return Case(
-        failure,
+        replace(failure, workload=_workload(failure, at_failure)),
         launch,
         server_run.memory(),
         memory_evidence=list(server_run.run.evidence) if server_run.run else [],
@@ -52,6 +52,15 @@ def case_of(failure: Failure, server_run: ServerRun, at_failure: StateAtFailure,
     )
 
 
+def _workload(failure: Failure, at_failure: StateAtFailure) -> Workload | None:
+    """Return the freshest figures of the requests and the pool, unless they are from before the step that failed."""
+    step, workload = failure.step, failure.workload
+    if failure.kind != "kv_pressure" and step is None and at_failure.workload and at_failure.workload.running:
+        workload = at_failure.workload
+    least = step.prefill_requests + step.decode_requests if step else int(failure.kind.endswith("_allocation"))
+    return None if workload and (workload.running or 0) < least else workload
+
+
 def events_of(server_run: ServerRun, failure: Failure, more: Iterable[Event] = ()) -> list[Event]:
     """Return the events that led to the failure, in order. Lines from the backlog have no time and come first."""
     events = [*(server_run.run.events if server_run.run else []), *server_run.events, *more]
@@ -63,7 +72,9 @@ def events_of(server_run: ServerRun, failure: Failure, more: Iterable[Event] = (
 def incident_of(case: Case, events: list[Event], last_good: Launch | None, recovery: Event | None = None) -> Incident:
     """`recovery` is the moment at which a later run served."""
     incident, failure = diagnose(case), case.failure
-    incident.events = events
+    incident.events, incident.impact.kv_usage = events, (failure.workload or Workload()).kv_usage
+    if failure.allocation and incident.ledger.total_bytes and failure.kind != "host_allocation":
+        incident.impact.free_bytes = failure.allocation.free_bytes
     incident.repeat.changed_flags = changed_flags(last_good, case.launch) if last_good else []
     if recovery and failure.fatal:
         by_clock = elapsed(clock_of(failure.stamp), clock_of(recovery.stamp))

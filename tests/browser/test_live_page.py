@@ -66,6 +66,17 @@ def test_it_says_when_the_daemon_stops_answering_and_recovers(server, visit, pro
         expect(page.get_by_role("alert")).to_be_hidden()
 
 
+def test_a_hidden_tab_comes_to_tell_of_an_incident(server, visit):
+    incident = server.current.last_incident
+    server.advance(0, last_incident=None)
+    page = visit(server.url)
+    expect(page).to_have_title("oomwatch")
+    page.evaluate("Object.defineProperty(document, 'hidden', {value: true}), null")
+    server.advance(30, last_incident=incident)
+    page.evaluate("() => { const now = Date.now; Date.now = () => now() + 30000 }")
+    expect(page).to_have_title(f"Incident: {incident.title} · oomwatch")
+
+
 def test_it_says_when_the_answers_stand_still(server, visit):
     page = visit(server.url)
     page.evaluate("() => { const now = Date.now; Date.now = () => now() + 120000 }")

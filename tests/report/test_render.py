@@ -14,7 +14,7 @@ from oomwatch.report import facts
 from oomwatch.report.ledger_view import footprint, ledger_rows
 from oomwatch.report.links import report_url
 from oomwatch.report.render import render_explanation, render_report
-from oomwatch.report.terminal import brief, fixes_text, ledger_text
+from oomwatch.report.terminal import brief
 from oomwatch.report.wording import change_text, outcome, sentence
 from tests.support import reports
 from tests.support.html_tree import Page
@@ -178,8 +178,9 @@ def test_the_ledger_bar_fills_the_gpu_without_overlap():
 def test_an_overdrawn_ledger_keeps_its_sign_and_its_bar_within_bounds():
     ledger = Ledger(total_bytes=24 * GIB, weights_bytes=26 * GIB, kv_pool_bytes=-2 * GIB)
     assert [row.width for row in ledger_rows(ledger)] == [1, 0]
-    assert "-2 GiB" in ledger_text(ledger)
-    assert "short by this much" in ledger_text(ledger)
+    text = read(Explanation(ledger=ledger), "text")
+    assert "-2 GiB" in text
+    assert "short by this much" in text
 
 
 def test_a_lone_part_of_an_unknown_total_gets_no_bar():
@@ -197,10 +198,6 @@ def test_a_long_report_ends_with_its_verdict_where_a_terminal_stops():
 def test_a_sentence_gets_a_capital_unless_it_starts_with_a_name(word):
     assert sentence(f"{word} tells") == f"{word} tells."
     assert sentence(f"add {word}") == f"Add {word}."
-
-
-def test_nothing_known_gives_no_text():
-    assert ledger_text(Ledger()) == fixes_text([]) == ""
 
 
 @pytest.mark.parametrize(

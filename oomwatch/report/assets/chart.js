@@ -45,10 +45,16 @@ const chartHover = (() => {
     return line;
   }
 
-  function content(data, seconds, reach) {
-    const index = data.spans.findIndex(([start, end]) => start <= seconds && (seconds < end || end >= data.seconds));
+  function content(data, pointed, reach) {
+    const stepBefore = (time) => data.spans.findLastIndex(([start]) => start < time);
+    const under = data.spans.findIndex(([start, end]) => start <= pointed && (pointed < end || end >= data.seconds));
+    // A failing step can be narrower than a pixel, so a pointer need only be near it.
+    const distance = (time) => (stepBefore(time) === under ? 0 : spot.y === null ? Infinity : Math.abs(time - pointed));
+    const [failure] = data.failures.filter((time) => distance(time) <= reach).sort((a, b) => distance(a) - distance(b));
+    const [index, seconds] = failure === undefined ? [under, pointed] : [stepBefore(failure), failure];
     const known = index >= 0;
-    const rows = [row(formatTime(data, known ? Math.max(data.spans[index][0], 0) : seconds), known ? data.phases[index] : "no data")];
+    const time = failure ?? (known ? Math.max(data.spans[index][0], 0) : seconds);
+    const rows = [row(formatTime(data, time), known ? data.phases[index] : "no data")];
     for (const series of known ? data.series : []) {
       const value = series.values[index];
       if (value !== null) rows.push(row(series.label, formatValue(value, series.unit), series.swatch));

@@ -1,6 +1,7 @@
 // Keeps the live page current. Regions are patched in place, so focus, selection and hover survive an update.
 (() => {
   const POLL_MILLISECONDS = 2000;
+  const HIDDEN_POLL_MILLISECONDS = 20000;
   const TIMEOUT_MILLISECONDS = 10000;
   const STALL_MILLISECONDS = 60000;
   const TROUBLES = {
@@ -9,9 +10,11 @@
   };
   const present = () => document.getElementById("now").dataset;
   const banner = document.getElementById("offline");
-  const title = document.title;
+  const icon = document.querySelector("link[rel=icon]");
+  const calmIcon = icon.href;
   let range = document.querySelector(".ranges [aria-current]").dataset.range;
   let timelineDue = 0;
+  let lastUpdate = Date.now();
   let lastProgress = Date.now();
 
   // Behind a proxy, `/prefix` may be served without its slash, and relative links would then miss the prefix.
@@ -72,14 +75,18 @@
     if (banner.textContent !== text) banner.textContent = text;
     banner.hidden = !error;
     document.body.classList.toggle("stale", Boolean(error));
-    document.title = error ? `Out of date: ${title}` : title;
+    document.title = `${error ? "Out of date: " : ""}${present().title}`;
+    const wanted = document.querySelector("[data-key=pressing]") ? calmIcon.replace("168578", "b3261e") : calmIcon;
+    if (icon.href !== wanted) icon.href = wanted;
   }
 
   async function update() {
+    lastUpdate = Date.now();
     try {
       const before = { ...present() };
       await load("now");
-      if (Date.now() >= timelineDue || present().lastIncident !== before.lastIncident) await load("timeline");
+      if (present().lastIncident !== before.lastIncident) timelineDue = 0;
+      if (Date.now() >= timelineDue && !document.hidden) await load("timeline");
       if (present().time !== before.time) lastProgress = Date.now();
       showTrouble(Date.now() - lastProgress > STALL_MILLISECONDS ? new Error("stalled") : null);
     } catch (error) {
@@ -88,8 +95,8 @@
   }
 
   async function poll() {
-    // A hidden tab costs the daemon nothing.
-    if (!document.hidden) await update();
+    // A hidden tab asks just often enough for its title to tell of an incident.
+    if (!document.hidden || Date.now() - lastUpdate >= HIDDEN_POLL_MILLISECONDS) await update();
     setTimeout(poll, POLL_MILLISECONDS);
   }
 
@@ -105,5 +112,6 @@
     load("timeline").catch(showTrouble);
   });
   document.addEventListener("visibilitychange", () => document.hidden || update());
+  showTrouble(null);
   setTimeout(poll, POLL_MILLISECONDS);
 })();

@@ -15,5 +15,11 @@ for (const button of document.querySelectorAll("[data-copy]")) {
   });
 }
 
+// The daemon serves the same file that is saved, and only there do these links lead anywhere.
+if (location.protocol.startsWith("http") && /\/api\/v1\/incidents\/[^/]+\/report$/.test(location.pathname)) {
+  for (const link of document.querySelectorAll("[data-href]")) link.href = link.dataset.href;
+  document.querySelector(".served").hidden = false;
+}
+
 // Paper has nothing to click on.
 addEventListener("beforeprint", () => document.querySelectorAll("details").forEach((details) => (details.open = true)));

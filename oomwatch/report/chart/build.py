@@ -1,13 +1,16 @@
 """The whole chart: lanes for phases and incidents, the panels, and the values shown on hover."""
 
 from bisect import bisect_right
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
+from oomwatch.records.incident import Incident
 from oomwatch.records.timeline import IncidentMark, PhaseSpan, Timeline
 from oomwatch.records.units import MIB, format_duration
 from oomwatch.records.vocabulary import PHASES, Provenance
 from oomwatch.report import facts, wording
+from oomwatch.report.chart.failures import with_failure
 from oomwatch.report.chart.geometry import Interval, Scale, Tick, joined, sample_intervals, time_ticks
 from oomwatch.report.chart.panels import Panel, Panels, Series
 from oomwatch.report.safe import printable
@@ -46,19 +49,27 @@ class Chart:
     hover: dict[str, Any]
 
 
-def build_chart(timeline: Timeline | None, focus_gpu: int | None = None) -> Chart | None:
-    """None where there is nothing to draw."""
+def build_chart(
+    timeline: Timeline | None, focus_gpu: int | None = None, incidents: Iterable[Incident] = ()
+) -> Chart | None:
+    """None where there is nothing to draw. Each failure among `incidents` is drawn with its own figures."""
     if timeline is None:
         return None
     timeline = thin_samples(trimmed(timeline), MAX_COLUMNS)
     if not timeline.samples and not timeline.phases:
         return None
     timeline = replace(timeline, end=max(timeline.end, timeline.start + 1), phases=_spans(timeline))
+    times = {mark.id: mark.time for mark in timeline.incidents}
+    failures = {}
+    for incident in incidents:
+        time = times.get(incident.id)
+        if time is not None and timeline.start < time <= timeline.end and incident.cause != "kv_exhaustion":
+            timeline, failures[time] = with_failure(timeline, incident, time), incident
     panels = Panels(timeline).build(focus_gpu)
     caption = facts.timeline_scope(timeline)
     if timeline.step_seconds > 1 and not timeline.relative:
         caption += f"; the maximum of every {format_duration(timeline.step_seconds)}"
-    lanes, marks, hover = _lanes(timeline), _marks(timeline), _hover(timeline, panels)
+    lanes, marks, hover = _lanes(timeline), _marks(timeline), _hover(timeline, panels, failures)
     return Chart(caption, timeline.provenance, lanes, marks, panels, time_ticks(timeline), hover)
 
 
@@ -112,11 +123,12 @@ def _marks(timeline: Timeline) -> list[Mark]:
     return sorted(marks, key=lambda mark: (mark.incident.fatal, mark.x))
 
 
-def _hover(timeline: Timeline, panels: list[Panel]) -> dict[str, Any]:
+def _hover(timeline: Timeline, panels: list[Panel], failures: dict[float, Incident]) -> dict[str, Any]:
     """Times are seconds from `start`, and sizes are MiB."""
     start = timeline.start
     notes = [(peak.time, facts.peak_text(peak)) for peak in facts.distinct_peaks(timeline)[-_MAX_NOTES:]]
     notes += [(mark.time, mark.title) for mark in timeline.incidents[-_MAX_NOTES:] if mark.time is not None]
+    notes += [(time, wording.sentence(text)) for time, each in failures.items() if (text := facts.free_text(each))]
     # Before a log's first stats line, only the phases are known.
     intervals = sample_intervals(timeline)
     lead_in = [span for span in timeline.phases if not intervals or span.start < intervals[0][0]][-MAX_COLUMNS:]
@@ -127,6 +139,7 @@ def _hover(timeline: Timeline, panels: list[Panel]) -> dict[str, Any]:
         "spans": [[round(first - start, 2), round(last - start, 2)] for first, last in spans],
         "phases": [wording.phase_name(span.phase, span.stage) for span in lead_in] + _sample_phases(timeline),
         "series": [_series(series, len(lead_in)) for panel in panels for series in panel.series],
+        "failures": [round(time - start, 2) for time in failures],
         "notes": [[round(time - start, 2), printable(text)] for time, text in notes],
     }
 
