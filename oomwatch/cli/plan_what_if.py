@@ -8,6 +8,7 @@ from pathlib import Path
 from oomwatch.advice.refusals import check_values
 from oomwatch.cli.log_input import read_runs
 from oomwatch.cli.plan_input import Inputs, estimated_inputs, read_command, read_draft, with_version
+from oomwatch.cli.report import find_report
 from oomwatch.engine.command import parse_script, with_changes
 from oomwatch.engine.corrected_command import corrected_command
 from oomwatch.engine.flag_table import LIFETIMES
@@ -16,7 +17,7 @@ from oomwatch.memory.calibration import model_of
 from oomwatch.memory.facts import Facts, likely_setup
 from oomwatch.plan.baseline import baseline_of_incident, baseline_of_runs
 from oomwatch.records.errors import UserError
-from oomwatch.records.incident import Change, Incident
+from oomwatch.records.incident import Change
 from oomwatch.records.launch import Launch
 from oomwatch.records.machine import GpuState
 from oomwatch.records.units import format_bytes
@@ -24,7 +25,6 @@ from oomwatch.records.vocabulary import Cause
 from oomwatch.sources.model_reader import read_model
 from oomwatch.store.store import Store
 
-_SEARCHED_INCIDENTS = 500
 _NOT_GPU_MEMORY = (
     "not_memory",
     "killed",
@@ -124,19 +124,9 @@ def _changed_launch(old: Launch, words: list[str]) -> Launch:
 
 def _read_baseline(origin: str, data_dir: Path) -> tuple[Facts, Cause | None]:
     if origin != "-" and not os.path.exists(origin) and re.fullmatch(r"latest|[0-9a-f]+", origin):
-        return baseline_of_incident(_stored_incident(origin, data_dir))
+        with Store.open_read_only(data_dir) as store:
+            return baseline_of_incident(find_report(store, str(data_dir), origin).incident)
     runs = read_runs([origin])[0]
     if not runs:
         raise UserError(f"{origin} shows no start of vLLM")
     return baseline_of_runs(runs)
-
-
-def _stored_incident(id: str, data_dir: Path) -> Incident:
-    with Store.open_read_only(data_dir) as store:
-        if report := store.report(id):
-            return report.incident
-        recent = store.incidents(_SEARCHED_INCIDENTS, None)
-    matches = recent[:1] if id == "latest" else [incident for incident in recent if incident.id.startswith(id)]
-    if len(matches) != 1:
-        raise UserError(f"{id[:80]!r} is no file, and the id of {len(matches)} incidents in {data_dir}")
-    return matches[0]

@@ -79,7 +79,7 @@ def command(context: click.Context, id: str | None, data_dir: Path, from_: str |
 
 def _result(archive: Store | SavedReports, place: str, id: str | None, format_: str) -> str:
     if id is not None or format_ in ("markdown", "html"):
-        return render_report(_find(archive, place, id or LATEST), format_, wants_color())
+        return render_report(find_report(archive, place, id or LATEST), format_, wants_color())
     if format_ == "json":
         return json.dumps({"incidents": [to_json(incident) for incident in archive.each_incident()]}, indent=2) + "\n"
     incidents = list(islice(archive.each_incident(), _LISTED + 1))
@@ -89,7 +89,8 @@ def _result(archive: Store | SavedReports, place: str, id: str | None, format_: 
     return f"{listing_text(incidents[:_LISTED], wants_color())}\n\nAdd an ID, or `latest`, to read one.{more}\n"
 
 
-def _find(archive: Store | SavedReports, place: str, id: str) -> PostMortem:
+def find_report(archive: Store | SavedReports, place: str, id: str) -> PostMortem:
+    """`id` may also be the start of one, or `latest`."""
     if report := archive.report(id):
         return report
     if id == LATEST:

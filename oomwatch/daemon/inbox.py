@@ -1,27 +1,25 @@
 """The hand-over from the sources' threads to the analysis."""
 
-import contextlib
 import threading
 from collections import deque
 
 from oomwatch.records.observation import LogChunk, Observation, ProcessExit
 from oomwatch.records.units import MIB
+from oomwatch.sources.runner import Wakeup
 
 # Minutes of eight restless GPUs, should the disk stall the analysis.
 MOST_OBSERVATIONS = 50_000
 MOST_LOG_BYTES = MIB
 
 
-class Inbox:
+class Inbox(Wakeup):
     """Putting costs no thread switch: the analysis comes by on its own schedule. Only a log that floods must wait."""
 
     def __init__(self) -> None:
+        super().__init__()
         self._observations: deque[Observation] = deque(maxlen=MOST_OBSERVATIONS)
         self._log_bytes = 0
         self._emptied = threading.Condition()
-        # Held while no wake-up is pending. Unlike an Event, it may be released in a signal handler.
-        self._asleep = threading.Lock()
-        self._asleep.acquire()
 
     def put(self, observation: Observation) -> None:
         self._observations.append(observation)
@@ -40,10 +38,3 @@ class Inbox:
             taken = [self._observations.popleft() for _ in range(len(self._observations))]
             self._emptied.notify_all()
         return sorted(taken, key=lambda observation: observation.time)
-
-    def wait(self, seconds: float) -> None:
-        self._asleep.acquire(timeout=seconds)
-
-    def wake(self) -> None:
-        with contextlib.suppress(RuntimeError):
-            self._asleep.release()

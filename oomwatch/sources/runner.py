@@ -19,17 +19,32 @@ REMEDY_FOR_HANG: dict[SourceName, str] = {
 }
 
 
-class SourceRunner:
-    """Polls a source for ever and keeps its state. Every method may be called from any thread."""
+class Wakeup:
+    """A wait that another thread can end. It is cheaper than an Event, and safe in a signal handler."""
+
+    def __init__(self) -> None:
+        # Held while no wake-up is pending.
+        self._asleep = threading.Lock()
+        self._asleep.acquire()
+
+    def wait(self, seconds: float) -> None:
+        if seconds > 0:
+            self._asleep.acquire(True, seconds)
+
+    def wake(self) -> None:
+        with contextlib.suppress(RuntimeError):
+            self._asleep.release()
+
+
+class SourceRunner(Wakeup):
+    """Polls a source for ever, at once after `wake`, and keeps its state. Any thread may call any method."""
 
     def __init__(self, source: Source, emit: Emit, clock: Clock, wait: Callable[[float], None] | None = None) -> None:
         """`wait` replaces the timer for an event-driven source: it returns early when a poll is worthwhile."""
+        super().__init__()
         self.source = source
-        self._emit, self._clock, self._wait = emit, clock, wait
+        self._emit, self._clock, self._wait = emit, clock, wait or self.wait
         self._stopped = False
-        # Held while no wake-up is pending. A bare lock is the cheapest wait that can be interrupted.
-        self._asleep = threading.Lock()
-        self._asleep.acquire()
         self._trouble: Unavailable | None = Unavailable("not read yet", state="waiting")
         self._polling_since: float | None = None
         self._last_good: float | None = None
@@ -38,11 +53,6 @@ class SourceRunner:
 
     def start(self) -> None:
         threading.Thread(target=self._run, name=f"source-{self.source.name}", daemon=True).start()
-
-    def wake(self) -> None:
-        """Poll now rather than when the source asked to be. An event-driven source wakes itself."""
-        with contextlib.suppress(RuntimeError):
-            self._asleep.release()
 
     def stop(self) -> None:
         """Never waits: a call into a stuck driver can't be interrupted. Later observations are dropped."""
@@ -60,7 +70,7 @@ class SourceRunner:
         return SourceState(name, trouble.state, trouble.reason, trouble.remedy, age, self._read_seconds)
 
     def _run(self) -> None:
-        clock, poll, deliver, sleep = self._clock, self.source.poll, self._deliver, self._asleep.acquire
+        clock, poll, deliver = self._clock, self.source.poll, self._deliver
         while not self._stopped:
             self._polling_since = clock()
             trouble = None
@@ -73,10 +83,7 @@ class SourceRunner:
             if trouble is None:
                 self._last_good = now
             self._trouble, self._read_seconds, self._polling_since = trouble, now - self._polling_since, None
-            if self._wait:
-                self._wait(delay)
-            elif delay > 0:
-                sleep(True, delay)
+            self._wait(delay)
 
     def _deliver(self, observation: Observation) -> None:
         """Time spent waiting for the analysis doesn't count against the source's deadline."""
