@@ -1,11 +1,13 @@
 """Sends each incident to the report files, to the daemon's output and to the webhook."""
 
 import copy
-import os
+import json
 import threading
 import time
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import TextIO
 
@@ -15,7 +17,7 @@ from oomwatch.records.incident import Incident
 from oomwatch.records.json_stream import chunks
 from oomwatch.records.postmortem import PostMortem
 from oomwatch.report.links import report_url
-from oomwatch.report.record import incident_line
+from oomwatch.report.record import incident_line, report_from_json
 from oomwatch.report.render import render_report
 from oomwatch.report.safe import printable
 from oomwatch.report.terminal import brief
@@ -56,10 +58,7 @@ class Notifier:
         self._webhook = Webhook(webhook_url, webhook_format, public_url, store, self.note) if webhook_url else None
         store.on_news = self.note
         store.tell_trouble()
-        # The last daemon may have been killed between storing an incident and writing its files.
-        for newest in store.incidents(1):
-            if not os.path.exists(report_file(self._data_dir, newest.id, "json")):
-                self._files.put(newest.id, partial(self._write_files, PostMortem(newest)))
+        self._files.put("catch up", self._catch_up)
 
     def publish(self, report: PostMortem, first: bool) -> None:
         """Never blocks. A later revision is announced again only if it changes the verdict."""
@@ -115,6 +114,23 @@ class Notifier:
         else:
             self._unwritten.pop(id_, None)
         self._store.trim_report_files()
+
+    def _catch_up(self) -> None:
+        """The last daemon may have been killed between storing an incident, or a revision, and writing its files."""
+        found = [(each.id, self._has_files(each)) for each in islice(self._store.each_incident(), MAX_JOBS)]
+        # In a full folder, the oldest files were removed on purpose.
+        while self._store.report_files_are_full() and any(written for _, written in found) and not found[-1][1]:
+            found.pop()
+        self._unwritten = {id_: None for id_, written in reversed(found) if not written}
+        self._write_unwritten()
+
+    def _has_files(self, incident: Incident) -> bool:
+        """The JSON file is written last, so it tells which revision the others hold."""
+        paths = [report_file(self._data_dir, incident.id, extension) for extension in FILE_FORMATS.values()]
+        with suppress(OSError, ValueError, TypeError):
+            saved = json.loads(report_file(self._data_dir, incident.id, "json").read_bytes()) | {"timeline": None}
+            return all(map(Path.exists, paths)) and report_from_json(saved).incident == incident
+        return False
 
     def _try_files_later(self, id_: str, error: OSError) -> None:
         if not self._unwritten:

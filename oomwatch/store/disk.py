@@ -41,7 +41,7 @@ class Disk:
 
     def connect(self) -> sqlite3.Connection:
         if self._writer is None:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
+            folder.make(self.path.parent)
             # No passing reader meanwhile: closing its file would drop this whole process's locks on it.
             with self._reader_lock:
                 self._writer = writer = database.open_writer(self.path, self._budget)

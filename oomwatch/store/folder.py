@@ -15,10 +15,15 @@ REPORTS = "reports"
 _OWN_FILE = re.compile(r"\.?(?P<id>[\w-]+)\.(html|md|json)(\.part)?")
 
 
+def make(data_dir: Path) -> None:
+    """A new folder is its owner's alone. One that exists, such as a mounted volume, keeps its mode."""
+    data_dir.mkdir(0o700, parents=True, exist_ok=True)
+
+
 def lock(data_dir: Path) -> int:
     """Make the folder and hold it for as long as the returned descriptor is open. A full disk allows both."""
     try:
-        data_dir.mkdir(parents=True, exist_ok=True)
+        make(data_dir)
         if not os.access(data_dir, os.W_OK | os.X_OK, effective_ids=True):
             code = errno.EROFS if os.statvfs(data_dir).f_flag & os.ST_RDONLY else errno.EACCES
             raise OSError(code, os.strerror(code))

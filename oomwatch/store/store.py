@@ -152,6 +152,10 @@ class Store:
         """Keep the report files within their share of the size limit."""
         self._report_files_bytes = folder.trim_report_files(self.data_dir, self._budget.report_files_bytes)
 
+    def report_files_are_full(self) -> bool:
+        """Whether some may have been removed for room. That leaves the rest above half of their share."""
+        return self._report_files_bytes > self._budget.report_files_bytes / 2
+
     def close(self) -> None:
         with self._write_lock:
             if self._folder_lock is not None:

@@ -97,7 +97,10 @@ def test_a_crash_loop_s_files_stay_within_the_limit(store):
     notifier.close(60)
     assert folder_bytes(store.data_dir / "reports") <= 4 * MIB / 8
     assert saved(store, "loop7").timeline == REPORT.timeline
-    assert not (store.data_dir / "reports/loop0.html").exists()
+    kept = {path.name: path.stat().st_mtime_ns for path in store.data_dir.glob("reports/*")}
+    assert "loop0.html" not in kept
+    notifier_of(store).close(60)
+    assert {path.name: path.stat().st_mtime_ns for path in store.data_dir.glob("reports/*")} == kept
 
 
 def test_on_a_full_disk_the_streams_go_on_and_the_files_follow(store, monkeypatch):
@@ -130,11 +133,24 @@ def test_trouble_with_the_store_is_said_once_each_time(tmp_path, monkeypatch):
     assert "set aside as oomwatch.db.corrupt-" in corrupt and "can't be written" in full and "again" in recovered
 
 
-def test_files_that_a_kill_prevented_are_written_at_the_next_start(store):
-    store.write(Batch(reports=[REPORT]))
+def test_files_that_a_kill_prevented_are_written_at_the_next_start(tmp_path):
+    store = Store.open(tmp_path)
+    notifier = notifier_of(store)
+    for id_ in ("whole", "revised", "half"):
+        announce(notifier, store, reports.report(id=id_))
+    notifier.close(60)
+    folder = store.data_dir / "reports"
+    untouched = (folder / "whole.html").stat().st_ino
+    (folder / "half.md").rename(folder / ".half.md.part")
+    later = [reports.report(id="revised", summary="More is known."), reports.report(id="a"), reports.report(id="b")]
+    store.write(Batch(reports=later))
     out, err = Stream(), Stream()
     notifier_of(store, out, err).close(60)
-    assert saved(store) == REPORT and out.writes == err.writes == []
+    store.close()
+    assert [saved(store, report.incident.id) for report in later] == later
+    assert "More is known." in (folder / "revised.html").read_text()
+    assert (len(os.listdir(folder)), (folder / "half.md").exists()) == (15, True)
+    assert (folder / "whole.html").stat().st_ino == untouched and out.writes == err.writes == []
 
 
 @pytest.mark.parametrize("broken", ["out", "err"])

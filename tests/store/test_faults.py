@@ -298,3 +298,15 @@ def test_a_read_that_had_to_wait_sees_what_went_to_memory_meanwhile(store, monke
 
     monkeypatch.setattr(store._disk, "reading", after_a_failure)
     assert len(store.timeline(START, START + 99).samples) == 10
+
+
+def test_a_new_folder_is_its_owners_alone_and_one_that_exists_keeps_its_mode(tmp_path):
+    data = tmp_path / "state/data"
+    with Store.open(data) as store:
+        assert data.stat().st_mode & 0o777 == 0o700
+        shutil.rmtree(data)
+        store.write(Batch(memos={"a": "b"}))
+        assert data.stat().st_mode & 0o777 == 0o700
+    data.chmod(0o775)
+    Store.open(data).close()
+    assert data.stat().st_mode & 0o777 == 0o775
