@@ -3,6 +3,7 @@
 import importlib
 import os
 import sys
+from collections import Counter
 from typing import NoReturn
 
 import click
@@ -10,6 +11,7 @@ import click
 from oomwatch import __version__
 from oomwatch.cli.output import discard_output
 from oomwatch.records.errors import UserError
+from oomwatch.supervisor.oomwatch import warn
 
 COMMANDS = ("run", "watch", "explain", "plan", "report", "status", "demo")
 
@@ -23,6 +25,18 @@ class LazyGroup(click.Group):
             return None
         command: click.Command = importlib.import_module(f"oomwatch.cli.{cmd_name}").command
         return command
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        """Also warn of an option that is given twice, where click would silently take the last value."""
+        name, command, rest = super().resolve_command(ctx, args)
+        if command:
+            trial = click.Context(command, ctx, resilient_parsing=True, **command.context_settings)
+            for option, count in Counter(command.make_parser(trial).parse_args(list(rest))[2]).items():
+                if count > 1 and isinstance(option, click.Option) and not (option.multiple or option.is_flag):
+                    warn(f"warning: {option.opts[0]} takes one value but was given {count} times; the last is used")
+        return name, command, rest
 
 
 @click.group(cls=LazyGroup, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -60,6 +74,5 @@ def _open_closed_streams() -> None:
 
 
 def _refuse(message: str) -> int:
-    printable = "".join(character if character.isprintable() else " " for character in message)
-    click.echo(f"oomwatch: {printable}", err=True)
+    warn(message)
     return 2

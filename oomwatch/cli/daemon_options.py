@@ -8,11 +8,9 @@ from urllib.parse import urlsplit
 
 import click
 
-from oomwatch.cli.options import DEFAULT_LISTEN, F, data_dir_option, option
+from oomwatch.cli.options import DEFAULT_LISTEN, F, data_dir_option, option, read_token
 from oomwatch.daemon.settings import Settings
 from oomwatch.records.errors import UserError
-
-LONGEST_TOKEN = 1024
 
 
 def _url(_context: click.Context, _option: click.Parameter, text: str | None) -> str | None:
@@ -53,14 +51,14 @@ def listen_option(function: F) -> F:
 def daemon_options(function: F) -> F:
     options: list[Any] = [
         option("--vllm-url", metavar="URL", callback=_url, help="vLLM's address. Default: from its --host and --port."),
-        option("--log", type=click.Path(dir_okay=False, readable=False), help="vLLM's log file, to be followed."),
+        option("--log", metavar="FILE", help="vLLM's log file, to be followed."),
         option("--pid", type=click.IntRange(1, 2**22), metavar="PID", help="vLLM's process. Default: it is found."),
         option("--gpu", "gpus", multiple=True, metavar="ID", callback=_gpus, help="Index or UUID. Default: vLLM's."),
         listen_option,
         data_dir_option(),
         option("--public-url", metavar="URL", callback=_url, help="How others reach this daemon, for links."),
         option("--token", metavar="TEXT", help="Bearer token for everything but /healthz."),
-        option("--token-file", type=click.Path(dir_okay=False), help="A file that holds the token."),
+        option("--token-file", metavar="FILE", help="A file that holds the token."),
         option("--webhook-url", metavar="URL", callback=_url, help="Where each incident is posted."),
         option("--webhook-format", type=click.Choice(["json", "slack"]), default="json", show_default=True),
         option("--retention-days", type=click.FloatRange(0, 3650, min_open=True), default=7, show_default=True),
@@ -72,17 +70,9 @@ def daemon_options(function: F) -> F:
 
 
 def settings_from(data_dir: Path, token: str | None, token_file: str | None, **others: Any) -> Settings:
+    """No file is looked at here: trouble with one stops `watch`, but not `run`."""
     if token is not None and token_file:
         raise UserError("give --token or --token-file, not both")
     if math.isnan(others["retention_days"]):
         raise UserError("--retention-days must be a number")
-    if token_file:
-        try:
-            with open(token_file, encoding="utf-8-sig", errors="replace") as file:
-                token = file.read(2 * LONGEST_TOKEN).strip()
-        except OSError as error:
-            raise UserError(f"cannot read --token-file {token_file}: {error.strerror}") from None
-    # An empty token would silently open what was meant to be closed.
-    if token is not None and not re.fullmatch(rf"[!-~]{{1,{LONGEST_TOKEN}}}", token):
-        raise UserError(f"the token must be 1 to {LONGEST_TOKEN} ASCII characters without spaces")
-    return Settings(data_dir=str(data_dir), token=token, **others)
+    return Settings(data_dir=str(data_dir), token=read_token(token, None), **others)

@@ -1,15 +1,19 @@
 """Options that several commands share."""
 
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
 import click
 
+from oomwatch.records.errors import UserError
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 DEFAULT_LISTEN = "127.0.0.1:9877"
+LONGEST_TOKEN = 1024
 
 
 def option(flag: str, *names: str, **settings: Any) -> Callable[[F], F]:
@@ -25,12 +29,26 @@ def default_data_dir() -> Path:
 def data_dir_option() -> Callable[[F], F]:
     return option(
         "--data-dir",
-        type=click.Path(path_type=Path),
+        type=Path,
         default=default_data_dir,
         show_default="~/.local/state/oomwatch",
         metavar="DIR",
         help="Folder of the store and the reports.",
     )
+
+
+def read_token(token: str | None, token_file: str | None) -> str | None:
+    """Return the token that was given, or else the one in the file."""
+    if token is None and token_file:
+        try:
+            with open(token_file, encoding="utf-8-sig", errors="replace") as file:
+                token = file.read(2 * LONGEST_TOKEN).strip()
+        except OSError as error:
+            raise UserError(f"cannot read --token-file {token_file}: {error.strerror}") from None
+    # An empty token would silently open what was meant to be closed.
+    if token is not None and not re.fullmatch(rf"[!-~]{{1,{LONGEST_TOKEN}}}", token):
+        raise UserError(f"the token must be 1 to {LONGEST_TOKEN} ASCII characters without spaces")
+    return token
 
 
 def format_option(*formats: str) -> Callable[[F], F]:

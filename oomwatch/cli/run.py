@@ -4,13 +4,13 @@ import json
 import os
 import signal
 import sys
+from dataclasses import asdict
 from typing import Any
 
 import click
 
 from oomwatch.cli.daemon_options import daemon_options, settings_from
-from oomwatch.cli.options import option
-from oomwatch.records.codec import to_json
+from oomwatch.cli.options import option, read_token
 from oomwatch.records.errors import UserError
 from oomwatch.supervisor import oomwatch as entry
 from oomwatch.supervisor.supervisor import SIGNALS
@@ -22,7 +22,7 @@ KUBERNETES_TERMINATION_LOG = "/dev/termination-log"
 @daemon_options
 @option(
     "--termination-log",
-    type=click.Path(dir_okay=False, readable=False),
+    metavar="FILE",
     default=lambda: KUBERNETES_TERMINATION_LOG if os.path.isfile(KUBERNETES_TERMINATION_LOG) else None,
     help=f"Where a fatal verdict is also written. Default: {KUBERNETES_TERMINATION_LOG}, if it exists.",
 )
@@ -35,9 +35,18 @@ def command(argv: tuple[str, ...], **options: Any) -> None:
 
     Output and signals pass through. The exit status is the command's, or 1 where that is 0 although the engine died.
     """
-    if not argv:
+    if not (argv and argv[0]):
         raise UserError("name the command to run, as in: oomwatch run -- vllm serve MODEL")
-    handover = {"settings": to_json(settings_from(**options)), "path": [path for path in sys.path if path]}
+    settings = settings_from(**options)
+    try:
+        settings.token = read_token(settings.token, options["token_file"])
+    except UserError as error:
+        entry.warn(f"{error}; watching goes on without the page, the API and /metrics")
+        settings.listen = ""
+    if settings.log and os.path.isdir(settings.log):
+        entry.warn(f"--log needs a file, and {settings.log} is a directory; the command's output is read instead")
+        settings.log = None
+    handover = {"settings": asdict(settings), "path": [path for path in sys.path if path]}
     env = {**os.environ, entry.HANDOVER_VARIABLE: json.dumps(handover)}
     # They wait for the supervisor. PID 1 would lose them.
     signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)

@@ -1,20 +1,18 @@
 """`oomwatch status`: a running daemon, in the terminal."""
 
-import codecs
 import json
 import os
-from pathlib import Path
 
 import click
 from urllib3.util import parse_url
 
-from oomwatch.cli.options import DEFAULT_LISTEN, format_option, option
+from oomwatch.cli.options import DEFAULT_LISTEN, format_option, option, read_token
 from oomwatch.cli.output import wants_color, write_result
 from oomwatch.net.client import Client, NoAnswer, read_body
 from oomwatch.records.codec import from_json
 from oomwatch.records.errors import UserError
 from oomwatch.records.snapshot import Snapshot
-from oomwatch.records.units import KIB, MIB
+from oomwatch.records.units import MIB
 from oomwatch.report.status import status_text
 
 TIMEOUT_SECONDS = 10.0
@@ -25,15 +23,15 @@ _ROUTE = "/api/v1/status"
 @click.command("status", short_help="Show what a running daemon sees.")
 @click.argument("url", required=False)
 @option("--token", metavar="TOKEN", help="The daemon's token.")
-@option("--token-file", type=click.Path(path_type=Path), metavar="FILE", help="A file that holds the token.")
+@option("--token-file", metavar="FILE", help="A file that holds the token.")
 @format_option("text", "json")
-def command(url: str | None, token: str | None, token_file: Path | None, format_: str) -> None:
+def command(url: str | None, token: str | None, token_file: str | None, format_: str) -> None:
     """Show the phase, headroom, warnings and sources of the daemon at URL.
 
     URL defaults to the address in OOMWATCH_LISTEN, or else to 127.0.0.1:9877.
     """
     base = _base_url(url or _local_address())
-    body = _fetch(base, _token(token, token_file))
+    body = _fetch(base, read_token((token or "").strip() or None, token_file))
     try:
         value = json.loads(body)
         snapshot = from_json(Snapshot, value)
@@ -62,22 +60,9 @@ def _base_url(url: str) -> str:
     return f"{parts.scheme}://{parts.netloc}{(parts.path or '').rstrip('/').removesuffix(_ROUTE)}"
 
 
-def _token(token: str | None, token_file: Path | None) -> bytes | None:
-    secret = os.fsencode(token or "")
-    if not secret and token_file:
-        try:
-            with token_file.open("rb") as file:
-                secret = file.read(64 * KIB).removeprefix(codecs.BOM_UTF8)
-        except OSError as error:
-            raise UserError(f"cannot read {token_file}: {error.strerror}") from None
-    if any(byte < 0x20 for byte in secret.strip()):
-        raise UserError("the token must be one line of text")
-    return secret.strip() or None
-
-
-def _fetch(base: str, token: bytes | None) -> bytes:
+def _fetch(base: str, token: str | None) -> bytes:
     """Redirects aren't followed: they could carry the token elsewhere."""
-    headers = {"Authorization": f"Bearer {token.decode('latin-1')}"} if token else {}
+    headers = {"Authorization": f"Bearer {token}"} if token else {}
     try:
         with Client(base).open(_ROUTE, TIMEOUT_SECONDS, headers) as answer:
             _refuse_status(base, answer.status, token is not None)

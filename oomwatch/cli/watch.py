@@ -1,11 +1,12 @@
 """`oomwatch watch`."""
 
+import os
 from typing import Any
 
 import click
 
 from oomwatch.cli.daemon_options import daemon_options, settings_from
-from oomwatch.cli.options import option
+from oomwatch.cli.options import option, read_token
 from oomwatch.records.errors import UserError
 
 
@@ -20,6 +21,9 @@ def command(**options: Any) -> None:
     Give it vLLM's log: a failed allocation shows nowhere else.
     """
     settings = settings_from(**options)
+    settings.token = read_token(settings.token, options["token_file"])
+    if settings.log and os.path.isdir(settings.log):
+        raise UserError(f"--log needs a file, and {settings.log} is a directory")
     if (settings.pod or settings.namespace) and not settings.kubernetes_container:
         raise UserError("--pod and --namespace need --kubernetes-container")
 

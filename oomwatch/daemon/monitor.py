@@ -45,12 +45,13 @@ class Monitor:
         self.memos = load_memos(store)
         self.source_states: Callable[[], list[SourceState]] = list
         self._public_url, self._provenance, self._notice = public_url, provenance, notice
-        self._recorded_at = self._pruned_at = self._trimmed_at = clock.now() if began is None else began
+        self._began = clock.now() if began is None else began
+        self._recorded_at = self._pruned_at = self._trimmed_at = self._began
         self._shape_of = functools.lru_cache(maxsize=4)(shape_of)
         self._analysis = LiveAnalysis(self._recorded_at, self.memos, self._shape_of)
         self._analysis_lock = threading.Lock()
-        self._recorder = Recorder(store, announce, provenance)
-        self._stopped = False
+        self.recorder = Recorder(store, announce, provenance)
+        self._stopped = self._saw_a_start = False
         self._logged: set[type[Exception]] = set()
 
     @property
@@ -97,8 +98,8 @@ class Monitor:
             time=snapshot.time + self.clock.skew,
             sources=self.source_states(),
             storage=self.store.state(),
-            incident_counts=self._recorder.counts(),
-            last_incident=self._recorder.last_incident,
+            incident_counts=self.recorder.counts(),
+            last_incident=self.recorder.last_incident,
             public_url=self._public_url,
             provenance=self._provenance,
             notice=self._notice,
@@ -108,10 +109,14 @@ class Monitor:
         self._recorded_at, skew = now, self.clock.skew
         with self._analysis_lock:
             batch = self._analysis.advance(now, final)
+            start = None if self._saw_a_start else self._analysis.watched_start
             if self.clock.follow_wall():
                 logger.warning("The wall clock jumped by %+d s; new records follow it.", self.clock.skew - skew)
                 self._analysis.stop_revising()
-        self._recorder.record(batch, now, skew)
+        self.recorder.record(batch, now, skew)
+        if start:
+            self._saw_a_start = True
+            self.recorder.end_time_down(self._began, served_at=start[0] + skew, model=start[1])
         if now - self._trimmed_at >= TRIM_SECONDS:
             self._trimmed_at = now
             return_free_memory()

@@ -1,12 +1,14 @@
 """Storing the analysis's records, and announcing each incident once it is safe in the store."""
 
+import logging
+import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import fields, replace
 
 from oomwatch.daemon.clock import shift_incident, shift_timeline
 from oomwatch.records.batch import Batch
-from oomwatch.records.incident import Incident
+from oomwatch.records.incident import Gap, Incident
 from oomwatch.records.postmortem import PostMortem
 from oomwatch.records.snapshot import IncidentCount
 from oomwatch.records.timeline import IncidentMark, Timeline
@@ -14,10 +16,18 @@ from oomwatch.records.vocabulary import Cause, Provenance
 from oomwatch.store.store import Store
 from oomwatch.tracking.reporting import SavedState
 
+logger = logging.getLogger(__name__)
+
 # A report's timeline reaches back this far before the incident.
 LEAD_UP_SECONDS = 600
 REPORT_SAMPLES = 600
 MOST_REMEMBERED = 100
+# A start later than this after a failure is new work, not the end of an outage.
+LONGEST_OUTAGE_SECONDS = 86400
+DROPPED_OUTPUT = Gap(
+    "Some of vLLM's output: it came faster than oomwatch could read, and was dropped",
+    "Run `oomwatch explain` on the saved log, which is whole.",
+)
 
 Announce = Callable[[PostMortem, bool], None]
 
@@ -32,6 +42,7 @@ class Recorder:
         self._counts: Counter[tuple[Cause, bool]] = Counter()
         # By id, the clock's skew when this daemon first reported an incident. Its revisions keep it.
         self._skews: dict[str, int] = {}
+        self._dropped_at = -math.inf
         self.last_incident = next(map(_mark, store.incidents(1)), None)
 
     def counts(self) -> list[IncidentCount]:
@@ -48,11 +59,32 @@ class Recorder:
             self._record_incident(report.incident, now + skew, skew)
         self._store.write(Batch(memos=batch.memos))
 
+    def note_dropped_output(self, now: float) -> None:
+        if now - self._dropped_at > LEAD_UP_SECONDS:
+            logger.warning("output came too fast to analyse: some was dropped from the analysis, none from the log")
+        self._dropped_at = now
+
+    def end_time_down(self, began: float, served_at: float, model: str | None) -> None:
+        """Revise the failures that an earlier daemon left as still down. This one `began` before the new server."""
+        since = served_at - LONGEST_OUTAGE_SECONDS
+        spans = self._store.timeline(since, began, REPORT_SAMPLES).phases
+        since = max([since, *(span.start for span in spans if span.phase not in ("load", "down", "unknown"))])
+        for incident in self._store.each_incident(before=began):
+            if incident.time is not None and incident.time < since:
+                break
+            still_down = incident.fatal and incident.impact.down_seconds is None
+            if still_down and incident.time is not None and incident.launch.model in (model, None):
+                incident.impact.down_seconds = served_at - incident.time
+                self._store.write(Batch(reports=[PostMortem(incident)]))
+                self._announce(PostMortem(incident), False)
+
     def _record_incident(self, incident: Incident, now: float, skew: int) -> None:
         stored = self._store.report(incident.id, with_timeline=False)
         if stored and incident.fatal and incident.id not in self._skews:
             # Read again from the log. The earlier daemon saw more of it.
             return
+        if incident.time is not None and incident.time - self._dropped_at < LEAD_UP_SECONDS:
+            incident = replace(incident, not_observed=[*incident.not_observed, DROPPED_OUTPUT])
         incident = shift_incident(incident, self._skews.setdefault(incident.id, skew))
         if len(self._skews) > MOST_REMEMBERED:
             del self._skews[next(iter(self._skews))]

@@ -74,12 +74,12 @@ def _watch(settings: Settings, messages: Iterator[tuple[Kind, bytes]], summary: 
 
         def announce(report: PostMortem, first: bool) -> None:
             notifier.publish(report, first)
-            if report.incident.fatal and settings.termination_log:
+            if report.incident.fatal and report.incident.impact.down_seconds is None and settings.termination_log:
                 _write_termination_log(Path(settings.termination_log), report)
 
         monitor = service.live_monitor(settings, store, announce)
         stack.enter_context(service.reading(monitor, settings, SourceState("log", "up", age_seconds=0)))
-        if listener := _bind(settings.listen):
+        if settings.listen and (listener := _bind(settings.listen)):
             stack.enter_context(service.serving(monitor, listener, settings.token))
         threading.Thread(target=_listen, args=(messages, monitor, settings), name="parent", daemon=True).start()
         monitor.run()
@@ -119,7 +119,11 @@ def _listen(messages: Iterator[tuple[Kind, bytes]], monitor: Monitor, settings: 
             put(ProcessExit(now(), Member(pid, name, "server"), status))
             # The process source is a moment behind with the cgroup's count of OOM kills.
             time.sleep(0.3 if status else 0.1)
-        elif not settings.log:
+        elif settings.log:
+            continue
+        elif kind is Kind.DROPPED:
+            monitor.recorder.note_dropped_output(now())
+        else:
             put(LogChunk(now(), body, backlog=kind is Kind.OLD_OUTPUT, seen=kind is Kind.OLD_OUTPUT))
     monitor.stop()
 

@@ -19,9 +19,11 @@ class Kind(enum.IntEnum):
     OLD_OUTPUT = 3
     STOP_REQUESTED = 4
     EXITED = 5
+    # Output was left out here, since the watcher was too far behind.
+    DROPPED = 6
 
 
-def encode(kind: Kind, body: bytes = b"") -> bytes:
+def encode(kind: Kind, body: bytes | bytearray) -> bytes:
     return _HEADER.pack(kind, len(body)) + body
 
 

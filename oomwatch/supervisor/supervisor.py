@@ -3,13 +3,15 @@
 import contextlib
 import functools
 import json
+import math
 import os
 import signal
 import time
 from collections.abc import Sequence
 
+from oomwatch.records.units import MIB
 from oomwatch.supervisor.channel import REFUSED, SERVER_FAILED, Kind
-from oomwatch.supervisor.output import Pump, open_outlets
+from oomwatch.supervisor.output import Outlet
 from oomwatch.supervisor.signal_targets import descendants_to_signal, is_running
 from oomwatch.supervisor.spawn import spawn
 from oomwatch.supervisor.watcher import Watcher
@@ -21,48 +23,50 @@ SENT_BY_KERNEL = 0x80
 LONGEST_RESTART_PAUSE_SECONDS = 300
 DIAGNOSIS_SECONDS = 20
 DESCENDANTS_STOP_SECONDS = 60
+# The wait for a reader that takes nothing, and for the watcher once a stop was asked for. Docker kills after 10 s.
+STALLED_READER_SECONDS, HURRIED_DIAGNOSIS_SECONDS = 2, 6
+# What a stopping vLLM may print although nobody reads it.
+SHUTDOWN_OUTPUT_BYTES = 8 * MIB
 
 
 class Supervisor:
     def __init__(self, command: Sequence[str], settings: dict[str, object]) -> None:
+        """Start the command. Where this raises, it has not started."""
+        # Blocked, and taken one by one: that works for PID 1 too, and tells who sent each.
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
         self._command, self._settings = command, settings
-        self._outlets = open_outlets()
+        # One outlet where standard output and error go to one place, which keeps their order.
+        self._outlets = (out := Outlet(1), out if os.path.sameopenfile(1, 2) else Outlet(2))
         self._watcher = Watcher(self._outlets)
-        self._pid = 0
+        self._asked_to_stop = False
         self._descendants: list[int] = []
         self._status: int | None = None
         self._watcher_status: int | None = None
         self._restart_at: float | None = None
         self._restart_pause = 1
+        # Python would otherwise hold back output that goes to a pipe, and lose it in a crash.
+        env = {"PYTHONUNBUFFERED": "1", **os.environ}
+        on_lines = functools.partial(self._watcher.send, Kind.OUTPUT)
+        self._pid, self._pumps = spawn(command, env, self._outlets, on_lines=on_lines)
 
     def run(self) -> int:
         """Return the exit status for `oomwatch run`."""
-        # Blocked, and taken one by one: that works for PID 1 too, and tells who sent each.
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
-        try:
-            pumps = self._start_vllm()
-        except (OSError, ValueError) as error:
-            self._say(f"cannot run {self._command[0]!r}: {getattr(error, 'strerror', error)}")
-            return 2
         self._start_watcher()
         while self._status is None:
             self._await_signal(None if self._restart_at is None else self._restart_at - time.monotonic())
             if self._restart_at is not None and time.monotonic() >= self._restart_at:
                 self._start_watcher()
         self._await_descendants()
-        self._drain(pumps)
+        for outlet in self._outlets:
+            outlet.make_room(math.inf)
+        for pump in self._pumps:
+            pump.drain()
         self._await_diagnosis(self._status)
+        self._await_readers()
         if self._status == 0:
             return 1 if self._watcher_status == SERVER_FAILED else 0
         return self._status if self._status > 0 else 128 - self._status
-
-    def _start_vllm(self) -> list[Pump]:
-        # Python would otherwise hold back output that goes to a pipe, and lose it in a crash.
-        env = {"PYTHONUNBUFFERED": "1", **os.environ}
-        on_lines = functools.partial(self._watcher.send, Kind.OUTPUT)
-        self._pid, pumps = spawn(self._command, env, self._outlets, on_lines=on_lines)
-        return pumps
 
     def _start_watcher(self) -> None:
         self._restart_at = None
@@ -72,12 +76,10 @@ class Supervisor:
             self._plan_restart(f"cannot start the watcher: {error}")
 
     def _plan_restart(self, why: str) -> None:
-        self._say(f"{why}; vLLM goes on, and the watcher starts again in {self._restart_pause} s")
+        text = f"oomwatch: {why}; vLLM goes on, and the watcher starts again in {self._restart_pause} s\n"
+        self._outlets[1].write(text.encode(errors="replace"), own_line=True, wait=False)
         self._restart_at = time.monotonic() + self._restart_pause
         self._restart_pause = min(2 * self._restart_pause, LONGEST_RESTART_PAUSE_SECONDS)
-
-    def _say(self, text: str) -> None:
-        self._outlets[1].write(f"oomwatch: {text}\n".encode(errors="replace"), own_line=True)
 
     def _await_signal(self, seconds: float | None) -> bool:
         """Return whether somebody asked to stop."""
@@ -89,6 +91,7 @@ class Supervisor:
             return False
         if self._status is None:
             self._pass_on(received.si_signo, by_kernel=received.si_code == SENT_BY_KERNEL)
+        self._asked_to_stop |= received.si_signo in STOP_SIGNALS
         return received.si_signo in STOP_SIGNALS
 
     def _pass_on(self, number: int, by_kernel: bool) -> None:
@@ -97,6 +100,8 @@ class Supervisor:
             self._watcher.send(Kind.STOP_REQUESTED)
             self._descendants = descendants_to_signal(self._pid, number)
             receivers += self._descendants
+            for outlet in self._outlets:
+                outlet.make_room(SHUTDOWN_OUTPUT_BYTES)
         by_key = by_kernel and number in (signal.SIGINT, signal.SIGQUIT)
         for pid in receivers:
             with contextlib.suppress(PermissionError, ProcessLookupError):
@@ -123,13 +128,6 @@ class Supervisor:
                     if self._status is None and status != REFUSED:
                         self._plan_restart(f"the watcher ended with status {status}")
 
-    def _drain(self, pumps: list[Pump]) -> None:
-        """A slow reader is waited for, as vLLM itself would have, unless somebody asks to stop."""
-        for pump in pumps:
-            while not pump.drain(0.1):
-                if self._await_signal(0):
-                    return
-
     def _await_diagnosis(self, status: int) -> None:
         watcher = self._watcher
         if self._restart_at is not None:
@@ -137,9 +135,20 @@ class Supervisor:
         watcher.send(Kind.EXITED, json.dumps([self._pid, os.path.basename(self._command[0]), status]).encode())
         deadline = time.monotonic() + DIAGNOSIS_SECONDS
         while watcher.pid is not None and time.monotonic() < deadline:
-            if self._await_signal(deadline - time.monotonic()):
-                deadline = min(deadline, time.monotonic() + 3)
+            if self._asked_to_stop:
+                deadline = min(deadline, time.monotonic() + HURRIED_DIAGNOSIS_SECONDS)
+            self._await_signal(deadline - time.monotonic())
         if watcher.pid is not None:
             os.kill(watcher.pid, signal.SIGKILL)
         for pump in watcher.pumps:
             pump.drain(5)
+
+    def _await_readers(self) -> None:
+        """A slow reader is waited for while it reads on, unless a stop was asked for. `cat` wouldn't outlive PID 1."""
+        before, deadline = 0, time.monotonic() + STALLED_READER_SECONDS
+        while (unsent := sum(len(outlet.unsent) for outlet in self._outlets)) and time.monotonic() < deadline:
+            if unsent != before and not self._asked_to_stop:
+                before, deadline = unsent, time.monotonic() + STALLED_READER_SECONDS
+            self._await_signal(0.01)
+        for outlet in set(self._outlets):
+            outlet.hand_over()

@@ -67,6 +67,13 @@ class LiveAnalysis:
         server_run = self._server_run
         return self._reporting.crashes.incident_of(server_run) is not None or server_run.may_have_failed_earlier
 
+    @property
+    def watched_start(self) -> tuple[float, str | None] | None:
+        """When the present server began to serve, and its model. None unless its start was seen as it happened."""
+        server_run, run = self._server_run, self._server_run.run
+        seen_live = server_run.loading_at is not None or (run and run.started and run.started.time)
+        return (server_run.served_at, server_run.launch().model) if seen_live and server_run.served_at else None
+
     def observe(self, observation: seen.Observation) -> None:
         lifecycle, time = self._lifecycle, observation.time
         match observation:

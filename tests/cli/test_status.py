@@ -71,14 +71,14 @@ def test_the_address_may_be_given_in_any_usual_form(run, tmp_path, monkeypatch):
 
 
 def test_the_token(run, tmp_path):
-    (tmp_path / "token").write_text("sésame\n", encoding="utf-8")
-    with page_server(tmp_path / "data", token="sésame") as server:
+    (tmp_path / "token").write_text("sesame\r\n", encoding="utf-8-sig")
+    with page_server(tmp_path / "data", token="sesame") as server:
         assert "needs a token" in run("status", server.url).refusal()
         assert "refused the token" in run("status", server.url, "--token", "wrong").refusal()
-        assert run("status", server.url, "--token", "sésame").status == 0
+        assert run("status", server.url, "--token", "sesame").status == 0
         assert run("status", server.url, "--token-file", tmp_path / "token").status == 0
         assert "cannot read" in run("status", server.url, "--token-file", tmp_path / "absent").refusal()
-        assert "one line" in run("status", server.url, "--token", "a\nb").refusal()
+        assert "without spaces" in run("status", server.url, "--token", "a\nb").refusal()
         assert "secret" not in run("status", server.url.replace("//", "//user:secret@")).refusal()
 
 

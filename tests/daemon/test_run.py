@@ -4,11 +4,13 @@ import contextlib
 import fcntl
 import json
 import os
+import resource
 import signal
 import socket
 import subprocess
 import sys
 import termios
+import time
 
 import psutil
 import pytest
@@ -124,6 +126,105 @@ def test_a_stuck_watcher_holds_up_no_output_and_still_gets_the_failure(run):
     watcher.resume()
     assert daemon.finish() == 1
     assert daemon.out.count("x" * 99 + "\n") == 300_000
+
+
+def test_a_flood_loses_neither_the_error_nor_the_start_and_is_said_to_be_cut(run, tmp_path):
+    request = "ERROR 05-01 11:00:20 [serving.py:1] Error in chat completion stream generator.\n"
+    (tmp_path / "log").write_text(START + "x" * 99 + "\n" * 4_000_000 + vllm_log.prefill_oom() + request * 50_000)
+    daemon = run(argv=["sh", "-c", 'read go; cat "$0"; touch "$0.done"; read go', tmp_path / "log"]).wait_ready()
+    (watcher,) = [child for child in psutil.Process(daemon.process.pid).children() if child.name() != "sh"]
+    watcher.suspend()
+    daemon.tell("go")
+    eventually((tmp_path / "log.done").exists)
+    watcher.resume()
+    (incident,) = daemon.wait_incidents()
+    assert (incident["cause"], incident["ledger"]["weights_bytes"]) == ("prefill_activations", 14.25 * 2**30)
+    assert "dropped" in daemon.err and "dropped" in str(incident["not_observed"])
+
+
+def is_full(pipe):
+    waiting = int.from_bytes(fcntl.ioctl(pipe, termios.FIONREAD, bytes(4)), sys.byteorder)
+    return waiting > fcntl.fcntl(pipe, fcntl.F_GETPIPE_SZ) / 2
+
+
+@pytest.mark.parametrize("watcher_dies", [False, True])
+def test_with_a_stalled_reader_one_signal_stops_a_command_that_logs_its_shutdown(run, watcher_dies):
+    script = 'trap "seq 200000; exit 5" TERM; while :; do echo busy; done'
+    daemon = run(argv=["sh", "-c", script], stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    eventually(lambda: is_full(daemon.process.stdout))
+    if watcher_dies:
+        children = psutil.Process(daemon.process.pid).children
+        (watcher,) = eventually(lambda: [child for child in children() if child.name() != "sh"])
+        watcher.kill()
+        eventually(lambda: not watcher.is_running())
+    assert daemon.stop() == 5
+    assert b"\n200000\n" in daemon.process.stdout.read()
+
+
+def test_it_ends_with_the_command_and_a_stalled_reader_still_gets_every_byte(run):
+    daemon = run(argv=["seq", "30000"], stdout=subprocess.PIPE)
+    assert daemon.process.wait(PATIENCE_SECONDS) == 0
+    assert daemon.process.stdout.read() == b"".join(b"%d\n" % number for number in range(1, 30001))
+
+
+def test_a_script_needs_no_first_line(run, tmp_path):
+    (tmp_path / "start").write_text('echo "started $1"; exit 3')
+    (tmp_path / "start").chmod(0o755)
+    daemon = run(argv=[tmp_path / "start", "a $b"])
+    assert (daemon.process.wait(PATIENCE_SECONDS), daemon.out) == (3, "started a $b\n")
+
+
+@pytest.mark.parametrize("option", ["--token-file", "--log", "--termination-log"])
+def test_a_folder_in_place_of_a_file_gets_a_line_and_the_diagnosis_still_comes(run, tmp_path, option):
+    daemon = run(option, tmp_path)
+    daemon.tell("out", START + vllm_log.prefill_oom())
+    assert (daemon.finish(), len(daemon.printed_incidents())) == (1, 1)
+    assert "s a directory" in daemon.err
+    # A page that was to have a token is never served without one.
+    assert ("the live page is at" in daemon.err) == (option != "--token-file")
+
+
+def test_where_no_watch_can_be_set_up_the_command_runs_unwatched(run):
+    def allow_few_files():
+        resource.setrlimit(resource.RLIMIT_NOFILE, (6, 6))
+
+    daemon = run(argv=["sh", "-c", "echo started; kill $$"], preexec_fn=allow_few_files)
+    assert (daemon.process.wait(PATIENCE_SECONDS), daemon.out) == (-signal.SIGTERM, "started\n")
+    assert "runs unwatched" in daemon.err
+
+
+def test_a_repeated_option_gets_a_warning_unless_it_is_a_list_or_the_commands(run):
+    options = ["--token", "first", "--token=second", "--gpu", "0", "--gpu", "1"]
+    daemon = run(*options, argv=["echo", "--pid", "1", "--pid", "2"])
+    assert daemon.process.wait(PATIENCE_SECONDS) == 0
+    assert [line for line in daemon.err.splitlines() if "warning" in line] == [
+        "oomwatch: warning: --token takes one value but was given 2 times; the last is used"
+    ]
+
+
+@pytest.mark.parametrize(("model", "is_back"), [(None, True), ("other/model", False)])
+def test_time_down_ends_when_the_next_run_serves_the_same_model(run, tmp_path, model, is_back):
+    first = run()
+    first.tell("out", START + vllm_log.prefill_oom())
+    assert first.finish() == 1
+    (failure,) = first.printed_incidents()
+    second = run("--termination-log", tmp_path / "termination").wait_ready()
+    before = time.time()
+    second.tell("out", START.replace(failure["launch"]["model"], model or failure["launch"]["model"]))
+    eventually(lambda: second.status()["ledger"]["kv_tokens"])
+    assert second.finish() == 0
+    down = json.loads((tmp_path / f"data/reports/{failure['id']}.json").read_text())["impact"]["down_seconds"]
+    assert before - 1 < failure["time"] + down < time.time() if is_back else down is None
+    assert "oomwatch: incident" not in second.err and not (tmp_path / "termination").exists()
+
+
+def test_time_down_ends_when_the_command_starts_vllm_again(run):
+    daemon = run().wait_ready()
+    daemon.tell("out", START + vllm_log.prefill_oom() + vllm_log.shutdown())
+    daemon.wait_incidents()
+    daemon.tell("out", START)
+    eventually(lambda: daemon.incidents()[0]["impact"]["down_seconds"], "the time down")
+    assert daemon.finish() == 0
 
 
 def test_closed_output_never_reaches_the_server(run):

@@ -1,0 +1,46 @@
+"""The messages that wait for the watcher. In a flood, the output that looks least like an error is dropped."""
+
+from dataclasses import dataclass
+
+from oomwatch.records.units import KIB, MIB
+from oomwatch.supervisor.channel import Kind
+
+MOST_BYTES = 2 * MIB
+# Longer than a traceback, so that the blocks on both sides of an error's last line hold all of it.
+BLOCK_BYTES = 64 * KIB
+# The start-up is in the first blocks, and the shutdown in the last.
+BLOCKS_KEPT_AT_EACH_END = 4
+ERROR_WORDS = (b"error", b"traceback", b"fatal", b"memory", b"out of memory")
+
+
+@dataclass(slots=True)
+class Message:
+    kind: Kind
+    body: bytearray
+    words: frozenset[bytes] = frozenset()
+    # The most error words in one block, of this one and its neighbours.
+    words_nearby: int = 0
+
+
+class Backlog:
+    def __init__(self) -> None:
+        self.messages: list[Message] = []
+
+    def add(self, kind: Kind, body: bytes) -> None:
+        messages = self.messages
+        if not messages or not kind is messages[-1].kind is Kind.OUTPUT or len(messages[-1].body) >= BLOCK_BYTES:
+            messages.append(Message(kind, bytearray(), words_nearby=len(messages[-1].words) if messages else 0))
+        last, text = messages[-1], body.lower()
+        last.body += body
+        last.words |= {word for word in ERROR_WORDS if word in text}
+        for message in messages[-2:]:
+            message.words_nearby = max(message.words_nearby, len(last.words))
+        while sum(len(message.body) for message in messages) > MOST_BYTES:
+            index = min((index for index, each in enumerate(messages) if each.kind is Kind.OUTPUT), key=self._worth)
+            after_gap = index and messages[index - 1].kind is Kind.DROPPED
+            messages[index : index + 1] = [] if after_gap else [Message(Kind.DROPPED, bytearray())]
+
+    def _worth(self, index: int) -> tuple[bool, int, int]:
+        """Of equal blocks the oldest is worth most, since the first error causes the others."""
+        at_an_end = not BLOCKS_KEPT_AT_EACH_END <= index < len(self.messages) - BLOCKS_KEPT_AT_EACH_END
+        return at_an_end, self.messages[index].words_nearby, -index
