@@ -16,7 +16,7 @@ Value = str | int | float | bool | None
 class Change:
     # "--a-flag", "env:NAME" or "action:free_gpu".
     name: str
-    from_: Value = None
+    from_: Value = field(default=None, metadata={"alias": "from"})
     # None for an action, and where only the direction is known.
     to: Value = None
     direction: Literal["up", "down", "set", "unset"] | None = None
