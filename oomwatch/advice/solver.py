@@ -12,7 +12,6 @@ from oomwatch.advice.levers import (
     FREE_GPU,
     LEVERS,
     PIPELINE,
-    SMALLER_WEIGHTS,
     TENSOR,
     Lever,
     allowed_values,
@@ -55,7 +54,7 @@ def solve(model: MemoryModel, first: Sequence[Change] = ()) -> list[Fix]:
         names = {lever.name for lever in solution.levers}
         # One that only adds to an earlier fix is no alternative; nor is a dear one, where a command will do.
         adds = any(each.levers.keys() <= solution.levers.keys() for each in kept if each.levers or not names)
-        commands = [each for each in kept if all(lever.name != SMALLER_WEIGHTS for lever in each.levers)]
+        commands = [each for each in kept if all(lever.name.startswith("--") for lever in each.levers)]
         dear = commands and solution.price > commands[0].price + _ALTERNATIVE_PRICE and FREE_GPU not in names
         kept += [] if adds or dear else [solution]
     return [make_fix(model, each.after, each.levers, each.pool, first) for each in kept]
