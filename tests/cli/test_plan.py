@@ -235,7 +235,7 @@ def test_a_tip_is_tested_against_a_stored_incident(plan, run, tmp_path):
         useless = plan(*options, "--kv-cache-dtype", "fp8")
         assert useless["serves"] is False and "while serving" in useless["summary"]
         assert plan(*options, "--gpu-memory-utilization", "0.75")["serves"]
-    assert "0 incidents" in run("--data-dir", "data", "--from", "ffffffff").refusal()
+    assert "no incident 'ffffffff'" in run("--data-dir", "data", "--from", "ffffffff").refusal()
 
 
 def test_a_log_that_measured_too_little(run, tmp_path):
