@@ -94,7 +94,14 @@ def serving(monitor: Monitor, listener: socket.socket, token: str | None) -> Ite
 def reading(monitor: Monitor, settings: Settings, log_state: SourceState = NO_LOG) -> Iterator[None]:
     """`log_state` is shown where the settings name no log."""
     clock, emit = monitor.clock.now, monitor.inbox.put
-    runners = local_runners(vllm_url=settings.vllm_url, pid=settings.pid, gpus=settings.gpus, clock=clock, emit=emit)
+    runners = local_runners(
+        vllm_url=settings.vllm_url,
+        pid=settings.pid,
+        gpus=settings.gpus,
+        clock=clock,
+        emit=emit,
+        command=settings.command,
+    )
     runners += [SourceRunner(source, emit, clock) for source in _log_sources(settings, monitor)]
     fixed = [] if any(runner.source.name == "log" for runner in runners) else [log_state]
     monitor.source_states = lambda: [runner.state() for runner in runners] + fixed

@@ -22,3 +22,5 @@ class Settings:
     pod: str | None = None
     namespace: str | None = None
     termination_log: str | None = None
+    # What `run` started. It may hold secrets.
+    command: list[str] = field(default_factory=list, repr=False)

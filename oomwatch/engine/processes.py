@@ -5,8 +5,10 @@ This is stricter than reading a typed command: `timeout 60 vllm serve ..` starts
 
 import re
 from collections.abc import Sequence
-from posixpath import basename
+from posixpath import basename, dirname, normpath
 from typing import Literal
+
+from oomwatch.engine.command import parse_command
 
 Role = Literal["server", "engine", "worker", "helper"]
 
@@ -40,6 +42,20 @@ def server_arguments(argv: Sequence[str]) -> list[str] | None:
     elif not (is_python(argv) and _SERVER_MODULE.fullmatch(name)):
         return None
     return None if any(word == "-h" or word.startswith("--help") for word in arguments) else list(arguments)
+
+
+def as_typed(argv: list[str], given: Sequence[str] = (), path: str | None = None) -> list[str]:
+    """Return a server's command as it was typed. `given` is the command that started it, and `path` its PATH.
+
+    The kernel puts a script's interpreter in front of it, and the shell has looked up the script's folder.
+    """
+    own, outer = parse_command(argv), parse_command(list(given))
+    if own and outer and (own.model, own.flags) == (outer.model, outer.flags):
+        return list(given)
+    if not is_python(argv) or basename("".join(argv[1:2])) != "vllm":
+        return argv
+    on_path = path is None or dirname(argv[1]) in map(normpath, path.split(":"))
+    return ["vllm" if on_path else argv[1], *argv[2:]]
 
 
 def titled_role(argv: Sequence[str]) -> Role | None:

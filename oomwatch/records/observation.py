@@ -98,6 +98,8 @@ class ProcessSurvey:
     env: dict[str, str] = field(default_factory=dict)
     members: list[Member] = field(default_factory=list)
     host: HostState = field(default_factory=HostState)
+    # The command as the user typed it, where `argv` is as the kernel shows it. Unredacted too.
+    typed: list[str] | None = None
 
 
 @dataclass(frozen=True, slots=True)

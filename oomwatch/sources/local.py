@@ -12,11 +12,11 @@ from oomwatch.sources.target import Target
 
 
 def local_runners(
-    *, vllm_url: str | None, pid: int | None, gpus: Sequence[str], clock: Clock, emit: Emit
+    *, vllm_url: str | None, pid: int | None, gpus: Sequence[str], clock: Clock, emit: Emit, command: Sequence[str] = ()
 ) -> list[SourceRunner]:
     """NVML, vLLM's metrics and its processes, not yet started. UserError for a bad URL or GPU."""
     address = parse_url(vllm_url) if vllm_url else None
-    target = Target()
+    target = Target(command)
     metrics = MetricsSource(address, target, clock)
     metrics_runner = SourceRunner(metrics, emit, clock)
 

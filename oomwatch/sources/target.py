@@ -1,6 +1,7 @@
 """What the local sources tell each other about the server. Each field has one writer and is replaced whole."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from oomwatch.sources.address import Address
@@ -19,6 +20,8 @@ class Server:
     # Where it listens, if its command line tells.
     address: Address | None = None
     env: dict[str, str] = field(default_factory=dict)
+    # Its command as it was typed, with its secrets.
+    typed: list[str] | None = field(default=None, repr=False)
     # Its engine is a process of its own, whose exit will be noticed.
     engine_watched: bool = False
 
@@ -36,6 +39,8 @@ class Departure:
 
 @dataclass(slots=True)
 class Target:
+    # The command that `run` started.
+    command: Sequence[str] = ()
     # From the process source.
     searched: bool = False
     server: Server | None = None

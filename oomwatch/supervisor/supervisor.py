@@ -71,7 +71,8 @@ class Supervisor:
     def _start_watcher(self) -> None:
         self._restart_at = None
         try:
-            self._watcher.start({**self._settings, "pid": self._settings["pid"] or self._pid})
+            command = [os.fsencode(word).decode(errors="replace") for word in self._command]
+            self._watcher.start({**self._settings, "pid": self._settings["pid"] or self._pid, "command": command})
         except (OSError, RuntimeError) as error:
             self._plan_restart(f"cannot start the watcher: {error}")
 

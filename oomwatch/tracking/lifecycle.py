@@ -6,6 +6,7 @@ Any source may be missing, and they report one event in no fixed order.
 from collections import deque
 from dataclasses import replace
 
+from oomwatch.engine.processes import as_typed
 from oomwatch.records.incident import Event
 from oomwatch.records.launch import Launch
 from oomwatch.records.observation import PodSurvey, ProcessExit, ProcessSurvey, Scrape, ScrapeFailed, Termination
@@ -66,7 +67,8 @@ class Lifecycle:
         if server_run.pid is None and not (self._previous and self._previous.pid == survey.pid):
             server_run.began = min(server_run.began, began) if server_run.running or is_new else began
         if server_run.pid is None or members - server_run.members:
-            server_run.command = read_command(survey.argv, survey.env) or server_run.command
+            typed = survey.typed or as_typed(survey.argv or [])
+            server_run.command = read_command(typed, survey.env) or server_run.command
         server_run.pid, server_run.running = survey.pid, True
         server_run.members |= members
         server_run.engine_seen |= any(member.role in ("engine", "worker") for member in survey.members)

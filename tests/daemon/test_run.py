@@ -11,6 +11,7 @@ import subprocess
 import sys
 import termios
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -336,3 +337,12 @@ def test_as_pid_1_it_reaps_orphans_and_obeys_signals(run):
     eventually(lambda: len(init.children()) == 2, "the orphan to be reaped")
     init.terminate()
     assert daemon.process.wait(PATIENCE_SECONDS) == 143
+
+
+def test_the_command_is_the_one_that_run_was_given(run, tmp_path):
+    (tmp_path / "vllm").write_text(f"#!{sys.executable}\n{Path(scripted_server.__file__).read_text()}")
+    (tmp_path / "vllm").chmod(0o755)
+    typed = ["env", "A=1", f"{tmp_path}/vllm", "serve", "org/m", "--api-key"]
+    daemon = run(argv=[*typed, "hunter22"])
+    daemon.wait_ready()
+    eventually(lambda: daemon.status()["launch"]["argv"] == [*typed, "REDACTED"], "the command to be read")

@@ -2,7 +2,7 @@ import shlex
 
 import pytest
 
-from oomwatch.engine.processes import display_name, is_oomwatch, server_arguments, titled_role
+from oomwatch.engine.processes import as_typed, display_name, is_oomwatch, server_arguments, titled_role
 
 
 @pytest.mark.parametrize(
@@ -85,3 +85,18 @@ def test_names_hold_no_arguments(argv, name):
 def test_oomwatch_knows_its_own():
     assert is_oomwatch(["python", "-m", "oomwatch.daemon.supervised"]) and is_oomwatch(["python", "/bin/oomwatch"])
     assert not is_oomwatch(["python", "/bin/vllm", "serve", "oomwatch"])
+
+
+@pytest.mark.parametrize(
+    ("given", "path", "typed"),
+    [
+        ("", "/usr/bin:/v/bin/", "vllm serve m"),
+        ("", None, "vllm serve m"),
+        ("", "/usr/bin", "/v/bin/vllm serve m"),
+        ("./start.sh", "/v/bin", "vllm serve m"),
+        ("uv run vllm serve m", "/v/bin", "uv run vllm serve m"),
+        ("vllm serve other", "/v/bin", "vllm serve m"),
+    ],
+)
+def test_a_command_starts_as_it_was_typed(given, path, typed):
+    assert as_typed(["/v/bin/python3", "/v/bin/vllm", "serve", "m"], given.split(), path) == typed.split()

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import psutil
 
+from oomwatch.engine.processes import as_typed
 from oomwatch.engine.redaction import memory_env
 from oomwatch.records.observation import Member, ProcessExit, ProcessSurvey
 from oomwatch.records.vocabulary import SourceName
@@ -104,8 +105,9 @@ class ProcessSource:
     def _publish(self, server: Entry) -> None:
         process, address = server.process, self._discovery.adopt(server)
         started = psutil.boot_time() + process.start / TICKS_PER_SECOND
-        env = memory_env(procfs.environment(process.pid))
-        self._target.server = Server(process.pid, process.start, started, address, env)
+        env = procfs.environment(process.pid)
+        typed = as_typed(server.argv, self._target.command, env.get("PATH")) or None
+        self._target.server = Server(process.pid, process.start, started, address, memory_env(env), typed)
 
     def _read_tree(self, tree: Tree, emit: Emit) -> None:
         before = tree.server
@@ -166,4 +168,5 @@ class ProcessSource:
             server.env,
             list(tree.members.values()),
             self._host.read(tree.server.process, tree_bytes),
+            server.typed,
         )
