@@ -1,12 +1,11 @@
 """`kv_exhaustion`: the pool is full, and requests wait or are preempted."""
 
-from oomwatch.causes.sentences import counted
 from oomwatch.causes.verdict import Verdict
 from oomwatch.engine import signs
 from oomwatch.memory.failure_context import FailureContext
 from oomwatch.memory.shortage import Shortage
 from oomwatch.records.machine import Workload
-from oomwatch.records.units import listing
+from oomwatch.records.units import counted, listing
 
 
 def kv_exhaustion(ctx: FailureContext) -> Verdict | None:

@@ -63,10 +63,6 @@ def ledger_figure(ctx: FailureContext, part: str) -> str:
     return about + format_bytes(getattr(ctx.ledger, part) or 0)
 
 
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
 def quoted(text: str) -> str:
     line = " ".join(text[: 4 * _MAX_QUOTE_CHARACTERS].partition("\\nCUDA kernel errors")[0].split())
     return shortened(line, _MAX_QUOTE_CHARACTERS)

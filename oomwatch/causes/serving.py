@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 
-from oomwatch.causes.sentences import counted, needed_and_free, outside_budget, pool_share
+from oomwatch.causes.sentences import needed_and_free, outside_budget, pool_share
 from oomwatch.causes.unexplained import stranded_bytes
 from oomwatch.causes.verdict import Verdict
 from oomwatch.engine.frames import Work
 from oomwatch.memory.failure_context import FailureContext
 from oomwatch.memory.failure_point import has_graphs
 from oomwatch.memory.shortage import Shortage
-from oomwatch.records.units import MIB, format_bytes
+from oomwatch.records.units import MIB, counted, format_bytes
 from oomwatch.records.vocabulary import Cause, Confidence, Phase
 
 # A thousand sequences through the widest MLP stay below this.
@@ -36,7 +36,11 @@ def prefill(ctx: FailureContext) -> Verdict | None:
     if step and step.prefill_tokens:
         longest = max(step.longest_context_tokens or 0, step.longest_prompt_tokens or 0)
         depth = f", in a context of {longest:,}" if longest > step.prefill_tokens else ""
-        subject, doubt = f"A step of {counted(step.prefill_tokens, 'prompt token')}{depth}{depth and ','}", None
+        decoded = f" and {counted(step.decode_tokens, 'decode token')}" if step.decode_tokens else ""
+        subject, doubt = (
+            f"A step of {counted(step.prefill_tokens, 'prompt token')}{decoded}{depth}{depth and ','}",
+            None,
+        )
     elif ctx.point.work == "prefill":
         subject, doubt = "A prefill kernel", None
     else:

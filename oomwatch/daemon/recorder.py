@@ -11,7 +11,7 @@ from oomwatch.records.batch import Batch
 from oomwatch.records.incident import Gap, Incident
 from oomwatch.records.postmortem import PostMortem
 from oomwatch.records.snapshot import IncidentCount
-from oomwatch.records.timeline import IncidentMark, Timeline
+from oomwatch.records.timeline import Timeline, mark_of
 from oomwatch.records.vocabulary import Cause, Provenance
 from oomwatch.store.store import Store
 from oomwatch.tracking.reporting import SavedState
@@ -43,7 +43,7 @@ class Recorder:
         # By id, the clock's skew when this daemon first reported an incident. Its revisions keep it.
         self._skews: dict[str, int] = {}
         self._dropped_at = -math.inf
-        self.last_incident = next(map(_mark, store.incidents(1)), None)
+        self.last_incident = next(map(mark_of, store.incidents(1)), None)
 
     def counts(self) -> list[IncidentCount]:
         return [IncidentCount(cause, fatal, count) for (cause, fatal), count in list(self._counts.items())]
@@ -101,7 +101,7 @@ class Recorder:
         if not stored:
             self._counts[incident.cause, incident.fatal] += 1
         if not stored or self.last_incident is None or self.last_incident.id == incident.id:
-            self.last_incident = _mark(incident)
+            self.last_incident = mark_of(incident)
         self._announce(report, not stored)
 
     def _timeline(self, incident: Incident, now: float) -> Timeline | None:
@@ -111,12 +111,6 @@ class Recorder:
         timeline = self._store.timeline(incident.time - LEAD_UP_SECONDS, max(end, incident.time), REPORT_SAMPLES)
         if not timeline.samples:
             return None
-        marks = [mark for mark in timeline.incidents if mark.id != incident.id] + [_mark(incident)]
+        marks = [mark for mark in timeline.incidents if mark.id != incident.id] + [mark_of(incident)]
         start = min(incident.time, max(timeline.start, timeline.samples[0].time))
         return replace(timeline, start=start, incidents=marks, provenance=self._provenance)
-
-
-def _mark(incident: Incident) -> IncidentMark:
-    return IncidentMark(
-        incident.id, incident.time, incident.end, incident.cause, incident.phase, incident.fatal, incident.title
-    )

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from oomwatch.records.incident import Incident
 from oomwatch.records.vocabulary import Cause, Confidence, Memory, Phase, Provenance, Stage
 
 
@@ -77,6 +78,12 @@ class IncidentMark:
     phase: Phase
     fatal: bool
     title: str
+
+
+def mark_of(incident: Incident) -> IncidentMark:
+    return IncidentMark(
+        incident.id, incident.time, incident.end, incident.cause, incident.phase, incident.fatal, incident.title
+    )
 
 
 @dataclass(slots=True)

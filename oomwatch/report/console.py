@@ -46,15 +46,14 @@ class Console:
         self.gap()
         self.write(text, "bold")
 
-    def rows(self, rows: Sequence[tuple[str, str]], heading: str | None = None, wrap: bool = True) -> None:
+    def rows(self, rows: Sequence[tuple[str, str]], heading: str) -> None:
         """Labelled values in two columns. Without rows, the heading is left out too."""
         if not rows:
             return
-        if heading:
-            self.heading(heading)
+        self.heading(heading)
         width = min(max(len(label) for label, _ in rows), _MAX_LABEL_WIDTH)
         for label, value in rows:
-            self.write(value, label=f"  {label}", label_style="dim", indent=width + 4 if width else 2, wrap=wrap)
+            self.write(value, label=f"  {label}", label_style="dim", indent=width + 4 if width else 2)
 
     def bullets(self, items: Iterable[str], heading: str) -> None:
         for number, item in enumerate(items):

@@ -7,16 +7,18 @@ from oomwatch.records.launch import Launch
 from oomwatch.records.machine import GpuProcess, GpuState, HostState
 from oomwatch.records.postmortem import Explanation, PostMortem
 from oomwatch.records.timeline import Peak, Timeline
-from oomwatch.records.units import format_duration
+from oomwatch.records.units import GIB, counted, format_duration
 from oomwatch.records.vocabulary import Phase
 from oomwatch.report import wording
 from oomwatch.report.thinning import trimmed
-from oomwatch.report.wording import counted, percent, size, size_of
+from oomwatch.report.wording import percent, size, size_of
 
 Row = tuple[str, str]
 
 MAX_SHOWN_REPORTS = 20
 _SHOWN_PEAKS = 6
+# Errors give sizes to a hundredth of a GiB.
+_ROUNDING_BYTES = GIB // 100
 _OWNERS = {"vllm": "this server", "other": "another process", "leftover": "leftover vLLM", "unknown": "owner unknown"}
 
 
@@ -34,8 +36,8 @@ def quiet_verdict(explanation: Explanation) -> Verdict:
         return Verdict(
             False,
             "No failure in this log, but it doesn't show the server serving",
-            "It may still be loading, the log may be cut short, or the process may have been killed without a last "
-            "line, as happens when host memory runs out. Check its exit status, and pass the whole log.",
+            "The server may still be loading, or the log may be cut short. A process that is killed for host memory "
+            "leaves no last line either. Check the server's exit status, and pass the whole log.",
         )
     if explanation.warnings:
         title = f"No failure in this log, but {counted(len(explanation.warnings), 'warning')}"
@@ -144,8 +146,11 @@ def _gpu_text(incident: Incident, gpu: GpuState) -> str:
 
 
 def free_text(incident: Incident) -> str | None:
-    free = incident.impact.free_bytes
-    return None if free is None else f"{size(free)} free when it failed"
+    free, headroom = incident.impact.free_bytes, incident.ledger.headroom_bytes
+    if free is None:
+        return None
+    fell = headroom is not None and free - headroom > _ROUNDING_BYTES
+    return "use fell after the peak, and " * fell + f"{size(free)} were free when it failed"
 
 
 def process_text(process: GpuProcess) -> str:
@@ -202,7 +207,7 @@ def peak_text(peak: Peak) -> str:
     if peak.memory == "kv":
         return f"KV pool reached {size(peak.used_bytes) if peak.kv_usage is None else percent(peak.kv_usage)} {during}"
     what = "Host memory" if peak.memory == "host" else "GPU" if peak.gpu is None else f"GPU {peak.gpu}"
-    rise = f"rose {size(peak.rise_bytes)} to" if peak.rise_bytes else "reached"
+    rise = f"rose by {size(peak.rise_bytes)} to" if peak.rise_bytes else "reached"
     return f"{what} {rise} {size(peak.used_bytes)} {'by another process' if peak.owner == 'neighbour' else during}"
 
 

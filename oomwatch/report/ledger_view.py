@@ -14,7 +14,7 @@ _PARTS = {
     "context_bytes": ("CUDA context", "with NCCL, before the weights"),
     "non_torch_bytes": ("Non-PyTorch", "kernels and libraries"),
     "activation_bytes": ("Activations", "the profiled peak"),
-    "other_processes_bytes": ("Other processes", "not this server's"),
+    "other_processes_bytes": ("Other processes", "not part of this server"),
     "unattributed_bytes": ("Unattributed", "not in any figure above"),
     "headroom_bytes": ("Headroom", "left at the worst peak"),
 }
@@ -87,8 +87,8 @@ def footprint(ledger: Ledger, launch: Launch) -> str | None:
     )
     room = f" (room for {ledger.kv_tokens:,} tokens)" if ledger.kv_tokens else ""
     text = (
-        f"The weights take {size(weights)}, yet vLLM holds about {size(weights + pool + rest)}: at start-up it sets "
-        f"{size(pool)} aside as the KV pool{room} and keeps it, busy or idle. That is by design, and no leak."
+        f"The weights take {size(weights)}, yet vLLM holds about {size(weights + pool + rest)}. At start-up it sets "
+        f"{size(pool)} aside as the KV pool{room} and keeps it, busy or idle. That is by design, not a leak."
     )
     flag = next((flag for flag in _POOL_FLAGS if flag in launch.flags), None)
     if flag is None and launch.platform != "cpu":

@@ -6,10 +6,10 @@ from oomwatch.records.incident import Incident
 from oomwatch.records.ledger import Ledger
 from oomwatch.records.snapshot import Snapshot
 from oomwatch.records.timeline import IncidentMark
-from oomwatch.records.units import format_duration
+from oomwatch.records.units import counted, format_duration
 from oomwatch.records.vocabulary import PHASES, Phase, SourceName
 from oomwatch.report import facts, wording
-from oomwatch.report.wording import UNKNOWN, counted, percent, size, size_of
+from oomwatch.report.wording import UNKNOWN, percent, size, size_of
 
 # How long an incident that is over stays at the top of the page.
 _RECENT_SECONDS = 3600
@@ -19,7 +19,7 @@ _PHASE_MEANINGS: dict[Phase, str] = {
     "load": "starting up",
     "prefill": "computing prompts",
     "decode": "generating",
-    "kv_growth": "the KV pool is the constraint",
+    "kv_growth": "the KV pool limits the work",
     "idle": "no requests",
     "down": "no server is running",
     "unknown": "the sources don't say",
@@ -123,7 +123,7 @@ def _headroom(snapshot: Snapshot) -> Figure:
     alarming = any(warning.kind == "low_headroom" for warning in snapshot.warnings)
     if known:
         tightest = min(known, key=lambda gpu: gpu.headroom_bytes or 0)
-        detail = f"GPU {tightest.state.gpu}, at {'the last run' if snapshot.phase == 'down' else 'this run'}'s worst"
+        detail = f"GPU {tightest.state.gpu}, at the worst peak" + " of the last run" * (snapshot.phase == "down")
         return Figure("GPU headroom", size(tightest.headroom_bytes), detail, alarming)
     if snapshot.ledger.headroom_bytes is not None:
         return Figure("GPU headroom", size(snapshot.ledger.headroom_bytes), "from the start-up log", alarming)

@@ -9,9 +9,7 @@ from oomwatch.report.console import Console, Style
 from oomwatch.report.ledger_view import footprint
 from oomwatch.report.terminal import write_advice, write_ledger
 
-_NEXT_STEP = (
-    "If it runs out of memory all the same, give its log to `oomwatch explain`, or start it with `oomwatch run`."
-)
+_NEXT_STEP = "If it still runs out of memory, give its log to `oomwatch explain`, or start it with `oomwatch run`."
 
 
 def render_plan(plan: Plan, format: str, color: bool = False) -> str:
@@ -82,7 +80,7 @@ def _capacity_rows(plan: Plan) -> list[tuple[str, str]]:
         ),
     ]
     if ledger.headroom_bytes is not None and ledger.headroom_bytes >= 0:
-        rows.append(("Headroom", f"{format_bytes(ledger.headroom_bytes)} for what the profile doesn't see"))
+        rows.append(("Headroom", f"{format_bytes(ledger.headroom_bytes)} for what vLLM's memory profile misses"))
     return rows
 
 

@@ -65,10 +65,6 @@ def percent(share: float | None) -> str:
     return "<1%" if 0 < share < 0.005 else f"{share:.0%}"
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
 def sentence(text: str) -> str:
     """With a capital and a full stop. A first word such as `vLLM`, `kubectl` or a flag keeps its case."""
     return _closed(text[0].upper() + text[1:] if _PLAIN_FIRST_WORD.match(text) else text)

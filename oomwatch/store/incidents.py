@@ -7,12 +7,13 @@ import sqlite3
 import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from oomwatch.records.codec import from_json, to_json
 from oomwatch.records.incident import Incident
 from oomwatch.records.postmortem import PostMortem
-from oomwatch.records.timeline import IncidentMark
+from oomwatch.records.timeline import IncidentMark, mark_of
 from oomwatch.store.own_timeline import pack_timeline, unpack_timeline
 from oomwatch.store.packing import dump, load, pack, unpack
 from oomwatch.store.series import is_time
@@ -29,7 +30,7 @@ def add(db: sqlite3.Connection, report: PostMortem) -> None:
     known = db.execute("SELECT arrival, position, absorbed FROM incidents WHERE id = ?", (incident.id,)).fetchone()
     arrival, position, absorbed = known or (_next_arrival(db), time.time(), 0)
     position = position if began is None else began
-    mark = IncidentMark(incident.id, began, ended, incident.cause, incident.phase, incident.fatal, incident.title)
+    mark = replace(mark_of(incident), time=began, end=ended)
     db.execute(
         "INSERT OR REPLACE INTO incidents VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
         (arrival, incident.id, position, began, ended, incident.fingerprint, absorbed, dump(to_json(mark))),

@@ -281,6 +281,10 @@ class LiveAnalysis:
         ending = self._server_run.ending
         # The second in which it died is still the server's.
         memory = None if ending and int(now) - 1 > ending.time else self._server_run.memory()
+        pool = memory.kv_pool_bytes if memory and memory.kv_tokens else None
+        if pool is None and memory and memory.kv_blocks and self._outside is None:
+            # V0 logs only the blocks.
+            pool = self._ledger(self._server_run.launch(), now).kv_pool_bytes
         return Sample(
             now,
             "unknown",
@@ -290,5 +294,5 @@ class LiveAnalysis:
             host_bytes=host_bytes,
             host_limit_bytes=host_limit,
             weights_bytes=memory.weights_bytes if memory else None,
-            kv_pool_bytes=memory.kv_pool_bytes if memory and memory.kv_tokens else None,
+            kv_pool_bytes=pool,
         )

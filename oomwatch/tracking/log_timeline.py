@@ -9,7 +9,7 @@ from oomwatch.engine.logs.clock import clock_of, elapsed
 from oomwatch.logs.episodes import POOL_FULL
 from oomwatch.records.incident import Incident
 from oomwatch.records.run import Run
-from oomwatch.records.timeline import IncidentMark, Peak, PhaseSpan, Sample, Timeline
+from oomwatch.records.timeline import Peak, PhaseSpan, Sample, Timeline, mark_of
 from oomwatch.tracking.phases import PhaseTrack
 from oomwatch.tracking.serving import STATS_LINE_SECONDS, Serving
 
@@ -47,9 +47,7 @@ def draw_timeline(run: Run, incident: Incident) -> Timeline | None:
         timeline.start, timeline.phases = load.start, [load, *timeline.phases]
     timeline.relative = incident.time is None
     end = incident.end if incident.cause == "kv_exhaustion" else origin
-    timeline.incidents = [
-        IncidentMark(incident.id, origin, end, incident.cause, incident.phase, incident.fatal, incident.title)
-    ]
+    timeline.incidents = [replace(mark_of(incident), time=origin, end=end)]
     fullest = max(samples, key=lambda sample: sample.kv_usage or 0)
     if fullest.kv_usage and fullest.kv_usage >= POOL_FULL:
         used = round(fullest.kv_usage * fullest.kv_pool_bytes) if fullest.kv_pool_bytes else None

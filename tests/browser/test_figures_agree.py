@@ -79,6 +79,6 @@ def test_the_hover_the_ledger_and_the_text_agree(tmp_path, visit, story):
         # The worst peak may have come earlier.
         assert held[f"{gpu} in use"] <= at_worst + ROUNDING
         if free := re.search(r"([\d.]+ \w+)(?: of [\d.]+ GiB)? were free", page.locator(".summary").inner_text()):
-            expect(page.locator(".hover")).to_contain_text(f"{free[1]} free when it failed")
+            expect(page.locator(".hover")).to_contain_text(f"{free[1]} were free when it failed")
             assert held[f"{gpu} in use"] >= size(total) - size(free[1]) - ROUNDING
         page.close()

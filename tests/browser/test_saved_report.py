@@ -70,7 +70,7 @@ def test_hovering_shows_the_values_and_the_peak(open_report):
         "GPU 0 in use23.38 GiB",
         "Weights14.00 GiB",
         "KV pool in use58%",
-        "rose 384 MiB",
+        "rose by 384 MiB",
     ):
         expect(page.locator(".hover")).to_contain_text(text)
     page.mouse.move(1, 1)

@@ -65,7 +65,10 @@ def test_setup_gives_the_ledgers_use_and_says_when_any_other_was_read():
     stale = dataclasses.replace(reports.gpu_state(), used_bytes=2 * GIB)
     pasted = dataclasses.replace(reports.gpu_state(2), uuid=None)
     rows = dict(facts.setup_rows(failure(gpus=[stale, reports.gpu_state(1), pasted])))
-    assert "23.9 GiB of 24 GiB in use at the worst peak; 1 GiB free when it failed" in rows["GPU 0"]
+    assert (
+        "23.9 GiB of 24 GiB in use at the worst peak; use fell after the peak, and 1 GiB were free when it failed"
+        in rows["GPU 0"]
+    )
     assert "holds 23 GiB" not in rows["GPU 0"]
     assert "in use just before the failure" in rows["GPU 1"]
     assert "in use when nvidia-smi was run" in rows["GPU 2"]

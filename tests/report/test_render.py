@@ -45,7 +45,7 @@ def test_a_report_runs_from_the_verdict_to_what_was_not_observed(format):
         "estimated",
         "vLLM prints it only at DEBUG level",
         "Timeline",
-        "20:29:58 GPU 0 rose 512 MiB to 23.9 GiB during prefill",
+        "20:29:58 GPU 0 rose by 512 MiB to 23.9 GiB during prefill",
         "74 s",
         "The engine died",
         "1207",
@@ -115,7 +115,7 @@ def test_a_healthy_log_explains_why_a_small_model_fills_the_gpu(format):
     [
         (Launch(), "Lowering --gpu-memory-utilization"),
         (Launch(flags={"--kv-cache-memory-bytes": "16G"}), "Lowering --kv-cache-memory-bytes"),
-        (Launch(platform="cpu"), "no leak."),
+        (Launch(platform="cpu"), "not a leak."),
     ],
 )
 def test_the_footprint_names_only_the_flag_that_sizes_the_pool(launch, advice):

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from oomwatch.records.incident import Incident
 from oomwatch.records.timeline import GpuSample, PhaseSpan, Sample, Timeline
+from oomwatch.report.thinning import greatest
 
 # vLLM's metrics are read about this often, so the last reading can't tell of this much time.
 _UNSEEN_SECONDS = 1
@@ -19,6 +20,8 @@ def with_failure(timeline: Timeline, incident: Incident, time: float) -> Timelin
         for sample in step
     ]
     step[-1].weights_bytes, step[-1].kv_pool_bytes = ledger.weights_bytes, ledger.kv_pool_bytes
+    # The host is read after each second, when a dying server has begun to let go.
+    step[-1].host_bytes = greatest(sample.host_bytes for sample in step)
     step[-1].gpus = [_at_failure(gpu, incident) for gpu in step[-1].gpus]
     if rest := _from(timeline, time):
         step.append(replace(rest, phase="down", running=None, waiting=None, kv_usage=None) if incident.fatal else rest)
