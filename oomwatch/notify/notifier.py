@@ -13,8 +13,8 @@ from typing import TextIO
 
 from oomwatch.notify.background_queue import MAX_JOBS, BackgroundQueue, same_file, write_whole
 from oomwatch.notify.webhook import Webhook
+from oomwatch.records.codec import json_bytes
 from oomwatch.records.incident import Incident
-from oomwatch.records.json_stream import chunks
 from oomwatch.records.postmortem import PostMortem
 from oomwatch.report.links import report_url
 from oomwatch.report.record import incident_line, report_from_json
@@ -162,4 +162,4 @@ class Notifier:
 
 
 def _file_content(report: PostMortem, format_: str) -> Iterable[bytes]:
-    return chunks(report) if format_ == "json" else [render_report(report, format_).encode(errors="replace")]
+    return [json_bytes(report) if format_ == "json" else render_report(report, format_).encode(errors="replace")]

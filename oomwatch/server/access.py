@@ -4,8 +4,10 @@ import base64
 import hashlib
 import hmac
 
-from starlette.responses import JSONResponse
+from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
+
+from oomwatch.server.errors import error_response
 
 OPEN_PATH = "/healthz"
 REFUSAL = "This oomwatch needs its token: send 'Authorization: Bearer TOKEN', or give it as the password in a browser."
@@ -19,10 +21,10 @@ class RequireToken:
         self._digest = _digest(token.encode(errors="surrogateescape"))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or scope["path"] == OPEN_PATH or self._admits(scope):
+        if scope["path"] == OPEN_PATH or self._admits(scope):
             await self._app(scope, receive, send)
             return
-        refusal = JSONResponse({"detail": REFUSAL}, 401)
+        refusal = error_response(Request(scope), 401, REFUSAL)
         refusal.headers.append("WWW-Authenticate", 'Basic realm="oomwatch: the token is the password", charset="UTF-8"')
         refusal.headers.append("WWW-Authenticate", 'Bearer realm="oomwatch"')
         await refusal(scope, receive, send)

@@ -1,37 +1,51 @@
-"""The routes under /api/v1.
-
-They declare no response models: building those costs memory whether or not anybody reads the docs. The shapes are
-added to the OpenAPI document when it is asked for.
-"""
+"""The routes under /api/v1. The response models only describe the answers, which the codec writes."""
 
 import math
+from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import islice
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, HTTPException, Query
 from fastapi.responses import Response, StreamingResponse
 
-from oomwatch.records.json_stream import chunks, dump
+from oomwatch.records.codec import json_bytes
+from oomwatch.records.incident import Incident
 from oomwatch.records.postmortem import PostMortem
+from oomwatch.records.snapshot import Snapshot
+from oomwatch.records.timeline import Timeline
 from oomwatch.report.render import render_report
 from oomwatch.server.backend import Backend
+from oomwatch.server.errors import documented
 from oomwatch.store.store import Store
 
 DEFAULT_INCIDENTS, MAX_INCIDENTS = 100, 1000
 DEFAULT_RANGE_SECONDS = 3600
 JSON = "application/json"
-MEDIA_TYPES = {"html": "text/html", "markdown": "text/markdown", "text": "text/plain", "json": JSON}
+MEDIA_TYPES = {"html": "text/html", "markdown": "text/markdown", "text": "text/plain"}
+
+
+@dataclass
+class Incidents:
+    incidents: list[Incident]
+
+
+@dataclass
+class Report(Incident):
+    timeline: Timeline | None = None
 
 
 def api_router(backend: Backend) -> APIRouter:
     router = APIRouter(prefix="/api/v1")
 
-    @router.get("/status", operation_id="status", summary="The present")
+    @router.get("/status", response_model=Snapshot, summary="The present")
     def status() -> Response:
         """Phase, ledger, GPUs, warnings, the store's state, and each source's state with its reason and remedy."""
-        return Response(dump(backend.snapshot()), media_type=JSON)
+        return Response(json_bytes(backend.snapshot()), media_type=JSON)
 
-    @router.get("/timeline", operation_id="timeline", summary="Memory, phases and peaks over time")
+    @router.get(
+        "/timeline", response_model=Timeline, responses=documented(422), summary="Memory, phases and peaks over time"
+    )
     def timeline(
         start: Annotated[
             float | None, Query(allow_inf_nan=False, description="Unix seconds. Default: an hour before `end`.")
@@ -48,9 +62,11 @@ def api_router(backend: Backend) -> APIRouter:
             raise HTTPException(422, f"start ({start}) is after end ({end})")
         found = backend.store.timeline(start, end)
         found.provenance = snapshot.provenance
-        return StreamingResponse(chunks(found), media_type=JSON)
+        return Response(json_bytes(found), media_type=JSON)
 
-    @router.get("/incidents", operation_id="incidents", summary="Incidents, newest first")
+    @router.get(
+        "/incidents", response_model=Incidents, responses=documented(404, 422), summary="Incidents, newest first"
+    )
     def incidents(
         limit: Annotated[int, Query(ge=1, le=MAX_INCIDENTS, description="The most to return.")] = DEFAULT_INCIDENTS,
         before: Annotated[
@@ -59,14 +75,19 @@ def api_router(backend: Backend) -> APIRouter:
     ) -> Response:
         """Page by `id`: times can be equal or null."""
         found = islice(backend.store.each_incident(_bound(backend.store, before)), limit)
-        return StreamingResponse(chunks({"incidents": found}), media_type=JSON)
+        return StreamingResponse(_listing(found), media_type=JSON)
 
-    @router.get("/incidents/{id}", operation_id="incident", summary="One incident")
+    @router.get("/incidents/{id}", response_model=Incident, responses=documented(404, 422), summary="One incident")
     def incident(id: str) -> Response:
         """As in the list. Its timeline is in the post-mortem."""
-        return Response(dump(_find(backend.store, id, with_timeline=False).incident), media_type=JSON)
+        return Response(json_bytes(_find(backend.store, id, with_timeline=False).incident), media_type=JSON)
 
-    @router.get("/incidents/{id}/report", operation_id="report", summary="An incident's post-mortem")
+    texts = {media: {"schema": {"type": "string"}} for media in MEDIA_TYPES.values()}
+    responses = {200: {"content": texts}, **documented(404, 422)}
+
+    @router.get(
+        "/incidents/{id}/report", response_model=Report, responses=responses, summary="An incident's post-mortem"
+    )
     def report(
         id: str,
         format: Annotated[Literal["html", "markdown", "text", "json"], Query(description="How to render it.")] = "html",
@@ -74,10 +95,17 @@ def api_router(backend: Backend) -> APIRouter:
         """The HTML is one self-contained file. The JSON is the incident with its `timeline`."""
         found = _find(backend.store, id, with_timeline=True)
         if format == "json":
-            return StreamingResponse(chunks(found), media_type=JSON)
+            return Response(json_bytes(found), media_type=JSON)
         return Response(render_report(found, format).encode(errors="replace"), media_type=MEDIA_TYPES[format])
 
     return router
+
+
+def _listing(incidents: Iterator[Incident]) -> Iterator[bytes]:
+    """Yield the list's JSON one incident at a time, because a thousand at once would take tens of megabytes."""
+    yield b'{"incidents":['
+    yield from ((b"," if index else b"") + json_bytes(incident) for index, incident in enumerate(incidents))
+    yield b"]}"
 
 
 def _find(store: Store, id: str, with_timeline: bool) -> PostMortem:

@@ -3,20 +3,21 @@
 import asyncio
 import errno
 import ipaddress
+import os
 import socket
 import sys
 import threading
+import time
 from concurrent.futures import Future
+from contextlib import suppress
 from typing import Any
 
 import uvicorn
-from starlette.types import ASGIApp
-from uvicorn.protocols.http.h11_impl import H11Protocol
-from uvicorn.server import ServerState
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from oomwatch.records.errors import UserError
 from oomwatch.records.units import KIB
-from oomwatch.server.request_limits import ABORT
+from oomwatch.server.request_limits import RequestLimits
 
 MAX_CONNECTIONS = 128
 # For one request: to send it, to wait in its queue and to read the answer.
@@ -55,25 +56,60 @@ def is_loopback(sock: socket.socket) -> bool:
     return (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
 
-class HttpServer:
-    """uvicorn's protocol without its `Server`, which wakes ten times a second to see whether it should stop."""
+class Connections(socket.socket):
+    """A listening socket that drops stale connections.
 
+    uvicorn waits for a request for ever, and at its own limit it turns new clients away, a liveness probe too.
+    """
+
+    def __init__(self, listener: socket.socket) -> None:
+        super().__init__(fileno=os.dup(listener.fileno()))
+        # By client: its socket, and when it connected or last got a whole answer.
+        self._open: dict[object, tuple[socket.socket, float]] = {}
+
+    def accept(self) -> tuple[socket.socket, Any]:
+        connection, address = super().accept()
+        self.drop_stale(keep=MAX_CONNECTIONS - 1)
+        self._open[address[:2]] = connection, time.monotonic()
+        return connection, address
+
+    def renew(self, client: object) -> None:
+        if client in self._open:
+            self._open[client] = self._open.pop(client)[0], time.monotonic()
+
+    def drop(self, client: object) -> None:
+        with suppress(KeyError, OSError):
+            self._open.pop(client)[0].shutdown(socket.SHUT_RDWR)
+
+    def drop_stale(self, keep: int) -> None:
+        self._open = {client: entry for client, entry in self._open.items() if entry[0].fileno() >= 0}
+        for client, (_, since) in list(self._open.items()):
+            if len(self._open) > keep or time.monotonic() - since > REQUEST_SECONDS:
+                self.drop(client)
+
+
+class HttpServer:
     def __init__(self, app: ASGIApp, sock: socket.socket) -> None:
-        self._config = uvicorn.Config(
-            app,
-            http=_Connection,
+        self._socket, self._connections = sock, Connections(sock)
+        self._limited = RequestLimits(app, self._connections.drop)
+        self._stopping = Future[None]()
+        config = uvicorn.Config(
+            self._answer,
+            interface="asgi3",
+            http="h11",
             ws="none",
             lifespan="off",
-            interface="asgi3",
             workers=1,
+            backlog=MAX_CONNECTIONS,
             log_config=None,
             log_level="error",
             access_log=False,
             proxy_headers=False,
+            server_header=False,
+            headers=[("cache-control", "no-store"), ("x-content-type-options", "nosniff")],
         )
-        self._config.load()
-        self._socket = sock
-        self._stopping: Future[None] = Future()
+        self._server = uvicorn.Server(config)
+        # On asyncio's own loop, because uvloop would not call `Connections.accept`.
         self._thread = threading.Thread(target=lambda: asyncio.run(self._serve()), name="http", daemon=True)
 
     def start(self) -> None:
@@ -81,45 +117,22 @@ class HttpServer:
         self._thread.start()
 
     def stop(self) -> None:
-        """Drops the clients rather than waiting for them."""
+        """Drop the clients rather than wait for them."""
         if not self._stopping.done():
             self._stopping.set_result(None)
         self._thread.join(2)
+        self._socket.close()
 
     async def _serve(self) -> None:
-        state = ServerState()
-        server = await asyncio.get_running_loop().create_server(
-            lambda: _Connection(self._config, state, app_state={}), sock=self._socket, backlog=MAX_CONNECTIONS
-        )
-        await asyncio.wrap_future(self._stopping)
-        server.close()
-        for connection in list(state.connections):
-            connection.transport.abort()
-        if state.tasks:
-            await asyncio.wait(state.tasks)
+        serving = asyncio.create_task(self._server.serve([self._connections]))
+        stopping = asyncio.wrap_future(self._stopping)
+        while not stopping.done():
+            self._connections.drop_stale(keep=MAX_CONNECTIONS)
+            await asyncio.wait([stopping], timeout=1)
+        self._server.should_exit = True
+        self._connections.drop_stale(keep=0)
+        await serving
 
-
-class _Connection(H11Protocol):
-    """Adds a deadline for each request, and a limit on connections that never turns a new one away."""
-
-    _timer: asyncio.TimerHandle
-
-    def connection_made(self, transport: Any) -> None:
-        others = [other for other in self.connections if isinstance(other, _Connection)]
-        if len(others) >= MAX_CONNECTIONS:
-            stalest = min(others, key=lambda other: other._timer.when())
-            self.connections.discard(stalest)
-            stalest.transport.abort()
-        super().connection_made(transport)
-        transport.set_write_buffer_limits(0)
-        self.app_state = {**self.app_state, ABORT: transport.abort}
-        self._timer = self.loop.call_later(REQUEST_SECONDS, transport.abort)
-
-    def on_response_complete(self) -> None:
-        self._timer.cancel()
-        self._timer = self.loop.call_later(REQUEST_SECONDS, self.transport.abort)
-        super().on_response_complete()
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        self._timer.cancel()
-        super().connection_lost(exc)
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._limited(scope, receive, send)
+        self._connections.renew(scope["client"])

@@ -1,7 +1,5 @@
 import base64
 import re
-import subprocess
-import sys
 from dataclasses import replace
 from urllib.parse import urljoin
 
@@ -25,6 +23,7 @@ from tests.support.server import StillBackend, serving
 TOKEN = "s3:crét"
 REPORT = reports.report(time=START + 50, end=START + 50)
 ID = REPORT.incident.id
+BROWSER = {"Accept": "text/html,application/xhtml+xml,application/xml;q=0.9,*/*;q=0.8"}
 NUMERIC_ID = "1234567890"
 PATHS = ["/", "/docs", "/openapi.json", "/metrics", "/api/v1/status", "/api/v1/timeline", "/api/v1/incidents"]
 PATHS += [f"/api/v1/incidents/{ID}", f"/api/v1/incidents/{ID}/report", "/api/v1/incidents/hostile/report"]
@@ -155,14 +154,38 @@ def test_the_docs_load_nothing_and_hold_behind_a_prefix(client):
 def test_the_docs_describe_the_records_as_they_are_sent(client):
     records = client.get("/openapi.json").json()["components"]["schemas"]
     assert records["Change"]["required"] == ["name", "from", "to", "direction"]
-    assert records["PostMortem"]["required"] == list(report_to_json(REPORT))
+    assert records["Report"]["required"] == list(report_to_json(REPORT))
 
 
-def test_the_docs_are_not_loaded_until_somebody_asks():
-    script = (
-        "import sys, oomwatch.server.app as app; app.create_app(None); print('oomwatch.server.openapi' in sys.modules)"
-    )
-    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "False\n"
+@pytest.mark.parametrize(
+    "path, status, shown",
+    [
+        ("/nothing", 404, "Not Found"),
+        ("/?range=year", 422, "range: Input should be"),
+        ("/api/v1/incidents/%3Cimg%20src=x%3E/report", 404, "no incident has the id &#39;&lt;img src=x&gt;&#39;"),
+        ("/api/v1/incidents/a%2Fb/", 404, "Not Found"),
+    ],
+)
+def test_a_browser_gets_a_page_for_an_error_with_a_link_that_holds_behind_a_prefix(client, path, status, shown):
+    page = client.get(path, headers=BROWSER)
+    assert (page.status_code, page.headers["content-type"]) == (status, "text/html; charset=utf-8")
+    assert shown in page.text
+    (link,) = re.findall(r'<a href="([^"]*)"', page.text)
+    assert urljoin(f"http://proxy.test/under{path}", link) == "http://proxy.test/under/"
+    assert "detail" in client.get(path, headers={"Accept": "application/json, text/html"}).json()
+
+
+def test_a_browser_without_the_token_is_asked_for_it_and_gets_a_page(guarded):
+    page = guarded.get("/", headers=BROWSER)
+    assert page.status_code == 401 and page.headers["www-authenticate"].startswith("Basic")
+    assert "<h1>401 Unauthorized</h1>" in page.text and "needs its token" in page.text
+
+
+def test_the_docs_tell_which_routes_need_the_token(client, guarded):
+    assert "security" not in client.get("/openapi.json").json()
+    spec = guarded.get("/openapi.json", auth=("anybody", TOKEN)).json()
+    assert spec["security"] == [{"bearer": []}, {"basic": []}]
+    assert [path for path, one in spec["paths"].items() if "401" not in one["get"]["responses"]] == ["/healthz"]
 
 
 def test_the_token_guards_everything_but_healthz(guarded):

@@ -1,3 +1,4 @@
+import http.client
 import socket
 import threading
 import time
@@ -16,6 +17,7 @@ from tests.support.server import StillBackend, raw_client, request_for, serving
 
 TIMELINE = f"/api/v1/timeline?start={START}&end={START + 300}"
 INCIDENTS = "/api/v1/incidents"
+LAST_CHUNK = b"}\r\n0\r\n\r\n"
 
 
 @pytest.fixture(scope="module")
@@ -49,6 +51,13 @@ def read_until_dropped(connection):
         while data := connection.recv(65536):
             received += data
     return received
+
+
+def ask_health(connection):
+    connection.sendall(request_for("/healthz"))
+    answer = http.client.HTTPResponse(connection)
+    answer.begin()
+    return answer.read() == b'{"status":"ok"}'
 
 
 @pytest.mark.parametrize("listen, loopback", [("127.0.0.1:0", True), ("localhost:0", True), (":0", False)])
@@ -92,7 +101,7 @@ def test_stopping_drops_clients_and_logs_nothing(store, caplog):
             assert stalled.recv(12) == b"HTTP/1.1 200"
             assert b"400" in read_until_dropped(stack.enter_context(raw_client(url, b"\x16\x03\x01 nonsense\r\n\r\n")))
         assert read_until_dropped(idle) == b""
-        assert not read_until_dropped(stalled).endswith(b"}")
+        assert not read_until_dropped(stalled).endswith(LAST_CHUNK)
     assert caplog.records == []
 
 
@@ -109,7 +118,21 @@ def test_slow_clients_are_timed_out(store, monkeypatch):
                 dripping.sendall(b"x")
                 time.sleep(0.05)
         assert read_until_dropped(silent) == b""
-        assert not read_until_dropped(unread).endswith(b"}")
+        assert not read_until_dropped(unread).endswith(LAST_CHUNK)
+
+
+def test_a_patient_reader_gets_the_whole_answer(store):
+    request = request_for(TIMELINE).replace(b"Host:", b"Connection: close\r\nHost:")
+    with serving(StillBackend(store)) as url, raw_client(url, request) as reader:
+        assert read_until_dropped(reader).endswith(LAST_CHUNK)
+
+
+def test_an_answer_makes_its_connection_the_freshest(store, client, monkeypatch):
+    monkeypatch.setattr(listener, "MAX_CONNECTIONS", 2)
+    with serving(StillBackend(store)) as url, raw_client(url) as older, raw_client(url) as idle:
+        assert ask_health(idle) and ask_health(older)
+        assert client.get(f"{url}/healthz").status_code == 200
+        assert ask_health(older) and read_until_dropped(idle) == b""
 
 
 def test_when_connections_run_out_the_stalest_makes_way(store, client, monkeypatch):
@@ -123,16 +146,15 @@ def test_when_connections_run_out_the_stalest_makes_way(store, client, monkeypat
 
 
 def test_a_client_that_does_not_read_delays_nobody_and_is_dropped_when_memory_is_needed(store, client, monkeypatch):
-    monkeypatch.setattr(request_limits, "MAX_UNSENT_BYTES", 1000)
+    monkeypatch.setattr(request_limits, "MAX_UNREAD_BYTES", 1000)
     with serving(StillBackend(store)) as url, raw_client(url, request_for(TIMELINE)) as unread:
         assert unread.recv(12) == b"HTTP/1.1 200"
         assert len(client.get(url + TIMELINE).json()["samples"]) == 300
-        assert not read_until_dropped(unread).endswith(b"}")
+        assert not read_until_dropped(unread).endswith(LAST_CHUNK)
 
 
-def test_fifty_greedy_clients_share_one_worker_while_the_rest_answers(store, client):
+def test_fifty_greedy_clients_share_one_worker_while_probes_and_scrapes_are_answered(client):
     gated = GatedStore()
-    gated.timeline = store.timeline
     with serving(StillBackend(gated)) as url, ExitStack() as stack:
         first = stack.enter_context(raw_client(url, request_for(INCIDENTS)))
         eventually(lambda: gated.calls)
@@ -140,13 +162,13 @@ def test_fifty_greedy_clients_share_one_worker_while_the_rest_answers(store, cli
         greedy = [stack.enter_context(raw_client(url, request_for(INCIDENTS + query))) for query in queries]
         for connection in greedy[:5] + greedy[10:15]:
             connection.close()
-        for path in ("/healthz", "/metrics", "/api/v1/status", TIMELINE):
+        for path in ("/healthz", "/metrics", "/api/v1/status"):
             assert client.get(url + path).status_code == 200
         assert len(gated.calls) == 1
         gated.gate.set()
         assert all(connection.recv(12) == b"HTTP/1.1 200" for connection in [first, *greedy[5:10], *greedy[15:]])
-    # Nothing for those who left, and one fresh answer for all who asked the same.
-    assert len(gated.calls) == 1 + 5 + 1
+    # Nothing is built for the ten who left.
+    assert len(gated.calls) == 1 + 40
 
 
 def test_a_stuck_queue_says_when_to_come_back(client, monkeypatch):
@@ -162,15 +184,7 @@ def test_a_stuck_queue_says_when_to_come_back(client, monkeypatch):
         assert client.get(url + INCIDENTS).status_code == 200
 
 
-def test_a_flood_of_cheap_requests_is_slowed_not_refused(store, client, monkeypatch):
-    monkeypatch.setattr(request_limits, "REQUESTS_PER_SECOND", 10)
-    with serving(StillBackend(store), token="t") as url:
-        began = time.monotonic()
-        assert [client.get(url + path).status_code for path in ["/healthz", "/"] * 8] == [200, 401] * 8
-        assert time.monotonic() - began >= 0.45
-
-
-def test_after_a_burst_a_lane_rests_in_proportion_to_its_work(client, monkeypatch):
+def test_after_a_burst_a_queue_rests_in_proportion_to_its_work(client, monkeypatch):
     work = 0.03
     monkeypatch.setattr(request_limits, "BURST_SECONDS", work)
     store = GatedStore()
@@ -187,6 +201,6 @@ def test_after_a_burst_a_lane_rests_in_proportion_to_its_work(client, monkeypatc
     assert store.calls[-1] - store.calls[0] >= 3 * work / request_limits.WORK_SHARE
 
 
-def test_a_failing_handler_frees_its_lane():
+def test_a_failing_handler_frees_its_queue():
     with serving(StillBackend(store=None)) as url:
         assert [httpx.get(url + INCIDENTS, timeout=60).status_code for _ in range(2)] == [500, 500]
