@@ -47,7 +47,8 @@ def command(argv: tuple[str, ...], **options: Any) -> None:
         entry.warn(f"--log needs a file, and {settings.log} is a directory; the command's output is read instead")
         settings.log = None
     handover = {"settings": asdict(settings), "path": [path for path in sys.path if path]}
-    env = {**os.environ, entry.HANDOVER_VARIABLE: json.dumps(handover)}
+    # Python refuses to pass on a variable with no name.
+    env = {name: value for name, value in os.environ.items() if name} | {entry.HANDOVER_VARIABLE: json.dumps(handover)}
     # They wait for the supervisor. PID 1 would lose them.
     signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
     os.execve(sys.executable, [sys.executable, "-S", entry.__file__, *argv], env)

@@ -124,7 +124,7 @@ def _listen(messages: Iterator[tuple[Kind, bytes]], monitor: Monitor, settings: 
         elif kind is Kind.DROPPED:
             monitor.recorder.note_dropped_output(now())
         else:
-            put(LogChunk(now(), body, backlog=kind is Kind.OLD_OUTPUT, seen=kind is Kind.OLD_OUTPUT))
+            put(LogChunk(now(), body, backlog=kind is Kind.OLD_OUTPUT))
     monitor.stop()
 
 

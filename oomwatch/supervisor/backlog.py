@@ -2,10 +2,9 @@
 
 from dataclasses import dataclass
 
-from oomwatch.records.units import KIB, MIB
+from oomwatch.records.units import KIB
 from oomwatch.supervisor.channel import Kind
 
-MOST_BYTES = 2 * MIB
 # Longer than a traceback, so that the blocks on both sides of an error's last line hold all of it.
 BLOCK_BYTES = 64 * KIB
 # The start-up is in the first blocks, and the shutdown in the last.
@@ -23,10 +22,11 @@ class Message:
 
 
 class Backlog:
-    def __init__(self) -> None:
+    def __init__(self, most_bytes: int) -> None:
+        self._most_bytes = most_bytes
         self.messages: list[Message] = []
 
-    def add(self, kind: Kind, body: bytes) -> None:
+    def add(self, kind: Kind, body: bytes | bytearray) -> None:
         messages = self.messages
         if not messages or not kind is messages[-1].kind is Kind.OUTPUT or len(messages[-1].body) >= BLOCK_BYTES:
             messages.append(Message(kind, bytearray(), words_nearby=len(messages[-1].words) if messages else 0))
@@ -35,7 +35,7 @@ class Backlog:
         last.words |= {word for word in ERROR_WORDS if word in text}
         for message in messages[-2:]:
             message.words_nearby = max(message.words_nearby, len(last.words))
-        while sum(len(message.body) for message in messages) > MOST_BYTES:
+        while sum(len(message.body) for message in messages) > self._most_bytes:
             index = min((index for index, each in enumerate(messages) if each.kind is Kind.OUTPUT), key=self._worth)
             after_gap = index and messages[index - 1].kind is Kind.DROPPED
             messages[index : index + 1] = [] if after_gap else [Message(Kind.DROPPED, bytearray())]

@@ -6,14 +6,15 @@ import os
 import sys
 import threading
 
-from oomwatch.records.units import KIB
+from oomwatch.records.units import MIB
 from oomwatch.supervisor.backlog import Backlog, Message
 from oomwatch.supervisor.channel import Kind, encode
 from oomwatch.supervisor.output import Outlet, Pump
 from oomwatch.supervisor.spawn import spawn
 
-# Kept for a restarted watcher, which needs the start-up lines for its ledger.
-START_UP_BYTES = 512 * KIB
+MOST_WAITING_BYTES = 2 * MIB
+# Kept for a restarted watcher: it needs the start-up lines for its ledger, and a failure that is still unreported.
+MOST_SENT_BYTES = MIB
 # Not `-m`: that would look for modules in the working directory first.
 ENTRY = "import sys; sys.path[:] = sys.argv[1:]; from oomwatch.daemon.supervised import main; sys.exit(main())"
 
@@ -23,8 +24,7 @@ class Watcher:
         self.pid: int | None = None
         self.pumps: list[Pump] = []
         self._outlets = outlets
-        self._backlog = Backlog()
-        self._start_up = bytearray()
+        self._backlog, self._sent = Backlog(MOST_WAITING_BYTES), Backlog(MOST_SENT_BYTES)
         self._changed = threading.Condition()
         self._generation = 0
 
@@ -44,7 +44,7 @@ class Watcher:
             self._generation += 1
             self._changed.notify_all()
             greeting = encode(Kind.SETTINGS, json.dumps(settings).encode())
-            greeting += encode(Kind.OLD_OUTPUT, self._start_up) if self._start_up else b""
+            greeting += b"".join(encode(Kind.OLD_OUTPUT, each.body) for each in self._sent.messages)
         threading.Thread(target=self._feed, args=(writer, greeting, self._generation), name="feed", daemon=True).start()
 
     def note_exit(self) -> None:
@@ -71,8 +71,8 @@ class Watcher:
                     with self._changed:
                         self._backlog.messages.insert(0, message)
                     raise
-                if message.kind is Kind.OUTPUT and len(self._start_up) < START_UP_BYTES:
-                    self._start_up += message.body
+                if message.kind is Kind.OUTPUT:
+                    self._sent.add(Kind.OUTPUT, message.body)
                 if message.kind is Kind.EXITED:
                     break
 

@@ -117,6 +117,24 @@ def test_a_crashed_watcher_is_started_again_with_the_ledger(run):
     assert incident["ledger"]["weights_bytes"] == 14.25 * 2**30
 
 
+@pytest.mark.parametrize("was_reported", [False, True])
+def test_a_watcher_that_dies_after_the_failure_neither_loses_it_nor_repeats_it(run, was_reported):
+    daemon = run().wait_ready()
+    daemon.tell("out", START)
+    daemon.tell("flood", 1)
+    daemon.assert_server_works()
+    eventually(lambda: daemon.status()["ledger"]["weights_bytes"])
+    watcher = daemon.watcher()
+    if not was_reported:
+        watcher.suspend()
+    daemon.tell("out", vllm_log.prefill_oom())
+    eventually(daemon.printed_incidents if was_reported else lambda: "OutOfMemoryError" in daemon.out)
+    watcher.kill()
+    eventually(lambda: not watcher.is_running())
+    assert daemon.finish() == 1
+    assert [incident["cause"] for incident in daemon.printed_incidents()] == ["prefill_activations"]
+
+
 def test_a_stuck_watcher_holds_up_no_output_and_still_gets_the_failure(run):
     daemon = run().wait_ready()
     watcher = daemon.watcher()
