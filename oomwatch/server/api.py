@@ -8,6 +8,7 @@ from typing import Annotated, Literal
 
 from fastapi import APIRouter, HTTPException, Query
 from fastapi.responses import Response, StreamingResponse
+from pydantic import FiniteFloat
 
 from oomwatch.records.codec import json_bytes
 from oomwatch.records.incident import Incident
@@ -38,21 +39,19 @@ class Report(Incident):
 def api_router(backend: Backend) -> APIRouter:
     router = APIRouter(prefix="/api/v1")
 
-    @router.get("/status", response_model=Snapshot, summary="The present")
+    @router.get("/status", response_model=Snapshot, summary="The current state")
     def status() -> Response:
-        """Phase, ledger, GPUs, warnings, the store's state, and each source's state with its reason and remedy."""
+        """The phase, ledger, GPUs and warnings, and the state of the store and of each source."""
         return Response(json_bytes(backend.snapshot()), media_type=JSON)
 
     @router.get(
         "/timeline", response_model=Timeline, responses=documented(422), summary="Memory, phases and peaks over time"
     )
     def timeline(
-        start: Annotated[
-            float | None, Query(allow_inf_nan=False, description="Unix seconds. Default: an hour before `end`.")
-        ] = None,
-        end: Annotated[float | None, Query(allow_inf_nan=False, description="Unix seconds. Default: now.")] = None,
+        start: Annotated[FiniteFloat | None, Query(description="Unix seconds. Default: an hour before `end`.")] = None,
+        end: Annotated[FiniteFloat | None, Query(description="Unix seconds. Default: now.")] = None,
     ) -> Response:
-        """At most 1,000 samples: longer ranges are merged into steps that keep each figure's maximum."""
+        """At most 1,000 samples. In a longer range, samples are merged, and each figure keeps its maximum."""
         snapshot = backend.snapshot()
         if end is None:
             end = snapshot.time if start is None else max(snapshot.time, start)
@@ -73,13 +72,13 @@ def api_router(backend: Backend) -> APIRouter:
             str | None, Query(description="The `id` of the previous page's last incident, or a time in Unix seconds.")
         ] = None,
     ) -> Response:
-        """Page by `id`: times can be equal or null."""
+        """For the next page, pass the last incident's `id` as `before`."""
         found = islice(backend.store.each_incident(_bound(backend.store, before)), limit)
         return StreamingResponse(_listing(found), media_type=JSON)
 
     @router.get("/incidents/{id}", response_model=Incident, responses=documented(404, 422), summary="One incident")
     def incident(id: str) -> Response:
-        """As in the list. Its timeline is in the post-mortem."""
+        """The same record as in the list. The post-mortem adds its timeline."""
         return Response(json_bytes(_find(backend.store, id, with_timeline=False).incident), media_type=JSON)
 
     texts = {media: {"schema": {"type": "string"}} for media in MEDIA_TYPES.values()}

@@ -108,6 +108,7 @@ class HttpServer:
             server_header=False,
             headers=[("cache-control", "no-store"), ("x-content-type-options", "nosniff")],
         )
+        config.load()
         self._server = uvicorn.Server(config)
         # On asyncio's own loop, because uvloop would not call `Connections.accept`.
         self._thread = threading.Thread(target=lambda: asyncio.run(self._serve()), name="http", daemon=True)

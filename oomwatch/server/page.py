@@ -1,6 +1,5 @@
 """The live page at `/`. Its script polls the same address with `part=`, so it holds behind any path prefix."""
 
-import threading
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Query
@@ -35,11 +34,10 @@ def page_router(backend: Backend) -> APIRouter:
 
 
 class _Page:
-    """Keeps what it read from the store for a while, so that ten open pages cost little more than one."""
+    """Keeps what it read for a while, so that ten open pages cost little more than one. Its queue is its lock."""
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
-        self._timeline_lock = threading.Lock()
         # Each with the time until which it holds, and the last incident that it knew of.
         self._timelines: dict[Range, tuple[float, object, str]] = {}
         self._incidents: tuple[float, object, list[Incident]] = (0, None, [])
@@ -65,21 +63,20 @@ class _Page:
         return incidents
 
     def _timeline(self, snapshot: Snapshot, range_: Range) -> str:
-        with self._timeline_lock:
-            until, known, html = self._timelines.get(range_, (0, None, ""))
-            if snapshot.time >= until or known != snapshot.last_incident:
-                start = snapshot.time - RANGE_SECONDS[range_]
-                timeline = trimmed(self._backend.store.timeline(start, snapshot.time, MAX_COLUMNS))
-                seconds, refresh = timeline.end - timeline.start, _refresh_seconds(timeline, snapshot.last_incident)
-                html = render_fragment(
-                    "live_timeline.html",
-                    chart=build_chart(timeline, snapshot.ledger.gpu, self._latest_incidents(snapshot)),
-                    provenance=snapshot.provenance,
-                    short=seconds < RANGE_SECONDS[range_] * 0.9,
-                    refresh_seconds=refresh,
-                )
-                self._timelines[range_] = (snapshot.time + refresh / 2, snapshot.last_incident, html)
-            return html
+        until, known, html = self._timelines.get(range_, (0, None, ""))
+        if snapshot.time >= until or known != snapshot.last_incident:
+            start = snapshot.time - RANGE_SECONDS[range_]
+            timeline = trimmed(self._backend.store.timeline(start, snapshot.time, MAX_COLUMNS))
+            seconds, refresh = timeline.end - timeline.start, _refresh_seconds(timeline, snapshot.last_incident)
+            html = render_fragment(
+                "live_timeline.html",
+                chart=build_chart(timeline, snapshot.ledger.gpu, self._latest_incidents(snapshot)),
+                provenance=snapshot.provenance,
+                short=seconds < RANGE_SECONDS[range_] * 0.9,
+                refresh_seconds=refresh,
+            )
+            self._timelines[range_] = (snapshot.time + refresh / 2, snapshot.last_incident, html)
+        return html
 
 
 def _refresh_seconds(timeline: Timeline, last_incident: IncidentMark | None) -> int:
