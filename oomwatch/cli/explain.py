@@ -23,18 +23,18 @@ class ProgressLine:
     """One line on standard error that is drawn over, and wiped at the end."""
 
     def __init__(self) -> None:
-        self._drawn_at: float | None = None
+        self._drawn_at = 0.0
 
     def __call__(self, name: str, done: int, size: int | None) -> None:
         now = time.monotonic()
-        if done < _SHOWN_FROM_BYTES or (self._drawn_at is not None and now - self._drawn_at < _REDRAW_SECONDS):
+        if done < _SHOWN_FROM_BYTES or now - self._drawn_at < _REDRAW_SECONDS or not sys.stderr.isatty():
             return
         self._drawn_at = now
         share = f" of {format_bytes(size)} ({min(1, done / size):.0%})" if size else ""
         click.echo(f"\r\x1b[KReading {printable(name)[-40:]}: {format_bytes(done)}{share}", err=True, nl=False)
 
     def wipe(self) -> None:
-        if self._drawn_at is not None:
+        if self._drawn_at:
             click.echo("\r\x1b[K", err=True, nl=False)
 
 
@@ -50,11 +50,11 @@ def command(files: tuple[str, ...], format_: str) -> None:
     \b
     kubectl logs --previous POD | oomwatch explain -
     """
-    if not files and (sys.stdin is None or sys.stdin.isatty()):
+    if not files and sys.stdin.isatty():
         raise UserError("explain needs a log: a file's name, or - for standard input")
     progress = ProgressLine()
     try:
-        runs, notes = read_runs(list(files or ["-"]), progress if sys.stderr.isatty() else None)
+        runs, notes = read_runs(list(files or ["-"]), progress)
     finally:
         progress.wipe()
     explanation = explain_runs(runs, local_shape)

@@ -10,9 +10,13 @@ from oomwatch.records.units import format_bytes
 from oomwatch.sources.log_stream import LogStream, Progress
 
 MAX_FILES = 64
+# Sizing one incident's fixes takes about 50 ms, and printing it as JSON about 50 KiB of memory.
+MAX_SURVIVED = 250
+# What journalctl prints in place of a line that is long or holds control characters.
+_JOURNAL_GAPS = (b" blob data]", b'"MESSAGE":null', b'"MESSAGE" : null')
 
 
-def read_runs(paths: list[str], progress: Progress | None = None) -> tuple[list[Run], list[str]]:
+def read_runs(paths: list[str], progress: Progress = lambda *_: None) -> tuple[list[Run], list[str]]:
     """The runs, oldest first, and notes about the input. "-" is standard input."""
     paths = list(dict.fromkeys(paths))
     if len(paths) > MAX_FILES:
@@ -36,24 +40,35 @@ def read_runs(paths: list[str], progress: Progress | None = None) -> tuple[list[
         ]
     if parser.dropped_runs:
         notes.append(f"Only the last {KEPT_RUNS + 1} of {parser.dropped_runs + len(runs):,} starts are explained.")
-    if parser.dropped_failures:
-        notes.append(f"{parser.dropped_failures:,} earlier incidents that weren't fatal are left out.")
+    if dropped := parser.dropped_failures + _drop_old_incidents(runs):
+        notes.append(f"{dropped:,} earlier incidents that weren't fatal are left out.")
     return runs, notes
 
 
 def _read(stream: LogStream, parser: LogParser) -> list[str]:
-    chunks = stream.chunks()
+    chunks, gaps = stream.chunks(), 0
     parser.begin_file(stream.name, stream.reversed_lines)
     for chunk in chunks:
         parser.feed(chunk)
+        gaps += sum(map(chunk.count, _JOURNAL_GAPS))
     parser.flush()
     notes = stream.notes
     if cut := stream.cut_lines + parser.cut_lines:
         lines = "1 line was" if cut == 1 else f"{cut:,} lines were"
         notes.append(f"In {stream.name}, {lines} longer than {format_bytes(MAX_LINE_BYTES)} and cut to both ends.")
+    if gaps:
+        notes.append(f"journalctl left out {gaps:,} of the lines in {stream.name}. Export it again with --all.")
     if stream.is_empty and not notes:
         notes.append(f"{stream.name} is empty. After a restart, try kubectl logs --previous.")
     return notes
+
+
+def _drop_old_incidents(runs: list[Run]) -> int:
+    """Keep every fatal failure and the latest of the others. Return how many were dropped."""
+    old = [(run, failure) for run in runs for failure in run.failures if not failure.fatal][:-MAX_SURVIVED]
+    for run, failure in old:
+        run.failures.remove(failure)
+    return len(old)
 
 
 def _oldest_first(streams: list[LogStream]) -> list[LogStream]:

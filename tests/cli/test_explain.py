@@ -8,6 +8,7 @@ import sys
 
 import pytest
 
+from oomwatch.cli import log_input
 from oomwatch.engine.logs.blocks import MAX_LINE_BYTES
 from oomwatch.records.codec import from_json
 from oomwatch.records.incident import Incident
@@ -129,7 +130,6 @@ def test_its_own_output_in_the_log_changes_nothing(explained, log, before):
         ('10.0.0.7 - - [04/Mar/2026:10:00:00 +0000] "GET /index.html HTTP/1.1" 200 612\n' * 9, "nothing of vLLM"),
         (bytes(range(256)) * 9, "nothing of vLLM"),
         (b"\x1f\x8bnot gzip at all", "damaged"),
-        (b"PK\x03\x04....", "zip archive"),
     ],
 )
 def test_input_without_vllm_is_refused(explain, log, words):
@@ -166,6 +166,18 @@ def test_an_archive_that_was_cut_short_is_read_as_far_as_it_goes(explained):
     found = explained(gzip.compress((serving() + crash() + ACCESS * 9).encode())[:-12])
     assert len(found["incidents"]) == 1
     assert "damaged or incomplete" in found["notes"][0]
+
+
+def test_only_the_latest_incidents_that_were_survived_are_explained(explained, monkeypatch):
+    monkeypatch.setattr(log_input, "MAX_SURVIVED", 2)
+    episodes = [stats(at, 95, 3) + stats(at + 10, 97, 9) + stats(at + 90) for at in (50, 200, 550, 700)]
+    found = explained(serving() + "".join(episodes[:2]) + crash(400) + serving(500) + "".join(episodes[2:]))
+    assert [(each["fatal"], each["stamp"]) for each in found["incidents"]] == [
+        (True, logs.stamp(400)),
+        (False, logs.stamp(550)),
+        (False, logs.stamp(700)),
+    ]
+    assert found["notes"][0].startswith("2 earlier incidents")
 
 
 def test_a_huge_line_is_cut_with_a_note_and_keeps_both_ends(explained):

@@ -11,6 +11,8 @@ _VLLM_LINE = re.compile(
     r"(?:\((.*?) pid=(\d+)\) )?([A-Z]+) (\d\d-\d\d \d\d:\d\d:\d\d) \[?([\w./]+):(\d+)\] ?(.*)", re.S
 )
 TIME = "2026-03-04T09:00:00.123456789Z"
+LABELS = '{container="vllm", pod="chat-7d9f-x2k", stream="stderr"}'
+GRAFANA_TITLE = 'Common labels: {"app":"chat"}\nLine limit: "1000 (212 returned)"\nTotal bytes processed: "48 kB"\n\n\n'
 
 
 def _lines(log):
@@ -68,6 +70,13 @@ def _reversed(log):
     return "".join(line + "\n" for line in reversed(_lines(log)))
 
 
+@_each
+def _journal_json(line):
+    message = line if line.isprintable() else list(line.encode())
+    fields = {"__CURSOR": "s=" + "0" * 400, "_CMDLINE": "/bin/sh serve.sh", "MESSAGE": message, "PRIORITY": "6"}
+    return json.dumps(fields, separators=(",", ":"))
+
+
 _docker = _each(lambda line: json.dumps({"log": line + "\n", "stream": "stderr", "time": TIME}, separators=(",", ":")))
 
 ENVELOPES = {
@@ -104,6 +113,33 @@ ENVELOPES = {
     "journald": _prefixed("Mar 04 09:00:00 node1 serve.sh[812]: "),
     "journald iso": _prefixed("2026-03-04T09:00:00+0000 node1 serve.sh[812]: "),
     "journald json": _each(lambda line: json.dumps({"_PID": "812", "MESSAGE": line})),
+    "journald without host": _prefixed("Mar 04 09:00:00 serve.sh[812]: "),
+    "journald iso without host": _prefixed("2026-03-04T09:00:00.123456+00:00 serve.sh[812]: "),
+    "journald with-unit": _prefixed("Wed 2026-03-04 09:00:00 CET node1 user@0.service/vllm.service[812]: "),
+    "journald monotonic": _prefixed("[ 8123.456789] node1 serve.sh[812]: "),
+    "journald delta": _prefixed("[ 8123.456789 <    0.000012 >] node1 serve.sh[812]: "),
+    "journald unix": _prefixed("1772614800.123456 node1 serve.sh[812]: "),
+    "rsyslog": _prefixed("2026-03-04T09:00:00.123456+01:00 node1 vllm: "),
+    "journald json with colour": _then(_coloured("\x1b"), _journal_json),
+    "journald json newest first": _then(_journal_json, _reversed),
+    "journald json of systemd 239": _each(lambda line: f'{{ "_PID" : "812", "MESSAGE" : {json.dumps(line)} }}'),
+    "journald json-sse": _then(_journal_json, _each(lambda line: f"data: {line}\n")),
+    "journald json-seq": _then(_journal_json, _prefixed("\x1e")),
+    "logcli": _then(_prefixed(f"2026-03-04T09:00:00Z {LABELS}   "), _reversed),
+    "logcli with many labels": _prefixed(f'2026-03-04T09:00:00Z {{path="{"x" * 500}", stream="stderr"}} '),
+    "logcli without labels": _then(_prefixed("2026-03-04T10:00:00+01:00 {} "), _reversed),
+    "logcli jsonl": _then(
+        _each(lambda line: json.dumps({"labels": {"pod": "a"}, "line": line, "timestamp": TIME})), _reversed
+    ),
+    "grafana txt": _then(_prefixed("1772614800123\t2026-03-04T09:00:00.123Z\t"), _reversed, GRAFANA_TITLE.__add__),
+    "grafana txt of version 9": _then(_prefixed("2026-03-04 09:00:00.123\t"), _reversed, GRAFANA_TITLE.__add__),
+    "grafana txt of cri": _then(_prefixed(f"1772614800123\t2026-03-04T09:00:00.123Z\t{TIME} stderr F "), _reversed),
+    "grafana txt of docker": _then(_docker, _prefixed("1772614800123\t2026-03-04T09:00:00.123Z\t"), _reversed),
+    "bzip2 -1": lambda log: bz2.compress(log.encode(), 1),
+    "lzma": lambda log: lzma.compress(log.encode(), lzma.FORMAT_ALONE, preset=0),
+    "gzip in xz in gzip": lambda log: gzip.compress(lzma.compress(gzip.compress(log.encode()), preset=0)),
+    "utf-16 big end unmarked": lambda log: log.encode("utf-16-be"),
+    "utf-32": lambda log: log.encode("utf-32"),
     "ray": _prefixed("\x1b[36m(ServeReplica:chat pid=900, ip=10.0.0.2)\x1b[0m "),
     "slurm": _prefixed("0: "),
     "json logging": _each(_json_logging),

@@ -3,6 +3,7 @@
 import functools
 import json
 import re
+from datetime import datetime, timezone
 from typing import Any
 
 from oomwatch.engine.logs.blocks import MAX_LINE_BYTES
@@ -18,6 +19,8 @@ _COLOUR = re.compile(
     r"|\[\d{1,2}(?:;\d{1,3}){0,4}m"
 )
 _CRI = re.compile(r"(\S{20,40} (stdout|stderr) )([FP])(?: |$)")
+# logcli prints a stream's labels after the time. They can be longer than any other prefix.
+_LABELS = re.compile(r'(\d{4}-\S{15,30}) \{(?:\w+="(?:[^"\\]|\\.)*"(?:, )?)*\}')
 _ESCAPED_BREAK = re.compile(r"(?:\\r)?\\n(?=  File |Traceback )|#012(?=  File )")
 # A progress bar leaves its line open for whatever is printed next.
 _BAR_END = re.compile(r"/(?:s|it)\](?=.)")
@@ -26,7 +29,9 @@ is_request = finder(
     r"|Generated text: ?['\"]|response_body=",
     within=400,
 )
-_MESSAGE_KEYS = ("log", "message", "msg", "MESSAGE", "textPayload", "line")
+MESSAGE_KEYS = ("log", "message", "msg", "MESSAGE", "textPayload", "line")
+# `journalctl -o json-sse` puts "data: " first.
+_OPENS_RECORD = re.compile(r'(?:^data: )?\{(?= ?")')
 _MAX_ENVELOPES = 3
 # Of one stored line, such as a progress bar that was redrawn for hours.
 _MAX_PARTS = 2000
@@ -53,10 +58,12 @@ class EnvelopeDecoder:
 
     def _open(self, text: str, depth: int) -> list[Line]:
         text = text.rstrip("\r")
+        if labels := _LABELS.match(text):
+            text = labels[1] + text[labels.end() :]
         if cri := _CRI.match(text):
             whole = self._join(cri[2], text[cri.end() :], cri[3] == "F")
             return [] if whole is None else self._inside(whole, cri[1], depth)
-        if depth < _MAX_ENVELOPES and text.rstrip(", ").endswith("}") and (record := _record_in(text)):
+        if depth < _MAX_ENVELOPES and text.rstrip(", ").endswith("}") and (record := record_in(text)):
             return self._from_record(*record, depth)
         text = without_colour(text).replace("\xa0", " ")
         if is_request(text) or OWN_INCIDENT in text[:400]:
@@ -88,7 +95,7 @@ class EnvelopeDecoder:
         return lines
 
     def _from_record(self, before: str, record: dict[str, Any], depth: int) -> list[Line]:
-        message: str | None = _text(record, *_MESSAGE_KEYS)
+        message: str | None = _text(record, *MESSAGE_KEYS)
         if record.get("stream") in ("stdout", "stderr") and message:
             # Docker splits lines at 16 KiB; only the last part ends in a newline.
             is_last = message.endswith("\n") or len(message.encode("utf-8", "replace")) < 16000
@@ -97,6 +104,9 @@ class EnvelopeDecoder:
             return []
         trace = _text(record, "exc_info", "exception", "exc_text", "stack_info")
         time = _text(record, "asctime", "time", "timestamp", "@timestamp")[:40]
+        # journald and Grafana count microseconds or nanoseconds since 1970.
+        if re.fullmatch(r"[0-9]{16,19}", count := _text(record, "__REALTIME_TIMESTAMP") or time):
+            time = datetime.fromtimestamp(int(count[:13]) / 1000, timezone.utc).isoformat()
         level = _text(record, "levelname", "level").upper()[:10]
         outer = take_apart(before)
         prefix = before + "".join(f"{part} " for part in (time, level) if part)
@@ -119,17 +129,17 @@ def _is_plain(message: str) -> bool:
     return not (_NOT_PLAIN.search(message) or is_request(message) or OWN_INCIDENT in message)
 
 
-def _record_in(text: str) -> tuple[str, dict[str, Any]] | None:
+def record_in(text: str) -> tuple[str, dict[str, Any]] | None:
     """A logger's or a collector's JSON record, and the prefixes before it."""
-    start = text.find('{"', 0, 400)
-    before = without_colour(text[: max(start, 0)])
-    if start < 0 or take_apart(before).text.strip():
+    start = _OPENS_RECORD.search(text, 0, 2000)
+    before = without_colour(text[: start.start()]) if start else ""
+    if not start or take_apart(before).text.strip():
         return None
     try:
-        record = json.loads(text[start:].rstrip(", "), strict=False)
+        record = json.loads(text[start.end() - 1 :].rstrip(", "), strict=False)
     except (ValueError, RecursionError):
         return None
-    return (before, record) if any(isinstance(record.get(key), str) for key in _MESSAGE_KEYS) else None
+    return (before, record) if any(isinstance(record.get(key), str) for key in MESSAGE_KEYS) else None
 
 
 def _text(record: dict[str, Any], *keys: str) -> str:

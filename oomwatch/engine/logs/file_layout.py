@@ -20,7 +20,7 @@ _MIN_WIDTH, _MAX_WIDTH = 40, 400
 # One broken line alone proves nothing, unless it is as wide as one of these.
 _USUAL_WIDTHS = (72, 79, 80, 100, 120)
 _STARTS_A_LINE = re.compile(
-    r"""\s*(?:$|File\ "|Traceback\ \(|[|+│╭╰][-=─ ]|\{"[\w@]+":.*\}$)
+    r"""\s*(?:$|File\ "|Traceback\ \(|[|+│╭╰][-=─ ]|(?:data:\ )?\{\ ?"[\w@]+"\ ?:.*\}$)
     |\{"(?:log|asctime|time|message)|\$\ |vllm\ serve[ ]
     |Killed\s*$|(?:Bus\ error|Segmentation\ fault|Illegal\ instruction|Aborted)(?:\ \(core|\s*$)
     |\[[IWE]\d{3}|(?:DEBUG|INFO|WARNING|ERROR|CRITICAL)(?::|\ \d)|(?:\w+\.){0,8}[A-Z]\w+Error:[ ]""",
@@ -48,6 +48,8 @@ def is_newest_first(sample: bytes) -> bool:
         text = sample.decode("latin-1")
         clocks = [clock_of(match[0]) for line in text.split("\n") if (match := STAMP.search(line, 0, 200))]
     steps = [elapsed(before, after) or 0 for before, after in pairwise(clock for clock in clocks if clock is not None)]
+    # A collector's times have fractions of a second, so they also order the lines of one traceback.
+    steps += [after - before for before, after in pairwise(filter(None, (line.time for line in lines)))]
     readings = (read_startup(line.text) for line in lines if not line.stamp)
     stages = [STAGES.index(reading.stage) for reading in readings if reading and reading.stage]
     steps += [after - before for before, after in pairwise(stages)]

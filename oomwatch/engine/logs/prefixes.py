@@ -13,11 +13,17 @@ _PLAIN = re.compile(rf"(?:\(([A-Za-z][\w =-]{{0,80}}) pid=(\d{{1,10}})\) )?{VLLM
 # A paste often loses its first character.
 _PROCESS = re.compile(r"(?:\(|^)([A-Za-z][^()]{0,80}?) pid=(\d{1,10})(?:, ip=[^()]{1,50})?\)|\[(rank\d{1,5})\]:")
 _DATE = r"\d{4}[-/]\d\d[-/]\d\d[T ]\d\d:\d\d:\d\d(?:[.,]\d{1,9})?(?:[ ]?(?:Z|UTC|[+-]\d\d:?\d\d))?"
+# journalctl's short, short-full, short-monotonic and short-unix forms. rsyslog's own has microseconds and an offset.
+_JOURNAL_TIME = (
+    rf"[A-Z][a-z]{{2}}\ (?:[ \d]\d\ \d\d:\d\d:\d\d(?:\.\d+)?|{_DATE}(?:\ [A-Z+\d-]{{3,5}})?)|\[[\d .<>*]{{8,40}}\]"
+    r"|\d{10}\.\d{6}|[\dT:-]{19}\.\d{6}[+-]\d\d:\d\d(?=\ \S+\ [a-z])"
+)
 _OUTER = re.compile(
     rf"""(?:
         \ {{0,8}}>(?:\ |$|(?=>))                                          # quoted in a reply
-      | \[?{_DATE}\]?:?(?:\ [\w.-]{{1,64}}\ [\w.@-]{{1,64}}\[\d+\]:)?(?:[ \t]|$)
-      | [A-Z][a-z]{{2}}\ [ \d]\d\ \d\d:\d\d:\d\d(?:\.\d+)?\ \S{{1,64}}\ [^\s:]{{1,80}}:(?:\ |$)   # journald, syslog
+      | (?:{_DATE}|{_JOURNAL_TIME})\ (?:[\w.-]{{1,64}}\ )?[^\s:]{{1,80}}\[\d+\]:(?:\ |$)          # journald
+      | (?:{_JOURNAL_TIME})\ \S{{1,64}}\ [^\s:]{{1,80}}:(?:\ |$)              # syslog
+      | (?:\d{{13}}\t)?\[?{_DATE}\]?:?(?:[ \t]|$)                          # Grafana puts Unix time first
       | \[\ {{0,8}}\d{{1,9}}\.\d{{3,6}}\]\                                 # dmesg
       | (?:stdout|stderr)\ [FP](?:\ |$)
       | [A-Za-z][\w.-]{{0,80}}\ {{1,40}}\|(?:\ |$)                         # Compose
