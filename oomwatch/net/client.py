@@ -55,14 +55,14 @@ class Client:
         """The answer to a GET, or to a POST of `body`, as far as its headers."""
         timeout = urllib3.Timeout(connect=min(seconds, CONNECT_SECONDS), read=seconds)
         try:
-            url = parse_url(self._url + path)
-            own = urllib3.make_headers(user_agent=f"oomwatch/{__version__}", basic_auth=_credentials(url))
-            return self._manager.urlopen(
+            pool, target, own_headers = self._route
+            return pool.urlopen(
                 "GET" if body is None else "POST",
-                url._replace(auth=None, fragment=None).url,
+                target.rstrip("/") + path if path else target,
                 body=body,
-                headers=own | (headers or {}),
+                headers=own_headers | (headers or {}),
                 timeout=timeout if self._streaming else urllib3.Timeout(total=seconds),
+                assert_same_host=False,
                 retries=False,
                 redirect=False,
                 preload_content=False,
@@ -71,19 +71,23 @@ class Client:
             raise _explain(error, seconds) from None
 
     @functools.cached_property
-    def _manager(self) -> urllib3.PoolManager:
+    def _route(self) -> tuple[urllib3.HTTPConnectionPool, str, dict[str, str]]:
+        """The connections, the start of each request's target, and the headers of every request."""
         url, manager = parse_url(self._url), urllib3.PoolManager(**self._tls)
+        target = url.request_uri
         proxy = getproxies().get(str(url.scheme)) if self._proxy else None
         if proxy and not is_loopback(str(url.host)) and not proxy_bypass(str(url.host)):
             via = parse_url(proxy if "://" in proxy else f"http://{proxy}")
             headers = urllib3.make_headers(proxy_basic_auth=_credentials(via))
             manager = urllib3.ProxyManager(via._replace(auth=None).url, proxy_headers=headers, **self._tls)
+            # HTTPS goes through a tunnel; for plain HTTP, the proxy is told the whole URL.
+            target = target if url.scheme == "https" else url._replace(auth=None, fragment=None).url
         pool: Any = manager.connection_from_url(self._url)
         changes: dict[str, object] = {} if self._streaming else {"response_class": _TimedResponse}
         if self._unix_socket:
             changes["connect"] = functools.partialmethod(_connect_to_file, self._unix_socket)
         pool.ConnectionCls = type("Connection", (pool.ConnectionCls,), changes)
-        return manager
+        return pool, target, urllib3.make_headers(user_agent=f"oomwatch/{__version__}", basic_auth=_credentials(url))
 
 
 def read_body(response: urllib3.BaseHTTPResponse, max_bytes: int) -> bytes:
@@ -150,6 +154,8 @@ def _explain(error: Exception, seconds: float) -> NoAnswer:
         return NoAnswer("has a TLS certificate or handshake that failed", "tls", error)
     if isinstance(error, exceptions.ProxyError):
         return NoAnswer("can't be reached through the proxy")
+    if isinstance(error, exceptions.LocationValueError):
+        return NoAnswer("can't be reached: its address, or the proxy's, is not a usable URL")
     cause = error.args[-1] if isinstance(error, exceptions.ProtocolError) else error.__cause__ or error
     if isinstance(cause, ConnectionRefusedError | FileNotFoundError):
         return NoAnswer("refuses connections", "refused")

@@ -55,15 +55,15 @@ class PodApi:
         self.namespace, self.name = namespace, pod
         self._account = _account_dir()
         self._address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-        url, authority = f"https://{self._address}/api/v1/namespaces/{namespace}/", str(self._account / "ca.crt")
+        url, authority = f"https://{self._address}/api/v1/namespaces/{namespace}", str(self._account / "ca.crt")
         self._objects, self._logs = Client(url, ca_certs=authority), Client(url, streaming=True, ca_certs=authority)
 
     def pod(self) -> Json:
-        return self._read(self._request(self._objects, "get pods", f"pods/{self.name}"))
+        return self._read(self._request(self._objects, "get pods", f"/pods/{self.name}"))
 
     def events(self, uid: str) -> list[Json]:
         query = {"fieldSelector": f"involvedObject.name={self.name},involvedObject.uid={uid}", "limit": "500"}
-        items = self._read(self._request(self._objects, "list events", f"events?{urlencode(query)}")).get("items")
+        items = self._read(self._request(self._objects, "list events", f"/events?{urlencode(query)}")).get("items")
         return [item for item in items if isinstance(item, dict)] if isinstance(items, list) else []
 
     def log(self, container: str, *, follow: bool, previous: bool, since: str | None) -> Response:
@@ -72,7 +72,7 @@ class PodApi:
         query |= {name: "true" for name, wanted in (("follow", follow), ("previous", previous)) if wanted}
         query |= {"sinceTime": since} if since else {}
         idle_seconds = LOG_IDLE_SECONDS if follow else TIMEOUT_SECONDS
-        return self._request(self._logs, "get pods/log", f"pods/{self.name}/log?{urlencode(query)}", idle_seconds)
+        return self._request(self._logs, "get pods/log", f"/pods/{self.name}/log?{urlencode(query)}", idle_seconds)
 
     def _request(self, client: Client, permission: str, path: str, seconds: float = TIMEOUT_SECONDS) -> Response:
         try:
