@@ -65,10 +65,11 @@ class Device:
             self.note = "oomwatch has no permission to read this GPU's memory"
         elif not self.has_memory:
             self.note = "this GPU reports no memory; it may share the host's"
-        # For the hot loop, where pynvml's wrapper costs more than the call. `sample` fills `memory`, and returns 0.
-        self.memory = pynvml.c_nvmlMemory_v2_t(self._version) if self._version else pynvml.c_nvmlMemory_t()
+        # For the hot loop, where pynvml's wrapper costs half as much again. `sample` sets `sampled` and returns 0.
+        memory = pynvml.c_nvmlMemory_v2_t(self._version) if self._version else pynvml.c_nvmlMemory_t()
         function = ctypes.CDLL(_LIBRARY)["nvmlDeviceGetMemoryInfo_v2" if self._version else "nvmlDeviceGetMemoryInfo"]
-        self.sample = functools.partial(function, handle, ctypes.byref(self.memory))
+        self.sample = functools.partial(function, handle, ctypes.byref(memory))
+        self.sampled = ctypes.c_ulonglong.from_buffer(memory, type(memory).used.offset)
 
     def used_bytes(self) -> int:
         memory = pynvml.nvmlDeviceGetMemoryInfo(self.handle, self._version)

@@ -65,7 +65,7 @@ class NvmlSource:
         for gpu in self._sampled:
             if gpu.device.sample():
                 self._read(gpu, emit)
-            elif (used := gpu.device.memory.used) != gpu.used:
+            elif (used := gpu.device.sampled.value) != gpu.used:
                 self._note_use(gpu, used, emit)
 
     def _read(self, gpu: Gpu, emit: Emit) -> None:
