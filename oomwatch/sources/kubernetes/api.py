@@ -131,7 +131,7 @@ class PodApi:
             )
         pause = response.headers.get("Retry-After", "")
         return Unavailable(
-            f"the Kubernetes API answered {response.status} to {permission}: {message}",
+            f"the Kubernetes API answered {response.status} to the request to {permission}: {message}",
             "If this lasts, check the API server and this node's kubelet.",
             retry_seconds=max(RETRY_SECONDS, min(float(pause), 60) if pause.isdecimal() else 0),
         )

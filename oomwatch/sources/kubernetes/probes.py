@@ -31,8 +31,8 @@ def inferred_probe_kill(run: ContainerRun, container: str, allowance: float | No
     if lifetime < allowance:
         return None
     return (
-        f"Container {container} had not passed its startup probe when it was stopped after {lifetime:.0f} s, "
-        f"and the probe gives up from {allowance:.0f} s on (inferred: no event says so)"
+        f"Container {container} had not passed its startup probe when it was stopped after {lifetime:.0f} s. "
+        f"The probe can give up after {allowance:.0f} s, so it is the likely cause (inferred: no event says so)"
     )
 
 

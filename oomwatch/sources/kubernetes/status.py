@@ -124,5 +124,5 @@ class PodStatusSource:
         if not self._events_work and self._clock() - self._events_time >= EVENTS_RETRY_SECONDS:
             self._events(view)
         if problem := self._events_problem:
-            reason = f"a kill by a probe may go unrecognised without events: {problem.reason}"
+            reason = f"the pod's events can't be read, so a kill by a probe may be missed: {problem.reason}"
             raise Unavailable(reason, problem.remedy, retry_seconds=POLL_SECONDS)

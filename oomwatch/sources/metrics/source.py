@@ -167,6 +167,6 @@ class MetricsSource:
             return Unavailable(f"{url} answers with a web page, not with metrics", CHECK_URL)
         self._learn_version()
         if self._version:
-            remedy = "Start vLLM without --disable-log-stats: phases and the KV pool can't be seen with it."
-            return Unavailable(f"vLLM {self._version} exports no vllm: metrics at {url}", remedy)
-        return Unavailable(f"{url} has no vllm: metrics, so it may not be vLLM", CHECK_URL)
+            remedy = "Start vLLM without --disable-log-stats. That flag hides the phases and the KV pool."
+            return Unavailable(f"vLLM {self._version} exports none of its own metrics at {url}", remedy)
+        return Unavailable(f"{url} has none of vLLM's metrics, so it may not be vLLM", CHECK_URL)

@@ -120,6 +120,6 @@ def split_use(state: GpuState, *, vllm_is_visible: bool) -> None:
     if state.vllm_bytes is not None or state.other_bytes is not None:
         state.unattributed_bytes = rest
     if None in ours or None in others:
-        state.note = state.note or "the driver gives no figure for each process"
+        state.note = state.note or "the driver gives no figure for the memory of each process"
     elif state.vllm_bytes is None:
-        state.note = state.note or "vLLM's processes can't be recognised in the driver's list, as in many containers"
+        state.note = state.note or "vLLM's processes can't be recognised in the driver's list (common in containers)"

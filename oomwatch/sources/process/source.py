@@ -66,9 +66,9 @@ class ProcessSource:
         if self._tree:
             return INTERVAL_SECONDS
         if self._target.answering and not self._target.just_departed():
-            raise Unavailable("vLLM answers, but its process can't be seen from here", SHARE_PIDS, "off")
+            raise Unavailable("vLLM answers, but oomwatch can't see its process", SHARE_PIDS, "off")
         if self._missing_pid is not None:
-            raise Unavailable(f"no process {self._missing_pid} can be seen from here", SHARE_PIDS, "waiting")
+            raise Unavailable(f"oomwatch sees no process {self._missing_pid}", SHARE_PIDS, "waiting")
         if self._target.departure:
             raise Unavailable("vLLM has exited, and no new server has started", state="waiting")
         raise Unavailable("no vLLM process was found", SHARE_PIDS, "waiting")
