@@ -1,5 +1,6 @@
 """`oomwatch plan`: will this command line start, and what can it hold?"""
 
+import os
 from pathlib import Path
 
 import click
@@ -28,6 +29,7 @@ _MAX_CONTEXT, _MAX_CONCURRENCY = 2**30, 2**20
 @option("--context", metavar="TOKENS", help="Find the flags for requests this long.")
 @option("--concurrency", metavar="N", type=click.IntRange(1, _MAX_CONCURRENCY), help="... and this many at once.")
 @option("--strict", is_flag=True, help="Exit 1 unless it surely starts, serves and reaches its goal.")
+@option("--hf-token", metavar="TOKEN", help="For a gated model. Default: HF_TOKEN. One in the command wins.")
 @data_dir_option()
 @format_option("text", "json")
 @click.argument("words", nargs=-1, type=click.UNPROCESSED, metavar="-- vllm serve MODEL ...")
@@ -38,6 +40,7 @@ def command(
     context: str | None,
     concurrency: int | None,
     strict: bool,
+    hf_token: str | None,
     data_dir: Path,
     format_: str,
     words: tuple[str, ...],
@@ -53,6 +56,8 @@ def command(
         raise UserError(f"--context needs a number of tokens, such as 8192 or 32K, not {context[:40]!r}")
     if vllm_version is not None and parse_version(vllm_version) is None:
         raise UserError(f"--vllm-version needs a version such as 0.19.0, not {vllm_version[:40]!r}")
+    if hf_token:
+        os.environ["HF_TOKEN"] = hf_token
     gpu = None if gpu_memory is None else gpu_from_text(gpu_memory)
     if from_ is None:
         inputs = gather(list(words), gpu, vllm_version)

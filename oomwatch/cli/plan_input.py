@@ -14,6 +14,7 @@ from oomwatch.engine.flag_table import SWITCHES
 from oomwatch.engine.flags import canonical, effective, effective_mapping, parse_float
 from oomwatch.engine.placement import gpu_count
 from oomwatch.engine.redaction import memory_env, redact_argv
+from oomwatch.engine.shell import split_commands
 from oomwatch.engine.version import NEWEST, format_version, parse_version
 from oomwatch.memory.model import MemoryModel, estimate_model
 from oomwatch.memory.setup import Setup
@@ -22,7 +23,7 @@ from oomwatch.records.launch import Launch
 from oomwatch.records.machine import GpuState
 from oomwatch.records.shape import ModelShape
 from oomwatch.sources.model_reader import read_model
-from oomwatch.sources.vllm_config import with_config_file
+from oomwatch.sources.vllm_config import read_flags, with_config_file
 
 _EXAMPLE = "oomwatch plan --gpu-memory 24GiB -- vllm serve MODEL --max-model-len 8192"
 
@@ -77,21 +78,34 @@ def _mounted_from(model: str, words: list[str]) -> str:
 
 
 def read_command(words: list[str]) -> Launch:
-    launch = None
+    script = None
     if len(words) == 1 and words[0].endswith((".yaml", ".yml")) and not words[0].startswith("vllm "):
         words = ["vllm", "serve", "--config", words[0]]
     elif len(words) == 1 and " " in words[0] and not os.path.isdir(words[0]):
-        launch = parse_script(words[0])
-        words = (launch.argv or []) if launch else words
+        script, words = words[0], [word.text for command in split_commands(words[0])[:1] for word in command]
     elif words[0] != "vllm" and os.path.isdir(words[0]):
         words = ["vllm", "serve", *words]
-    launch = launch or parse_command(redact_argv(words))
-    _refuse_misplaced(words if launch else [])
+    launch = parse_script(script) if script else parse_command(redact_argv(words))
+    _refuse_misplaced((launch.argv or []) if launch else [])
     if launch is None:
         raise UserError(f"that is no command that starts a vLLM server; try: {_EXAMPLE}")
     launch = replace(with_config_file(launch), flags_complete=True)
     check_values(launch)
+    _export_hub_settings(words)
     return launch
+
+
+def _export_hub_settings(words: list[str]) -> None:
+    """Find the model as the command would. The token goes only into this process's variables, never into a record."""
+    flags = (parse_command(words) or Launch()).flags
+    flags = (read_flags(flags["--config"]) if "--config" in flags else {}) | flags
+    settings = dict(re.findall(r"\b(HF_TOKEN|VLLM_USE_MODELSCOPE)=(\S+)", " ".join(words)))
+    # Without a value, the flag means the token of `hf auth login`.
+    if flags.get("--hf-token", "true").lower() not in ("true", "false"):
+        settings["HF_TOKEN"] = flags["--hf-token"]
+    for name, value in settings.items():
+        if re.fullmatch(r"[\w.~+/=-]+", value := os.path.expandvars(value), re.ASCII):
+            os.environ[name] = value
 
 
 def _refuse_misplaced(words: list[str]) -> None:

@@ -1,20 +1,17 @@
-"""Reads parts of a model's files from the Hugging Face Hub, or from the mirror that HF_ENDPOINT names."""
+"""Reads parts of a model's files from the Hugging Face Hub. Nothing is written to the cache, which vLLM shares."""
 
+import contextlib
 import os
-import urllib.request
-from pathlib import Path
-from urllib.parse import quote, unquote, urljoin
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
 
-import urllib3
-from urllib3.util import Url, parse_url
+import huggingface_hub as hub
 
-from oomwatch import __version__
+from oomwatch.engine.redaction import redact
 from oomwatch.records.errors import UserError
-from oomwatch.sources.model_files import hugging_face_home
 
-PARALLEL_REQUESTS = 8
-_MOST_REDIRECTS = 5
-_TIMEOUT = urllib3.Timeout(connect=5, read=15)
+_TIMEOUT_SECONDS, _PIECE_BYTES = 15, 2**16
 
 
 def is_offline() -> bool:
@@ -22,120 +19,57 @@ def is_offline() -> bool:
     return any(value.upper() in ("1", "ON", "YES", "TRUE") for value in values)
 
 
+@dataclass(frozen=True, slots=True)
 class HubFiles:
-    """One revision of one model. Safe to use from several threads."""
+    """The library's own header reader isn't used: from a mirror that ignores ranges, it loads whole shards."""
 
-    def __init__(self, model: str, revision: str | None = None) -> None:
-        self._model = model
-        endpoint = (os.environ.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
-        self._home = _checked(endpoint, "HF_ENDPOINT")
-        self._base = f"{endpoint}/{model}/resolve/{quote(revision or 'main', safe='')}"
-        self._token = _read_token()
-        self._pools: dict[str | None, urllib3.PoolManager] = {}
+    model: str
+    revision: str | None
 
     def describe(self, name: str) -> str:
-        return f"{name} of {self._model} at {self._home.host}"
+        return f"{name} of {self.model} at {redact(os.environ.get('HF_ENDPOINT') or 'huggingface.co')}"
 
     def read(self, name: str, start: int, length: int) -> bytes | None:
-        url = f"{self._base}/{quote(name)}"
+        data, token = bytearray(), ""
         try:
-            for _ in range(_MOST_REDIRECTS + 1):
-                response = self._get(url, start, length)
-                try:
-                    location = response.get_redirect_location()
-                    if not location:
-                        return self._body(response, name, start, length)
-                finally:
-                    # Whatever is unread may be gigabytes of weights.
-                    response.close()
-                    response.release_conn()
-                url = urljoin(url, location)
-        except (urllib3.exceptions.HTTPError, OSError, ValueError) as error:
+            token = hub.get_token() or ""
+            if not (token.isascii() and token.isprintable()):
+                raise ValueError("the Hugging Face token has characters that no token has")
+            headers = {"Range": f"bytes={start}-{start + length - 1}", "Accept-Encoding": "identity"}
+            headers |= {"Authorization": f"Bearer {token}"} if token else {}
+            with _get(hub.hf_hub_url(self.model, name, revision=self.revision), headers) as (status, pieces):
+                # A server that ignores the range sends the whole file.
+                skipped = start if status == 200 else 0
+                while status in (200, 206) and len(data) < skipped + length and (piece := next(pieces, None)):
+                    data += piece
+        # The library's errors come from requests, httpx or httpx2, depending on its version.
+        except Exception as error:
             raise UserError(f"can't fetch {self.describe(name)}: {_reason(error)}") from None
-        raise UserError(f"can't fetch {self.describe(name)}: more than {_MOST_REDIRECTS} redirects")
-
-    def _get(self, url: str, start: int, length: int) -> urllib3.BaseHTTPResponse:
-        target = _checked(url, "a redirect")
-        headers = {
-            "Range": f"bytes={start}-{start + length - 1}",
-            "Accept-Encoding": "identity",
-            "User-Agent": f"oomwatch/{__version__}",
-        }
-        if self._token and _origin(target) == _origin(self._home):
-            headers["Authorization"] = f"Bearer {self._token}"
-        return self._pool(target).request(
-            "GET", url, headers=headers, redirect=False, retries=False, preload_content=False, timeout=_TIMEOUT
-        )
-
-    def _body(self, response: urllib3.BaseHTTPResponse, name: str, start: int, length: int) -> bytes | None:
-        if response.status == 206:
-            return response.read(length)
-        if response.status == 200:  # the server ignores ranges
-            return response.read(start + length)[start:]
-        if response.status == 416:
-            return b""
-        if response.status == 404:
-            return None
-        hint = ""
-        if response.status in (401, 403):
-            hint = "; no such model, or " + ("HF_TOKEN has no access to it" if self._token else "it needs HF_TOKEN")
-        raise UserError(f"can't fetch {self.describe(name)}: HTTP {response.status}{hint}")
-
-    def _pool(self, target: Url) -> urllib3.PoolManager:
-        proxies = urllib.request.getproxies()
-        proxy = proxies.get(target.scheme or "") or proxies.get("all")
-        if proxy and urllib.request.proxy_bypass(target.netloc or ""):
-            proxy = None
-        if proxy not in self._pools:
-            self._pools[proxy] = _make_pool(proxy)
-        return self._pools[proxy]
+        if status in (200, 206, 404, 416):
+            return None if status == 404 else bytes(data[skipped : skipped + length])
+        need = "the token has no access to it" if token else "it needs HF_TOKEN or --hf-token"
+        hint = f". There is no such model, or {need}" if status in (401, 403) else ""
+        raise UserError(f"can't fetch {self.describe(name)}: HTTP {status}{hint}")
 
 
-def _make_pool(proxy: str | None) -> urllib3.PoolManager:
-    # OpenSSL itself reads SSL_CERT_FILE and SSL_CERT_DIR.
-    bundle = os.environ.get("REQUESTS_CA_BUNDLE") or os.environ.get("CURL_CA_BUNDLE") or None
-    folder = bundle if bundle and os.path.isdir(bundle) else None
-    file = None if folder else bundle
-    if proxy is None:
-        return urllib3.PoolManager(maxsize=PARALLEL_REQUESTS, ca_certs=file, ca_cert_dir=folder)
-    address = _checked(proxy if "://" in proxy else f"http://{proxy}", "the proxy")
-    headers = urllib3.make_headers(proxy_basic_auth=unquote(address.auth)) if address.auth else None
-    url = address._replace(auth=None).url
-    return urllib3.ProxyManager(
-        url, proxy_headers=headers, maxsize=PARALLEL_REQUESTS, ca_certs=file, ca_cert_dir=folder
-    )
-
-
-def _checked(url: str, what: str) -> Url:
-    """The message leaves the address out, since it may hold a password."""
-    try:
-        parsed = parse_url(url)
-    except ValueError:
-        parsed = Url()
-    if parsed.scheme not in ("http", "https") or not parsed.host:
-        raise UserError(f"{what} is no http or https address")
-    return parsed
-
-
-def _origin(url: Url) -> tuple[str | None, str | None, int]:
-    return url.scheme, url.host, url.port or (443 if url.scheme == "https" else 80)
-
-
-def _read_token() -> str | None:
-    token = os.environ.get("HF_TOKEN") or os.environ.get("HUGGING_FACE_HUB_TOKEN")
-    if not token:
-        try:
-            token = Path(os.environ.get("HF_TOKEN_PATH") or hugging_face_home() / "token").read_text()
-        except (OSError, ValueError):
-            return None
-    token = token.strip()
-    if not (token.isascii() and token.isprintable()):
-        raise UserError("the Hugging Face token has characters that no token has")
-    return token or None
+@contextlib.contextmanager
+def _get(url: str, headers: dict[str, str]) -> Iterator[tuple[int, Iterator[bytes]]]:
+    """The status and the body. Before huggingface_hub 1.0, which vLLM 0.19 can't use, the session is of requests."""
+    # requests and httpx each read only their own variable for the certificates.
+    names = ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE")
+    if bundle := next(filter(None, map(os.environ.get, names)), None):
+        os.environ[names[0]] = os.environ["SSL_CERT_DIR" if os.path.isdir(bundle) else names[2]] = bundle
+    session: Any = hub.get_session()
+    if callable(session.stream):
+        with session.stream("GET", url, headers=headers, timeout=_TIMEOUT_SECONDS) as response:
+            yield response.status_code, response.iter_bytes(_PIECE_BYTES)
+    else:
+        with session.get(url, headers=headers, timeout=_TIMEOUT_SECONDS, stream=True) as response:
+            yield response.status_code, response.iter_content(_PIECE_BYTES)
 
 
 def _reason(error: BaseException) -> str:
     """The innermost error, which has no address with a signature in it."""
-    while inner := error.__cause__ or next((each for each in error.args if isinstance(each, Exception)), None):
+    while inner := error.__cause__ or error.__context__:
         error = inner
-    return str(getattr(error, "strerror", None) or error)[:200]
+    return redact(str(getattr(error, "strerror", None) or error))[:200]

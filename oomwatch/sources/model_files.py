@@ -1,4 +1,4 @@
-"""A model's files on this machine: in a folder, or in the Hugging Face cache."""
+"""A model's files on this machine: in a folder, or in the cache of Hugging Face or ModelScope."""
 
 import json
 import os
@@ -52,16 +52,14 @@ def local_shape(model: str | None) -> ModelShape | None:
 
 
 def local_folder(model: str, revision: str | None = None, cache: str | None = None) -> Folder | None:
-    """The folder of that name, else the model's snapshot in the cache, if that has a config.json."""
+    """The folder of that name, else the model's copy in a cache, if that has a config.json."""
     if os.path.isdir(os.path.expanduser(model)):
         return Folder(Path(os.path.expanduser(model)))
-    revision = revision or "main"
-    if not HUB_NAME.fullmatch(model) or ".." in revision or revision.startswith("/"):
+    if not HUB_NAME.fullmatch(model) or (revision and (".." in revision or revision.startswith("/"))):
         return None
-    repository = Path(cache or _cache_folder()) / f"models--{model.replace('/', '--')}"
-    commit = (Folder(repository / "refs").read(revision, 0, 100) or b"").decode(errors="replace").strip() or revision
-    snapshot = repository / "snapshots" / commit
-    return Folder(snapshot) if commit.isalnum() and os.path.isfile(snapshot / "config.json") else None
+    usual, other = _hugging_face_copies(model, revision or "main", cache), _modelscope_copies(model, revision, cache)
+    copies = other + usual if os.environ.get("VLLM_USE_MODELSCOPE", "").lower() in ("1", "true") else usual + other
+    return next((Folder(copy) for copy in copies if os.path.isfile(copy / "config.json")), None)
 
 
 def read_json(files: ModelFiles, name: str, limit: int = MAX_CONFIG_BYTES) -> dict[str, Any] | None:
@@ -79,11 +77,18 @@ def read_json(files: ModelFiles, name: str, limit: int = MAX_CONFIG_BYTES) -> di
     return value
 
 
-def hugging_face_home() -> Path:
-    cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    return Path(os.path.expanduser(os.environ.get("HF_HOME") or f"{cache}/huggingface"))
+def _hugging_face_copies(model: str, revision: str, cache: str | None) -> list[Path]:
+    """huggingface_hub has this look-up too, but importing it would cost the daemon 5 MiB."""
+    home = os.environ.get("HF_HOME") or f"{os.environ.get('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
+    root = cache or os.environ.get("HF_HUB_CACHE") or os.environ.get("HUGGINGFACE_HUB_CACHE") or f"{home}/hub"
+    repository = Path(os.path.expanduser(root), f"models--{model.replace('/', '--')}")
+    commit = (Folder(repository / "refs").read(revision, 0, 100) or b"").decode(errors="replace").strip() or revision
+    return [repository / "snapshots" / commit] if commit.isalnum() else []
 
 
-def _cache_folder() -> Path:
-    chosen = os.environ.get("HF_HUB_CACHE") or os.environ.get("HUGGINGFACE_HUB_CACHE")
-    return Path(os.path.expanduser(chosen)) if chosen else hugging_face_home() / "hub"
+def _modelscope_copies(model: str, revision: str | None, cache: str | None) -> list[Path]:
+    """The layouts that modelscope 1.40 knows. The older ones hold a single revision, and may spell a dot as ___."""
+    root = Path(os.path.expanduser(cache or os.environ.get("MODELSCOPE_CACHE") or "~/.cache/modelscope"))
+    names = (model.replace(".", "___"), model) if revision in (None, "master") else ()
+    older = [root / folder / name for folder in ("hub/models", "models", "hub", "") for name in names]
+    return [root / "models" / model.replace("/", "--") / "snapshots" / (revision or "master"), *older]

@@ -12,12 +12,12 @@ from oomwatch.engine.model_config import read_shape
 from oomwatch.records.errors import UserError
 from oomwatch.records.launch import Launch
 from oomwatch.records.shape import Checkpoint, ModelShape
-from oomwatch.sources.hub import PARALLEL_REQUESTS, HubFiles, is_offline
+from oomwatch.sources.hub import HubFiles, is_offline
 from oomwatch.sources.model_files import HUB_NAME, Folder, ModelFiles, local_folder, read_json
 
 MAX_SHARDS = 1024
 MAX_HEADER_BYTES = 100 * 2**20
-_FIRST_READ_BYTES = 2**16
+_FIRST_READ_BYTES, _PARALLEL_READS = 2**16, 8
 # Older checkpoints keep their quantization beside config.json.
 _QUANTIZATION_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq", "hf_quant_config.json": "modelopt"}
 
@@ -55,7 +55,7 @@ def _places(model: str, launch: Launch) -> list[ModelFiles]:
     if not HUB_NAME.fullmatch(model):
         raise UserError(f"{model[:200]!r} is neither a folder on this machine nor the name of a Hugging Face model")
     if is_offline() and folder is None:
-        raise UserError(f"{model} is no folder and isn't in the Hugging Face cache, and HF_HUB_OFFLINE is set")
+        raise UserError(f"{model} is neither a folder nor a cached model, and HF_HUB_OFFLINE is set")
     return [*([folder] if folder else []), *([] if is_offline() else [HubFiles(model, revision)])]
 
 
@@ -91,7 +91,7 @@ def _read_checkpoint(files: ModelFiles, layers: int) -> Checkpoint | None:
     if len(names) > MAX_SHARDS:
         raise UserError(f"it has more than {MAX_SHARDS} shards")
     # A failure makes `map` cancel the reads that haven't begun.
-    with ThreadPoolExecutor(PARALLEL_REQUESTS) as pool:
+    with ThreadPoolExecutor(_PARALLEL_READS) as pool:
         headers = list(pool.map(lambda name: _read_header(files, name), names))
     found = [header for header in headers if header is not None]
     return summarize(found, layers) if found and len(found) == len(names) else None

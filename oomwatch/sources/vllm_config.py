@@ -1,11 +1,13 @@
 """The YAML file that `vllm serve --config` takes."""
 
+import os
 from dataclasses import replace
 from pathlib import Path
 
 import yaml
 
 from oomwatch.engine.arguments import value_text
+from oomwatch.engine.bounded_yaml import load_yaml
 from oomwatch.engine.flags import canonical
 from oomwatch.engine.redaction import redact_argv
 from oomwatch.records.errors import UserError
@@ -13,40 +15,36 @@ from oomwatch.records.launch import Launch
 from oomwatch.sources.model_files import Folder
 
 MAX_BYTES = 2**20
-# A few dozen nested aliases expand to gigabytes.
-MAX_ALIASES = 8
 
 
 def with_config_file(launch: Launch) -> Launch:
     """The launch with its file's flags. The command line wins over the file."""
-    path = launch.flags.get("--config")
-    if path is None:
+    if "--config" not in launch.flags:
         return launch
-    flags = _read_flags(Path(path).expanduser())
+    flags = {flag: redact_argv([flag, value])[1] for flag, value in read_flags(launch.flags["--config"]).items()}
     model = flags.pop("--model", None)
     return replace(launch, model=launch.model or model, flags=flags | launch.flags, flags_complete=True)
 
 
-def _read_flags(path: Path) -> dict[str, str]:
+def read_flags(name: str) -> dict[str, str]:
+    """The file's flags, with their secrets."""
+    path = Path(os.path.expanduser(name))
     data = Folder(path.parent).read(path.name, 0, MAX_BYTES + 1)
     if data is None:
         raise UserError(f"there is no config file {path}")
     if len(data) > MAX_BYTES:
         raise UserError(f"{path} is larger than 1 MiB, so it is no vLLM config")
+    values = load_yaml(str(path), data, yaml.SafeLoader)
+    if not isinstance(values, dict):
+        raise UserError(f"{path} holds no `flag: value` lines")
     try:
-        if sum(isinstance(event, yaml.AliasEvent) for event in yaml.parse(data, yaml.SafeLoader)) > MAX_ALIASES:
-            raise UserError(f"{path} has more than {MAX_ALIASES} aliases")
-        values = yaml.safe_load(data)
-        if not isinstance(values, dict):
-            raise UserError(f"{path} holds no `flag: value` lines")
         return dict(_flag(str(key), value) for key, value in values.items() if value not in (None, []))
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None) or str(error)
-        raise UserError(f"{path}{f', line {mark.line + 1},' if mark else ''} is not YAML: {problem[:120]}") from None
+    except (ValueError, RecursionError):
+        raise UserError(f"{path} is not YAML that vLLM takes: a value holds itself, or is too long") from None
 
 
 def _flag(key: str, value: object) -> tuple[str, str]:
     flag = canonical(key)
     if flag.startswith("--no-") and value is True:
         flag, value = f"--{flag[5:]}", False
-    return flag, redact_argv([flag, value_text(value)])[1]
+    return flag, value_text(value)

@@ -13,7 +13,7 @@ from tests.support import model_configs as models
 from tests.support import vllm_log
 from tests.support.command_line import runner
 from tests.support.gpus import FakeGpus
-from tests.support.hub import isolate, safetensors_header
+from tests.support.hub import isolate, reread_variables, safetensors_header, serve_hub
 
 ON_A10 = ("--gpu-memory", "A10", "--vllm-version", "0.19.0")
 SERVED = vllm_log.start_up(arguments="'gpu_memory_utilization': 0.9, 'max_model_len': 8192") + vllm_log.ready()
@@ -80,6 +80,35 @@ def test_a_command_that_wont_start_is_corrected_in_its_own_form(run):
     assert "--max_model_len=" in result.out
 
 
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["--hf-token", "s3cret", "--", "vllm", "serve", "org/gated"],
+        ["--hf-token", "other", "--", "vllm", "serve", "org/gated", "--hf-token", "s3cret"],
+        ["--", "vllm serve org/gated --hf_token=$MY_OWN"],
+        ["--", "docker run -e HF_TOKEN=s3cret vllm/vllm-openai --model org/gated"],
+        ["--from", "served.log", "--", "vllm", "serve", "org/gated", "--hf-token=s3cret"],
+        ["c.yaml"],
+    ],
+)
+def test_the_token_reaches_the_hub_and_is_never_printed(run, monkeypatch, tmp_path, arguments):
+    (tmp_path / "c.yaml").write_text("model: org/gated\nhf-token: s3cret\n")
+    with serve_hub() as hub:
+        hub.files["/org/gated/resolve/main/config.json"] = json.dumps(models.LLAMA31_8B).encode()
+        monkeypatch.setenv("HF_ENDPOINT", hub.url)
+        monkeypatch.setenv("MY_OWN", "s3cret")
+        monkeypatch.delenv("HF_HUB_OFFLINE")
+        reread_variables()
+        result = run(*ON_A10, "--format", "json", *arguments)
+    assert {headers["Authorization"] for _, headers in hub.requests} == {"Bearer s3cret"}
+    assert json.loads(result.out)["ledger"]["weights_bytes"] and "s3cret" not in result.out + result.err
+
+
+def test_the_daemon_does_not_import_the_hubs_library():
+    code = "import sys, oomwatch.cli.watch, oomwatch.daemon.service; sys.exit('huggingface_hub' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
 def test_a_yaml_config_under_the_command_line(plan, tmp_path):
     text = (
         "model: llama\nmax_model_len: 8K\nenforce-eager: true\ngpu-memory-utilization: 0.5\napi-key: hunter2\nseed:\n"
@@ -99,6 +128,10 @@ def test_a_yaml_config_under_the_command_line(plan, tmp_path):
         ("a: [", "line 1, is not YAML"),
         ("a: &a [*a]", "is not YAML"),
         ("a: &a [1]\nb: [" + "*a," * 20 + "]", "aliases"),
+        pytest.param("a: " + "[" * 50_000, "nested more than 32 levels", id="deep lists"),
+        pytest.param("- " * 50_000, "nested more than 32 levels", id="deep blocks"),
+        pytest.param("a: [" + "1," * 400_000, "10,000 values", id="long list"),
+        ("a: !!bool maybe", "is not YAML"),
         ("a: !!python/object:os.getcwd {}", "is not YAML"),
         ("max-model-len: 8192", "names no model"),
         ("model: qwen\ngpu-memory-utilization: 90%", "needs a share"),

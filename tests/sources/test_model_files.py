@@ -11,7 +11,7 @@ from oomwatch.records.launch import Launch
 from oomwatch.records.shape import Stored
 from oomwatch.sources.model_files import local_shape
 from oomwatch.sources.model_reader import read_model
-from tests.support.hub import isolate, safetensors_header, serve_hub
+from tests.support.hub import isolate, reread_variables, safetensors_header, serve_hub
 from tests.support.model_configs import decoder, write_model
 
 CONFIG = decoder("llama", 2, 64, 256, 4, 4, 1024, 128, tie_word_embeddings=True)
@@ -51,6 +51,7 @@ def hub(isolated, monkeypatch):
 
 
 def read(model="org/model", **flags):
+    reread_variables()
     return read_model(
         str(model), Launch(model=str(model), flags={f"--{k.replace('_', '-')}": v for k, v in flags.items()})
     )
@@ -112,6 +113,25 @@ def test_local_shape_reads_a_folder_or_the_cache(tmp_path):
     assert local_shape("org/model").layers == 2
 
 
+@pytest.mark.parametrize(
+    "folder", ["models/org--m-2.5/snapshots/master", "hub/models/org/m-2___5", "models/org/m-2.5", "hub/org/m-2___5"]
+)
+def test_modelscopes_cache_is_read_in_each_of_its_layouts(tmp_path, folder):
+    write_files(tmp_path / "home/modelscope" / folder)
+    assert read("org/m-2.5")[0].checkpoint.layers == STORED
+    assert local_shape("org/m-2.5").layers == 2
+    with pytest.raises(UserError, match="nor a cached model"):
+        read("org/m-2.5", revision="v2")
+
+
+def test_of_two_caches_the_one_that_vllm_would_use_is_read(tmp_path, monkeypatch):
+    cache(tmp_path, {"config.json": FILES["config.json"]})
+    write_model(tmp_path / "home/modelscope/models/org/model", CONFIG | {"num_hidden_layers": 5})
+    assert read()[0].layers == 2
+    monkeypatch.setenv("VLLM_USE_MODELSCOPE", "True")
+    assert read()[0].layers == 5
+
+
 def test_local_shape_never_raises_waits_or_uses_the_network(tmp_path, hub):
     write_files(tmp_path / "broken", {"config.json": b"[" * 100_000})
     (tmp_path / "pipe").mkdir()
@@ -122,10 +142,11 @@ def test_local_shape_never_raises_waits_or_uses_the_network(tmp_path, hub):
 
 
 @pytest.mark.parametrize("ranges", [True, False])
-def test_the_hub_supplies_config_and_headers(hub, ranges):
+def test_the_hub_supplies_config_and_headers(hub, ranges, tmp_path):
     hub.ranges = ranges
     assert read()[0].checkpoint.layers == STORED
     assert (hub.sent_bytes < 2**19) is ranges
+    assert not (tmp_path / "home").exists()
 
 
 def test_the_hub_completes_a_cached_config(hub, tmp_path):
@@ -160,11 +181,11 @@ def test_the_token_stays_with_the_hub(hub, tmp_path):
 @pytest.mark.parametrize(
     ("answer", "message"),
     [
-        (401, "HTTP 401; no such model, or it needs HF_TOKEN"),
+        (401, "HTTP 401. There is no such model, or it needs HF_TOKEN or --hf-token"),
         (404, "there is no config.json of org/model"),
         (503, "HTTP 503"),
-        (BASE + "config.json", "more than 5 redirects"),
-        ("file:///config.json", "no http or https address"),
+        (BASE + "config.json", "redirects"),
+        ("file:///config.json", "can't fetch config.json"),
         (b"<html>", "is not JSON"),
     ],
 )

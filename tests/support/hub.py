@@ -2,11 +2,14 @@
 
 import contextlib
 import http.server
+import importlib
 import json
 import math
 import os
 import re
 import threading
+
+import huggingface_hub.constants
 
 _BYTES = {"F32": 4, "BF16": 2, "I32": 4}
 
@@ -66,8 +69,17 @@ def serve_hub(tls=None):
 
 def isolate(monkeypatch, home):
     """No variable of the user's, and no way to the real Hub."""
-    for name in list(os.environ):
-        if re.match(r"HF_|HUGGING|TRANSFORMERS_|VLLM_|CUDA_|.*_CA_BUNDLE|.*_proxy", name, re.IGNORECASE):
+    for name in [*os.environ, "HF_TOKEN", "VLLM_USE_MODELSCOPE", "REQUESTS_CA_BUNDLE", "SSL_CERT_FILE"]:
+        if re.match(r"HF_|HUGGING|TRANSFORMERS_|MODELSCOPE_|VLLM_|CUDA_|SSL_CERT|.*_CA_BUNDLE|.*_proxy", name, re.I):
+            # Setting it first undoes whatever `plan` sets later.
+            monkeypatch.setenv(name, "")
             monkeypatch.delenv(name)
     monkeypatch.setenv("HF_HOME", str(home))
+    monkeypatch.setenv("MODELSCOPE_CACHE", str(home / "modelscope"))
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+
+
+def reread_variables():
+    """huggingface_hub reads its variables once for each process."""
+    importlib.reload(huggingface_hub.constants)
+    huggingface_hub.close_session()

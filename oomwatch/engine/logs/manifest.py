@@ -1,10 +1,15 @@
 """A container's `command:` and `args:` in a pasted Kubernetes manifest or Compose file."""
 
+import functools
 import re
 import textwrap
 
+import yaml
+
+from oomwatch.engine.bounded_yaml import load_yaml
 from oomwatch.engine.command import parse_container
 from oomwatch.engine.shell import split_commands
+from oomwatch.records.errors import UserError
 from oomwatch.records.launch import Launch
 
 _KEY = re.compile(r"( {0,40}(?:- )?)(command|entrypoint|args):(?: |$)")
@@ -33,7 +38,7 @@ class ManifestReader:
 
     def launch(self) -> Launch | None:
         """Of the first container that runs vLLM. Its arguments may follow its command."""
-        words = [_words(name, lines) for name, lines in self._blocks]
+        words = [_words(name, "\n".join(lines)) for name, lines in self._blocks]
         for index, (name, _) in enumerate(self._blocks):
             has_more = name != "args" and self._blocks[index + 1 :] and self._blocks[index + 1][0] != name
             argv = words[index] + (words[index + 1] if has_more else [])
@@ -42,12 +47,11 @@ class ManifestReader:
         return None
 
 
-def _words(name: str, lines: list[str]) -> list[str]:
-    import yaml  # only a pasted manifest needs it
-
+@functools.lru_cache(maxsize=2 * _MAX_BLOCKS)
+def _words(name: str, block: str) -> list[str]:
     try:
-        value = yaml.load(textwrap.dedent("\n".join(lines)), yaml.BaseLoader)[name]
-    except (yaml.YAMLError, RecursionError, TypeError, KeyError, ValueError, OverflowError):
+        value = load_yaml(name, textwrap.dedent(block), yaml.BaseLoader)[name]
+    except (UserError, TypeError, KeyError):
         return []
     if isinstance(value, str):
         value = [
