@@ -10,7 +10,7 @@ RUN python -m venv --without-pip /opt/oomwatch \
 FROM python:3.13-slim
 COPY --from=build /opt/oomwatch /opt/oomwatch
 # The base image has no bytecode for the standard library, and a read-only container would compile it at every start.
-RUN install -d -o 65532 -g 65532 /var/lib/oomwatch \
+RUN install -d -m 700 -o 65532 -g 65532 /var/lib/oomwatch \
     && /opt/oomwatch/bin/python -c "import oomwatch.cli.watch, oomwatch.daemon.service, oomwatch.sources.kubernetes"
 ENV PATH=/opt/oomwatch/bin:$PATH \
     HOME=/var/lib/oomwatch \

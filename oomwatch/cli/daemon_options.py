@@ -51,12 +51,12 @@ def listen_option(function: F) -> F:
 def daemon_options(function: F) -> F:
     options: list[Any] = [
         option("--vllm-url", metavar="URL", callback=_url, help="vLLM's address. Default: from its --host and --port."),
-        option("--log", metavar="FILE", help="vLLM's log file, to be followed."),
-        option("--pid", type=click.IntRange(1, 2**22), metavar="PID", help="vLLM's process. Default: it is found."),
+        option("--log", metavar="FILE", help="vLLM's log file."),
+        option("--pid", type=click.IntRange(1, 2**22), metavar="PID", help="vLLM's process. Default: detected."),
         option("--gpu", "gpus", multiple=True, metavar="ID", callback=_gpus, help="Index or UUID. Default: vLLM's."),
         listen_option,
         data_dir_option(),
-        option("--public-url", metavar="URL", callback=_url, help="How others reach this daemon, for links."),
+        option("--public-url", metavar="URL", callback=_url, help="This daemon's address in links."),
         option("--token", metavar="TEXT", help="Bearer token for everything but /healthz."),
         option("--token-file", metavar="FILE", help="A file that holds the token."),
         option("--webhook-url", metavar="URL", callback=_url, help="Where each incident is posted."),

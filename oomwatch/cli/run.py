@@ -33,7 +33,8 @@ def command(argv: tuple[str, ...], **options: Any) -> None:
     \b
         oomwatch run -- vllm serve Qwen/Qwen2.5-7B-Instruct
 
-    Output and signals pass through. The exit status is the command's, or 1 where that is 0 although the engine died.
+    Output and signals pass through. The exit status is the command's. If the engine died and the command still exits
+    with 0, it is 1.
     """
     if not (argv and argv[0]):
         raise UserError("name the command to run, as in: oomwatch run -- vllm serve MODEL")

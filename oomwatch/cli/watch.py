@@ -16,9 +16,9 @@ from oomwatch.records.errors import UserError
 @option("--pod", metavar="NAME", help="Its pod. Default: this one.")
 @option("--namespace", metavar="NAME", help="Its namespace. Default: this pod's.")
 def command(**options: Any) -> None:
-    """Watch a vLLM server that is started elsewhere, before or after this.
+    """Watch a vLLM server that is started elsewhere. Either may start first.
 
-    Give it vLLM's log: a failed allocation shows nowhere else.
+    Give it vLLM's log: only the log shows a failed allocation.
     """
     settings = settings_from(**options)
     settings.token = read_token(settings.token, options["token_file"])

@@ -25,8 +25,8 @@ MOST_REMEMBERED = 100
 # A start later than this after a failure is new work, not the end of an outage.
 LONGEST_OUTAGE_SECONDS = 86400
 DROPPED_OUTPUT = Gap(
-    "Some of vLLM's output: it came faster than oomwatch could read, and was dropped",
-    "Run `oomwatch explain` on the saved log, which is whole.",
+    "Some lines of vLLM's output, which came too fast and were dropped",
+    "Run `oomwatch explain` on the saved log, which has every line.",
 )
 
 Announce = Callable[[PostMortem, bool], None]
@@ -61,7 +61,7 @@ class Recorder:
 
     def note_dropped_output(self, now: float) -> None:
         if now - self._dropped_at > LEAD_UP_SECONDS:
-            logger.warning("output came too fast to analyse: some was dropped from the analysis, none from the log")
+            logger.warning("output came too fast, so the analysis dropped some lines; your log still has all of them")
         self._dropped_at = now
 
     def end_time_down(self, began: float, served_at: float, model: str | None) -> None:

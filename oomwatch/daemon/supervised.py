@@ -94,7 +94,7 @@ def _open_store(settings: Settings, stack: contextlib.ExitStack) -> Store:
     try:
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="oomwatch-"))
     except OSError as error:
-        raise UserError(f"there is no temporary folder either: {error.strerror}") from None
+        raise UserError(f"cannot make a temporary folder for the records: {error.strerror}") from None
     return stack.enter_context(service.open_store(replace(settings, data_dir=folder)))
 
 

@@ -102,7 +102,7 @@ class Webhook:
             elif self._outbox.failed(group, time.monotonic(), failure.refused, failure.retry_after):
                 news = None if self._failing else f"the webhook failed ({failure.reason}); will try again"
             else:
-                news = f"gave up the webhook for incident {id_} ({failure.reason})"
+                news = f"gave up sending incident {id_} to the webhook ({failure.reason})"
             self._failing = failure is not None
         if news:
             self._note(news)

@@ -82,7 +82,8 @@ class Store:
         try:
             store._disk.path.stat()
         except OSError as error:
-            raise UserError(f"no store in {data_dir}: {error.strerror}; name the daemon's --data-dir") from None
+            remedy = "run this as its owner" if isinstance(error, PermissionError) else "name the daemon's --data-dir"
+            raise UserError(f"no store in {data_dir}: {error.strerror}; {remedy}") from None
         store.memo("")
         return store
 

@@ -30,7 +30,7 @@ def main() -> int:
 def _run_unwatched(command: list[str], error: Exception) -> int:
     """Become the command, which needs no further thread, pipe or process. Return only if it can't be run at all."""
     if not (isinstance(error, OSError) and error.filename == command[0] and error.errno != errno.EAGAIN):
-        warn(f"cannot set up the watch ({error}); the command runs unwatched")
+        warn(f"cannot start watching ({error}); the command runs unwatched")
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])

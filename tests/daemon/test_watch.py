@@ -82,18 +82,15 @@ def test_a_token_from_a_file_guards_all_but_the_health_check(rig):
 
 
 def refusal(rig, *arguments):
-    own = [
-        "--vllm-url",
-        rig.endpoint.url,
-        "--pid",
-        rig.server.pid,
-        "--listen",
-        "127.0.0.1:0",
-        "--data-dir",
-        rig.data_dir,
-    ]
+    own = {
+        "--vllm-url": rig.endpoint.url,
+        "--pid": rig.server.pid,
+        "--listen": "127.0.0.1:0",
+        "--data-dir": rig.data_dir,
+    }
+    others = [f"{flag}={value}" for flag, value in own.items() if flag not in arguments]
     done = subprocess.run(
-        [*OOMWATCH, "watch", *map(str, [*own, *arguments])], capture_output=True, text=True, timeout=60
+        [*OOMWATCH, "watch", *others, *map(str, arguments)], capture_output=True, text=True, timeout=60
     )
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1), done.stderr
     return done.stderr

@@ -132,7 +132,7 @@ def test_a_refusal_is_given_up_and_a_redirect_not_followed(tmp_path, status):
     refusals = [(status, {"Location": "/elsewhere"})] * webhook_schedule.MAX_REFUSALS
     with WebhookReceiver(*refusals) as receiver, daemon(tmp_path, receiver.url) as running:
         running.announce("a")
-        eventually(lambda: f"gave up the webhook for incident a (HTTP {status})" in running.output.getvalue())
+        eventually(lambda: f"gave up sending incident a to the webhook (HTTP {status})" in running.output.getvalue())
         running.announce("b")
     assert summary(receiver) == [("b", 1)]
     assert {request.path for request in receiver.requests} == {f"/hooks/{SECRET}"}
