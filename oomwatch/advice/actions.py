@@ -23,7 +23,7 @@ EXPANDABLE = "expandable_segments:True"
 _STRANDED_BYTES_WORTH_A_FIX = 256 * MIB
 # What vLLM's own examples for Llama 3.2 Vision use.
 _MEDIA_SEQUENCES = 16
-_SWAP, _MEDIA_LIMIT = "--swap-space", "--limit-mm-per-prompt"
+_SWAP, _MEDIA_LIMIT, _DECODERS = "--swap-space", "--limit-mm-per-prompt", "--mm-ipc-gpu-memory-gb"
 # On the CPU, the rest of what is free is for activations and the API server.
 _FREE_SHARE_TAKEN = 0.8
 
@@ -111,7 +111,9 @@ def _limit_requests(ctx: FailureContext) -> list[Fix]:
 def _more_host_memory(ctx: FailureContext) -> list[Fix]:
     limit, offloaded = ctx.host_limit, ctx.offloaded_bytes
     why, cost = "raise the container's or the process's memory limit, or take a host with more RAM", "host RAM"
-    if limit:
+    if signs.says(ctx.failure, *signs.HUGE_PAGES):
+        why += "; for huge pages, reserve them on the host and request them for the container"
+    elif limit:
         # The true peak is unknown: the limit cut it off.
         new = math.ceil(max(1.5 * limit, sum(offloaded.values()) + limit / 2) / GIB) * GIB
         why = (
@@ -162,7 +164,8 @@ def _more_swap(ctx: FailureContext) -> list[Fix]:
 
 def _more_shared_memory(ctx: FailureContext) -> list[Fix]:
     size, needed = (ctx.case.host or HostState()).shm_total_bytes or 0, ctx.failure.figures.shm_needed_bytes or 0
-    new = 2 * math.ceil(max(size, needed, GIB * max(4, gpu_count(ctx.launch))) / GIB)
+    least, offloaded = GIB * max(4, gpu_count(ctx.launch)), ctx.offloaded_bytes.get("--kv-offloading-size", 0)
+    new = max(2 * math.ceil(max(size, needed, least) / GIB), math.ceil((offloaded + 2 * least) / GIB))
     why = (
         f"docker run --shm-size {new}g, or in Kubernetes an emptyDir with medium Memory and sizeLimit {new}Gi on"
         " /dev/shm; containers get 64 MiB by default"
@@ -181,6 +184,8 @@ def _relax_probe(ctx: FailureContext) -> list[Fix]:
 
 _RESTART = "restart when oomwatch warns of the creep, until a vLLM release without it is found"
 _SMALLER_STEP = "lower the trainer's micro-batch size, or offload its optimizer; no flag of vLLM sizes that step"
+_LARGER_SHARE = "the share must cover the weights and a KV pool; vLLM's error gives the least value"
+_FOR_THE_POOL = "what the decoders don't reserve goes to the KV pool"
 ACTIONS: dict[Unmodelled, Callable[[FailureContext], list[Fix]]] = {
     "neighbour": _free_gpu,
     "fragments": _expandable_segments,
@@ -192,5 +197,7 @@ ACTIONS: dict[Unmodelled, Callable[[FailureContext], list[Fix]]] = {
     "host": _more_host_memory,
     "shm": _more_shared_memory,
     "probe": _relax_probe,
+    "cpu_share": lambda ctx: [Fix([Change(UTILIZATION, ctx.utilization, None, "up")], _LARGER_SHARE, "host RAM")],
+    "decoders": lambda ctx: [Fix([Change(_DECODERS, ctx.text(_DECODERS), None, "down")], _FOR_THE_POOL, "less video")],
     "trainer": lambda ctx: [action("smaller_training_step", _SMALLER_STEP, "slower training")],
 }

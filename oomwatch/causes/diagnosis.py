@@ -61,7 +61,9 @@ def diagnose_or_raise(case: Case) -> Incident:
     phase = verdict.phase or ctx.point.phase
     stage = (ctx.point.stage or _implied_stage(verdict)) if phase == "load" else None
     title = _title(ctx, verdict, phase, stage)
-    summary = " ".join(_present([*verdict.summary, releases.newer_than_known(case.launch.version)]))
+    outlived = not case.failure.fatal and case.failure.kind not in ("kv_pressure", "context_too_long")
+    outcome = "This did not end vLLM." if outlived else None
+    summary = " ".join(_present([*verdict.summary, outcome, releases.newer_than_known(case.launch.version)]))
     incident = _incident(case, verdict.cause, phase, title, summary, stage)
     incident.confidence, incident.ledger = verdict.confidence, ctx.ledger
     incident.fixes, incident.avoid = advise(ctx, _present(verdict.shortages))

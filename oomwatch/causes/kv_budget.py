@@ -3,6 +3,7 @@
 from oomwatch.causes.hints import may_take_pictures, pool_shortage
 from oomwatch.causes.sentences import ledger_figure, likely_size
 from oomwatch.causes.verdict import Verdict
+from oomwatch.engine import signs
 from oomwatch.memory.failure_context import FailureContext
 from oomwatch.memory.shortage import Shortage
 from oomwatch.records.units import format_bytes, listing, share_of
@@ -13,6 +14,12 @@ def no_kv_budget(ctx: FailureContext) -> Verdict | None:
         return None
     summary = [_budget(ctx), _spent(ctx) or likely_size(ctx), _left(ctx)]
     shortages = [pool_shortage(ctx, "budget"), Shortage("media") if may_take_pictures(ctx) else None]
+    if signs.says(ctx.failure, *signs.CPU_BUDGET_SPENT):
+        summary = ["On the CPU backend the utilization is a share of host RAM. The weights and the runtime used it up."]
+        shortages = [Shortage("cpu_share")]
+    elif signs.says(ctx.failure, *signs.MEDIA_DECODERS):
+        summary = ["Decoding video on the GPU reserves part of the KV pool's memory. Here it left nothing."]
+        shortages = [Shortage("decoders")]
     return Verdict("no_kv_budget", "high", summary, shortages, headline="No memory left for the KV pool")
 
 

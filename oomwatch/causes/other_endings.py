@@ -1,6 +1,5 @@
 """`killed` and `not_memory`: the server ended, and nothing shows that memory did it."""
 
-import re
 import signal
 
 from oomwatch.causes.sentences import quoted
@@ -13,10 +12,6 @@ from oomwatch.records.incident import Gap
 from oomwatch.records.units import format_bytes
 
 _SHELL_SIGNAL_BASE = 128
-# Libraries that allocate outside PyTorch report a full GPU in the words that they use for any fault.
-_VAGUE = re.compile(
-    r"unhandled (?:cuda|system) error|cublasCreate|Error 2: out of|(?:CUBLAS|CUDNN)_STATUS_(?:NOT_INIT|INTERNAL)"
-)
 
 
 def killed(ctx: FailureContext) -> Verdict | None:
@@ -69,6 +64,9 @@ def not_memory(ctx: FailureContext) -> Verdict | None:
     if ctx.failure.kind != "other_error":
         return None
     message = quoted(ctx.failure.message)
+    if signs.STATES_A_SHORTAGE.search(ctx.failure.message):
+        summary = f"This error says that memory was short, and oomwatch has no rule for it: {message}"
+        return Verdict("undetermined", "low", [summary], headline="Out of memory")
     if doubt := _doubt(message):
         summary = f"vLLM failed, and nothing shows a lack of memory. {doubt[0]}"
         return Verdict("not_memory", "low", [summary], gaps=[doubt[1]], headline="vLLM failed")
@@ -84,7 +82,7 @@ def _doubt(message: str) -> tuple[str, Gap] | None:
     if wraps or is_consequence(message):
         gap = Gap("The first error", "give the log from its start, with the output of every worker")
         return f"This error only reports that another process failed or stalled: {message}", gap
-    if _VAGUE.search(message):
+    if signs.VAGUE.search(message):
         gap = Gap("Whether an allocation failed", "run nvidia-smi during the failure; for NCCL, set NCCL_DEBUG=WARN")
         return f"This error has many causes, and a full GPU is one of them: {message}", gap
     return None

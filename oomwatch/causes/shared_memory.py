@@ -13,12 +13,10 @@ _SIGBUS = (-7, 135)
 
 
 def shared_memory(ctx: FailureContext) -> Verdict | None:
-    figures, host = ctx.failure.figures, ctx.case.host or HostState()
+    failure, figures, host = ctx.failure, ctx.failure.figures, ctx.case.host or HostState()
     used, size = host.shm_used_bytes, host.shm_total_bytes
     confidence: Confidence = "high"
-    no_space = signs.says(ctx.failure, "No space left on device") and signs.passes_through(
-        ctx.failure, signs.SHARED_MEMORY
-    )
+    no_space = signs.says(failure, *signs.NO_SHARED_MEMORY) and signs.passes_through(failure, signs.SHARED_MEMORY)
     if ctx.failure.kind == "shared_memory" or (ctx.failure.kind == "other_error" and no_space):
         needed = f" for {format_bytes(figures.shm_needed_bytes)}" if figures.shm_needed_bytes else ""
         free = f"; {format_bytes(figures.shm_free_bytes)} were free" if figures.shm_free_bytes is not None else ""
@@ -33,10 +31,11 @@ def shared_memory(ctx: FailureContext) -> Verdict | None:
     else:
         return None
     measured = f"It held {format_bytes(used)} of {format_bytes(size)}." if size and used is not None else None
+    offloaded = ctx.offloaded_bytes.get("--kv-offloading-size")
     return Verdict(
         "shared_memory",
         confidence,
-        [summary, measured],
+        [summary, measured, f"--kv-offloading-size keeps {format_bytes(offloaded)} there." if offloaded else None],
         [Shortage("shm")],
         [None if size else Gap("The size of /dev/shm", "run `df -h /dev/shm` in vLLM's container")],
         headline="Out of shared memory",

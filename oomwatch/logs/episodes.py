@@ -30,6 +30,12 @@ class PoolReading:
     clock: float | None = None
     line: LazyLine | None = None
     stats: StatsLine | None = None
+    max_num_seqs: int | None = None
+
+
+def waits_for_pool(workload: Workload, max_num_seqs: int | None) -> bool:
+    """Return whether requests wait, other than behind `--max-num-seqs`."""
+    return bool(workload.waiting) and (max_num_seqs is None or workload.running != max_num_seqs)
 
 
 class Episodes:
@@ -46,7 +52,7 @@ class Episodes:
     def add(self, reading: PoolReading) -> None:
         self.expire(reading)
         workload = reading.workload
-        usage = (workload.kv_usage or 0) if workload.waiting else 0
+        usage = (workload.kv_usage or 0) if waits_for_pool(workload, reading.max_num_seqs) else 0
         if workload.preemptions or usage >= POOL_FULL:
             spell = self._spells.setdefault(reading.engine, [])
             spell.append(reading)

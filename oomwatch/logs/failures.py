@@ -18,6 +18,8 @@ from oomwatch.records.failure import Evidence, FailedStep, Failure, FailureKind,
 # The errors of one failure follow each other more closely than this. Timeouts in other ranks may not.
 ONE_FAILURE_SECONDS = 60
 _LONGEST_WARM_UP_SECONDS = 1800
+# An engine that dies leaves an error beside each answer that its server still begins.
+_ANSWERS_THAT_PROVE_LIFE = 10
 _ONLY_AT_START = ("no_kv_blocks", "context_too_long", "free_memory_check", "state_cache", "profiling_disturbed")
 
 
@@ -34,6 +36,8 @@ class FailureWatch:
         # Requests that run out of memory one after another are one failure.
         self._survived: FailureBuilder | None = None
         self._in_serving: bool | None = None
+        # Requests answered since the last error, and whether it runs batches as a script does.
+        self._answers, self._runs_batches = 0, False
         self._dump = Dump()
         self._step: FailedStep | None = None
         self._dump_evidence: list[Evidence] = []
@@ -41,6 +45,11 @@ class FailureWatch:
     @property
     def failed(self) -> bool:
         return self.builder is not None and self.builder.failure.fatal
+
+    @property
+    def may_recover(self) -> bool:
+        """Whether later work would be this server's. A whole log shows the shutdown or restart that follows a death."""
+        return not self._run.shown_over and (not self.dead or self._run.started is not None)
 
     def is_late(self, line: Line) -> bool:
         return self.builder is not None and (elapsed(self.builder.clock, line.clock) or 0) > ONE_FAILURE_SECONDS
@@ -59,12 +68,13 @@ class FailureWatch:
         return apart and not (repeated and logged.error.kind == root.error.kind)
 
     def on_error(self, logged: LoggedError) -> None:
-        line, trace = logged.line, logged.trace
+        line, trace, self._answers = logged.line, logged.trace, 0
         quiet = line.level in run_lines.QUIET_LEVELS and logged.rank != RootCauseRank.HOST_KILL
         handled = trace.recovered or (
             (quiet or not trace.frames) and logged.rank == RootCauseRank.MEMORY and _was_handled(logged, quiet)
         )
-        if handled or holds(logged.text, run_lines.IGNORED_ERROR):
+        by_tracker = any(frame.file.endswith(run_lines.RESOURCE_TRACKER) for frame in trace.frames[:1])
+        if handled or by_tracker or holds(logged.text, run_lines.IGNORED_ERROR):
             if logged.of_memory:
                 self._run_builder.note_handled_allocation(line)
         elif self.builder and (self.failed or not self._is_fatal(logged)):
@@ -104,6 +114,33 @@ class FailureWatch:
         elif sign.endswith("failed") or (self.dead and self.suspect and self.suspect.of_memory):
             self._open(self.suspect or LoggedError(line, line.text, Error("other_error"), RootCauseRank.WRAPPER))
 
+    def on_stop(self, line: Line, reason: str) -> None:
+        run, says_why = self._run, reason != lifecycle_lines.ASKED_TO_STOP
+        if self.failed or self.dead:
+            run.shown_over = True
+        elif not run.stopping or (says_why and run.stop_reason == lifecycle_lines.ASKED_TO_STOP):
+            run.stop_reason = reason
+            self.suspect = None if says_why and self.suspect and not self.suspect.of_memory else self.suspect
+        if says_why or run.stop_reason == reason:
+            self._run_builder.event(line, reason, once=True)
+
+    def on_ready(self, line: Line) -> None:
+        """The server began to listen, or a script's progress bar was drawn."""
+        self._runs_batches |= run_lines.BATCH in line.text
+        root = self.builder.root if self.builder else self.suspect
+        # A bar that an error cut short is drawn once more at the exit, and Ray's other actors go on for a moment.
+        went_on = root and run_lines.BATCH_DONE in line.text and line.writer in ("", root.line.writer)
+        if root and not self.dead and self.may_recover and (went_on or self._run.serving is False):
+            self.on_server_recovered()
+
+    def on_answers(self, count: int) -> None:
+        self._answers += count
+        if self.builder and self._answers >= _ANSWERS_THAT_PROVE_LIFE and self.may_recover:
+            # A server whose worker hangs still begins its streams with 200.
+            root = self.builder.root
+            if self.dead or not (root.line.origin or lifecycle_lines.in_engine(root.trace.frames)):
+                self.on_server_recovered()
+
     def imply(self, line: Line, kind: FailureKind) -> None:
         """A start-up figure that vLLM is about to refuse."""
         if not self.suspect or self.suspect.rank < RootCauseRank.IMPLIED_MEMORY:
@@ -115,9 +152,12 @@ class FailureWatch:
             self.builder.failure.fatal, self._survived = False, self.builder
         elif self.builder:
             self._run.failures.remove(self.builder.failure)
+        elif self.suspect and self.suspect.rank == RootCauseRank.MEMORY and self._runs_batches:
+            self._run_builder.note_handled_allocation(self.suspect.line)
         if self.builder:
             self._run_builder.touch()
         self.builder = self.suspect = self.announcement = self._in_serving = None
+        self.dead = False
         if self._step or self._dump_evidence:
             self._dump, self._step, self._dump_evidence = Dump(), None, []
         self._traces.mark_stale()
@@ -146,7 +186,7 @@ class FailureWatch:
         self._run.end.evidence = [line.evidence(text)]
 
     def _on_memory_error(self, logged: LoggedError, quiet: bool) -> None:
-        if quiet and logged.error.kind != "shared_memory":
+        if (quiet and logged.error.kind != "shared_memory") or self._was_caught_by_script(logged):
             if not self.suspect or self.suspect.rank < logged.rank or self.suspect.line is logged.line:
                 self.suspect = logged
         elif self._is_fatal(logged):
@@ -176,6 +216,12 @@ class FailureWatch:
         elif suspect is None or suspect.rank < logged.rank or suspect.line is logged.line:
             self.suspect = logged
 
+    def _was_caught_by_script(self, logged: LoggedError) -> bool:
+        """A script printed the error itself. It is a failure only if the script finishes no batch after it."""
+        in_script = (self._runs_batches or self._run.launch.embedded) and not (self.announcement or self.dead)
+        printed = logged.line.bare and logged.error.kind == "gpu_allocation"
+        return in_script and printed and not lifecycle_lines.ends_process(logged.trace.frames)
+
     def _may_live_on(self, frames: list[Frame]) -> bool:
         """A worker that fails outside a step, as on a bad LoRA adapter, fails only that call."""
         return bool(self._run.serving and frames and not (self.dead or self._in_serving or frame_hints(frames).serving))
@@ -204,7 +250,7 @@ class FailureWatch:
         self.builder, self.suspect = FailureBuilder(failure, root), None
         self.builder.clock = self._run_builder.clock if root.line.clock is None else root.line.clock
         if fatal:
-            self._run.stopping = False
+            self._run.stop_reason = None
             for trace in self._traces.unfinished():
                 self.builder.add_frames(trace.frames)
         self._learn(root)
@@ -222,6 +268,8 @@ class FailureWatch:
             launch.resolved.update(logged.error.settings)
         if logged.error.kind == "gpu_allocation" and ("HIP " in logged.text or "CUDA " in logged.text):
             launch.platform = "rocm" if "HIP " in logged.text else launch.platform or "cuda"
+        if holds(logged.text, run_lines.CPU_POOL):
+            launch.platform = "cpu"
         if (
             self._in_serving is None
             and logged.of_memory
@@ -233,6 +281,8 @@ class FailureWatch:
             launch.engine = launch.engine or hints.engine
             if hints.serving and logged.rank > RootCauseRank.OWN and self._in_serving is None:
                 self._in_serving = True
+            if hints.serving is False and lifecycle_lines.ends_process(logged.trace.frames):
+                self._run.shown_over = True
         self._place()
 
     def _place(self) -> None:
@@ -245,6 +295,8 @@ class FailureWatch:
             failure.serving = self._in_serving
         if failure.serving:
             failure.stage = None
+        if failure.fatal and (self._in_serving is False or failure.kind in _ONLY_AT_START):
+            self._run.shown_over = True
         if self._step or self._dump_evidence:
             failure.step, failure.workload = self._step, self._dump.workload or failure.workload
             for evidence in self._dump_evidence:

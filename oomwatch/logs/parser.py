@@ -44,7 +44,8 @@ class LogParser:
         self._readings: deque[PoolReading] = deque(maxlen=KEPT_STATS)
         self._on_reading = self._episodes.add if offline else self._readings.append
         self._reader = RunReader(self._keys, self._on_reading)
-        self._finished: deque[Run] = deque(maxlen=KEPT_RUNS)
+        # A daemon takes them after every chunk.
+        self._finished: deque[Run] = deque(maxlen=KEPT_RUNS if offline else None)
         self._steps: deque[Step] = deque(maxlen=_KEPT_STEPS)
         # Of a quiet server's stats lines only the latest are kept, so they are read as late as possible.
         self._unread_stats: deque[str] = deque(maxlen=KEPT_STATS)
@@ -138,7 +139,7 @@ class LogParser:
 
     def _open_run(self, traces: OpenTraces | None = None) -> None:
         self._close_run()
-        self.dropped_runs += len(self._finished) == KEPT_RUNS
+        self.dropped_runs += len(self._finished) == self._finished.maxlen
         self._finished.append(self.run)
         self._earlier_revisions = self.revision + 1
         self._reader = RunReader(self._keys, self._on_reading, traces)
@@ -159,7 +160,7 @@ class LogParser:
             end = block.index(b"\n", position)
             self._lines_read += 1
             for line in self._lines_of(block[position:end], self._lines_read, self._decoder):
-                if line.text.strip() and self._read(line):
+                if self._read(line):
                     self._read_until = max(self._read_until, self._lines_read + _FOLLOWING_LINES)
             position = end + 1
 
@@ -173,25 +174,29 @@ class LogParser:
 
     def _read(self, line: Line) -> bool:
         """Whether the lines after it deserve a look."""
-        text = line.text
+        text, reader = line.text, self._reader
+        of_a_client = reader.client_text.holds(line, self.run.serving)
+        if not text.strip():
+            return False
         self.saw_vllm = self.saw_vllm or bool(
             line.origin.endswith(".py") or lifecycle_lines.mentions_vllm(line.prefix + text)
         )
         if self._own_output.holds(line):
             return True
         self._keys.last_stamp = line.stamp or self._keys.last_stamp
-        if self._reader.traces.shows_code(line):
+        if reader.traces.shows_code(line):
             return False
-        if line.of_request or (self._in_request and _could_be_prompt(line)):
-            self._in_request = not text.rstrip().endswith(run_lines.REQUEST_ENDS)
-            self._reader.on_request()
+        of_a_request = line.of_request or (self._in_request and _could_be_prompt(line))
+        self._in_request = of_a_request and not text.rstrip().endswith(run_lines.REQUEST_ENDS)
+        if of_a_client or of_a_request:
+            reader.on_client_text(line, of_a_request)
+            return reader.client_text.goes_on_unstamped
+        headed = f"{line.level} {line.stamp} {text}" if line.stamp else f"{line.prefix} {text}"
+        if run_lines.STATS_COUNTS in text and self._read_stats(headed, lambda: line):
             return False
-        self._in_request = False
-        if run_lines.STATS_COUNTS in text and self._read_stats(f"{line.stamp or line.prefix} {text}", lambda: line):
-            return False
-        if stats.STEP_MARK in text and (step := stats.read_step(text)):
+        if stats.STEP_MARK in text and (step := stats.read_step(headed)):
             self._steps.append(step)
-            self._reader.on_work(None)
+            reader.on_work(None)
             return False
         if self._offline and self._is_another_attempt(line):
             self._pastes.give_command(self.run.launch)
@@ -233,7 +238,7 @@ class LogParser:
         if found is None:
             return False
         self.saw_vllm = True
-        if self._reader.failures.dead and self._reader.outlives_failure(found):
+        if self._reader.is_another_servers(found):
             self._open_run()
         self._reader.on_stats(found, line)
         return True
@@ -242,8 +247,8 @@ class LogParser:
         """Ordinary lines: of these, only stats, steps and answered requests tell anything."""
         first, self._lines_read = self._lines_read + 1, self._lines_read + span.count(b"\n")
         reader = self._reader
-        if not reader.failures.failed and lifecycle_lines.answers_inference(span):
-            reader.on_work(None, proves_running=True)
+        if answers := lifecycle_lines.count_answers(span):
+            reader.on_answers(answers)
         if _STEP_MARK in span:
             steps = (stats.read_step(text) for _, text in stats.last_lines_with(_STEP_MARK, span, _KEPT_STEPS))
             self._steps.extend(filter(None, steps))

@@ -3,11 +3,13 @@
 from collections.abc import Callable
 from enum import Enum, auto
 
+from oomwatch.engine.flags import effective_int
 from oomwatch.engine.logs import dump, lifecycle_lines, run_lines, settings, tracebacks
 from oomwatch.engine.logs.clock import elapsed
 from oomwatch.engine.logs.line import Line
 from oomwatch.engine.logs.startup import could_be_of_start
 from oomwatch.engine.logs.stats import read_preemption, says_prompt_exceeds_pool
+from oomwatch.logs.client_text import ClientText
 from oomwatch.logs.episodes import LazyLine, PoolReading
 from oomwatch.logs.failures import ONE_FAILURE_SECONDS, FailureWatch
 from oomwatch.logs.keys import FailureKeys
@@ -37,7 +39,7 @@ class RunReader:
         self.failures = FailureWatch(self.run_builder, self.traces)
         self.starts = StartWatch(self.run_builder, self.failures)
         self._on_reading, self._preemptions = on_reading, 0
-        self._errors = LoggedErrors(self.traces)
+        self._errors, self.client_text = LoggedErrors(self.traces), ClientText(self.traces)
         self._row_above = ""
         self.last_line: Line | None = None
 
@@ -71,14 +73,17 @@ class RunReader:
         """It serves, and stats lines that show no pressure can change nothing."""
         return bool(self.run.serving) and self.failures.builder is None
 
-    def outlives_failure(self, stats: StatsLine) -> bool:
+    def is_another_servers(self, stats: StatsLine) -> bool:
+        return self._outlives_failure(stats) and not self.failures.may_recover
+
+    def _outlives_failure(self, stats: StatsLine) -> bool:
         """Work long after a failure: the server recovered, or it is another one."""
         builder = self.failures.builder
         working = bool(stats.generated_tokens_per_second or stats.prompt_tokens_per_second)
         return working and builder is not None and (elapsed(builder.clock, stats.clock) or 0) > ONE_FAILURE_SECONDS / 2
 
     def on_stats(self, stats: StatsLine, line: LazyLine) -> None:
-        if self.failures.builder and self.outlives_failure(stats):
+        if self._outlives_failure(stats):
             self.failures.on_server_recovered()
         self.on_work(line, proves_running=not self.failures.failed)
         if not self.failures.failed:
@@ -87,7 +92,8 @@ class RunReader:
     def keep_stats(self, lines: list[StatsLine], line: LazyLine | None = None) -> None:
         """Without `line`, none of them shows pressure."""
         for stats in lines:
-            self._on_reading(PoolReading(stats.engine, stats.workload, None, stats.clock, line, stats))
+            limit = effective_int(self.run.launch, "--max-num-seqs") if line and stats.workload.waiting else None
+            self._on_reading(PoolReading(stats.engine, stats.workload, None, stats.clock, line, stats, limit))
         self.run.stats += lines
         del self.run.stats[:-KEPT_STATS]
         self.run_builder.clock = lines[-1].clock if lines else self.run_builder.clock
@@ -110,9 +116,19 @@ class RunReader:
             self.run.serving = True
             self.run_builder.touch()
 
-    def on_request(self) -> None:
+    def on_client_text(self, line: Line, of_a_request: bool) -> None:
+        """Of such a line, only that it was written tells anything."""
         self._errors.interrupt()
-        self.on_work(None)
+        if of_a_request or line.text.startswith(run_lines.REQUEST_BEGINS):
+            self.on_work(None)
+        elif lifecycle_lines.INFERENCE_ANSWERED.search(line.text, 0, 2000):
+            self.on_answers(1)
+        elif self.run.serving is None and lifecycle_lines.PROBE_ANSWERED.search(line.text, 0, 2000):
+            self.on_work(None)
+
+    def on_answers(self, count: int) -> None:
+        self.failures.on_answers(count)
+        self.on_work(None, proves_running=True)
 
     def _read_traceback(self, line: Line) -> Outcome | None:
         text = line.text
@@ -165,19 +181,14 @@ class RunReader:
 
     def _read_message(self, line: Line) -> Outcome:
         text = line.text[:2000]
-        if lifecycle_lines.INFERENCE_ANSWERED.search(text):
-            self.on_work(None, proves_running=True)
-            return Outcome.ORDINARY
-        if text.startswith(run_lines.REQUEST_BEGINS) or (
-            self.run.serving is None and lifecycle_lines.PROBE_ANSWERED.search(text)
-        ):
-            self.on_work(None)
-            return Outcome.ORDINARY
         method = tracebacks.named_method(text)
         if method:
             self.traces.extend(line, [method])
             self.failures.on_frames(line, [method])
-        sign = None if tracebacks.is_source_code(text) else lifecycle_lines.read_sign(text)
+        text = "" if tracebacks.is_source_code(text) else text
+        sign = lifecycle_lines.read_sign(text)
+        # A terminal echoes ^C in front of the next line's prefix.
+        stop = lifecycle_lines.read_stop(line.prefix if line.prefix.startswith("^C") else text)
         logged = self._errors.read(line)
         if logged and self.failures.is_another_failure(logged):
             self.traces.put_back(line, logged.trace)
@@ -186,18 +197,12 @@ class RunReader:
             return Outcome.NEXT_RUN
         if logged:
             self.failures.on_error(logged)
-        if sign:
-            self._on_sign(line, sign)
-        return Outcome.RECOGNISED if sign or logged or method else Outcome.ORDINARY
-
-    def _on_sign(self, line: Line, sign: lifecycle_lines.Sign) -> None:
-        failures = self.failures
         if sign == "ready":
-            if failures.builder and not failures.dead and self.run.serving is False:
-                failures.on_server_recovered()
+            self.failures.on_ready(line)
             self.on_work(lambda: line, proves_running=not self.run.serving)
-        elif sign != "stopping":
-            failures.on_sign(line, sign)
-        elif not failures.failed and not failures.dead:
-            self.run.stopping = True
-            self.run_builder.event(line, "Asked to stop")
+        # vLLM says at ERROR that it fails, so a quieter line only quotes that.
+        elif sign and not (line.stamp and line.level in run_lines.QUIET_LEVELS):
+            self.failures.on_sign(line, sign)
+        elif stop and not (line.stamp and line.level == "WARNING"):
+            self.failures.on_stop(line, stop)
+        return Outcome.RECOGNISED if sign or stop or logged or method else Outcome.ORDINARY

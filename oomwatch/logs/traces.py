@@ -33,6 +33,9 @@ class OpenTraces:
         trace = self._traces.get((line.writer, line.pid))
         return trace is not None and not trace.stale
 
+    def frames_of(self, line: Line) -> list[Frame]:
+        return self._traces[line.writer, line.pid].frames if self.is_open(line) else []
+
     def shows_code(self, line: Line) -> bool:
         """The source line under a frame, or the carets under that."""
         text = line.text

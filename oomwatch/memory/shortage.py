@@ -24,9 +24,8 @@ Step = Literal[
 ]
 STEPS: tuple[Step, ...] = get_args(Step)
 # What no check of the model describes.
-Unmodelled = Literal[
-    "neighbour", "fragments", "leak", "media", "requests", "swap", "pinned_swap", "host", "shm", "probe", "trainer"
-]
+_OfTheGpu = Literal["neighbour", "fragments", "leak", "media", "decoders", "trainer"]
+Unmodelled = Literal[_OfTheGpu, "requests", "swap", "pinned_swap", "host", "cpu_share", "shm", "probe"]
 
 
 @dataclass(frozen=True, slots=True)

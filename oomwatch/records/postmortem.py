@@ -26,6 +26,8 @@ class Explanation:
     launch: Launch = field(default_factory=Launch)
     # Whether the log shows the last start serving. Without it, no incident doesn't mean healthy.
     served: bool = False
+    # How the last start was told to stop, where its log says so.
+    stop_reason: str | None = None
     warnings: list[Forecast] = field(default_factory=list)
     # About the input: a line that was cut, a file that was reversed, a log that ends during load.
     notes: list[str] = field(default_factory=list)

@@ -40,8 +40,10 @@ class Run:
     stage: Stage | None = None
     # True once it has served; False while start-up lines are all there is; None where the log doesn't say.
     serving: bool | None = None
-    # An orderly shutdown has begun, and no failure came before it.
-    stopping: bool = False
+    # How it was told to stop, where no failure came before that.
+    stop_reason: str | None = None
+    # Its start failed, or it shut down after a failure. Work that the log shows later is another server's.
+    shown_over: bool = False
     failures: list[Failure] = field(default_factory=list)
     # The lines that `memory` was read from.
     evidence: list[Evidence] = field(default_factory=list)
@@ -59,6 +61,10 @@ class Run:
     # The line of `termination`, or else the next start of a server that never stopped. It is a failure only if
     # tracking judges so.
     end: Failure | None = None
+
+    @property
+    def stopping(self) -> bool:
+        return self.stop_reason is not None
 
     @property
     def fatal_failure(self) -> Failure | None:

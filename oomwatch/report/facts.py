@@ -32,6 +32,9 @@ class Verdict:
 
 
 def quiet_verdict(explanation: Explanation) -> Verdict:
+    ending = f" How it ended: {reason[0].lower()}{reason[1:]}." if (reason := explanation.stop_reason) else ""
+    if not explanation.served and ending:
+        return Verdict(False, "No memory failure in this log", f"The log doesn't show the server serving.{ending}")
     if not explanation.served:
         return Verdict(
             False,
@@ -41,8 +44,8 @@ def quiet_verdict(explanation: Explanation) -> Verdict:
         )
     if explanation.warnings:
         title = f"No failure in this log, but {counted(len(explanation.warnings), 'warning')}"
-        return Verdict(False, title, "The server started and served.")
-    return Verdict(True, "No memory failure in this log", "The server started and served.")
+        return Verdict(False, title, f"The server started and served.{ending}")
+    return Verdict(True, "No memory failure in this log", f"The server started and served.{ending}")
 
 
 def shown_reports(explanation: Explanation) -> tuple[list[PostMortem], list[str]]:

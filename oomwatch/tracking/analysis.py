@@ -184,6 +184,8 @@ class LiveAnalysis:
         if interval:
             self._pool.add(interval.end, self._server_run.serving.workload.kv_usage, interval.work.pool_bound)
         for reading in readings:
+            # The command line may give a limit that the log doesn't.
+            reading.max_num_seqs = self._server_run.pool().max_num_seqs if reading.workload.waiting else None
             self._reporting.episodes.add(reading)
 
     def _follow_lifecycle(self, now: float, reported_before: bool = False) -> None:

@@ -1,9 +1,10 @@
 """Reporting each failed run once, and revising the report as late evidence comes in."""
 
-from collections import deque
 from dataclasses import dataclass, replace
 
-from oomwatch.records.incident import Event, Incident
+from oomwatch.records.failure import Failure
+from oomwatch.records.incident import Event, Gap, Incident
+from oomwatch.records.units import counted
 from oomwatch.tracking.exit_classification import describe_exit, failure_of
 from oomwatch.tracking.server_run import Ending, ServerRun
 from oomwatch.tracking.state_at_failure import ShapeOf, StateAtFailure, case_of, events_of, incident_of
@@ -15,7 +16,8 @@ SILENT_SETTLE_SECONDS = 1.5
 TERMINATION_WAIT_SECONDS = 10
 REVISION_PAUSE_SECONDS = 3
 OPEN_SECONDS = 600
-MOST_KEPT = 20
+# Reports that stay open to revision, and failures in the backlog that wait for their first.
+MOST_OPEN, MOST_WAITING = 20, 200
 
 
 @dataclass(slots=True, eq=False)
@@ -27,6 +29,8 @@ class Crash:
     reported_before: bool = False
     incident: Incident | None = None
     recovery: Event | None = None
+    failure: Failure | None = None
+    left_out: int = 0
     judged_at: float | None = None
     judged_on: object = None
 
@@ -34,7 +38,9 @@ class Crash:
 class CrashReports:
     def __init__(self, shape_of: ShapeOf, resumed: bool) -> None:
         self._shape_of, self._resumed = shape_of, resumed
-        self._crashes: deque[Crash] = deque(maxlen=MOST_KEPT)
+        self._crashes: list[Crash] = []
+        # Failures in the backlog that get no report, until the next report says so.
+        self._left_out = 0
 
     @property
     def pending(self) -> bool:
@@ -43,10 +49,13 @@ class CrashReports:
     def add(self, crash: Crash) -> None:
         self._crashes.append(crash)
         # At a first start, the latest failure in the backlog is news; those before it are for `explain`.
-        if crash.server_run.historical and not self._resumed:
-            unjudged = [each for each in self._crashes if each.server_run.historical and each.judged_at is None]
-            for older in [each for each in unjudged if each.server_run.logged_failure][:-1]:
-                self._crashes.remove(older)
+        waiting = [each for each in self._crashes if each.server_run.historical and each.judged_at is None]
+        failed = [each for each in waiting if each.server_run.logged_failure and not each.reported_before]
+        others = [each for each in waiting if each not in failed]
+        left_out = failed[: -MOST_WAITING if self._resumed else -1]
+        self._left_out += len(left_out)
+        for older in left_out + others[:-MOST_OPEN]:
+            self._crashes.remove(older)
 
     def incident_of(self, server_run: ServerRun) -> Incident | None:
         return next((crash.incident for crash in self._crashes if crash.server_run is server_run), None)
@@ -62,8 +71,8 @@ class CrashReports:
         for crash in self._crashes:
             ending = crash.ending
             recent = now - ending.time < OPEN_SECONDS
-            signs = (len(ending.exits), ending.termination, ending.unhealthy, ending.gone, crash.recovery)
-            evidence = (signs, log_revision if recent else None)
+            signs = (len(ending.exits), ending.termination, ending.unhealthy, ending.gone, ending.outlived)
+            evidence = (signs, crash.recovery, log_revision if recent else None)
             if evidence == crash.judged_on or not (final or now >= _due(crash, pod_watched)):
                 continue
             crash.judged_at, crash.judged_on = now, evidence
@@ -72,20 +81,32 @@ class CrashReports:
                 crash.incident = incident
                 changed.append(crash)
         # Each holds a whole run's series and log, so it goes once nothing can revise it.
+        for crash in [each for each in self._crashes[:-MOST_OPEN] if each.judged_at is not None]:
+            self._crashes.remove(crash)
         while self._crashes and _is_closed(self._crashes[0]):
-            self._crashes.popleft()
+            del self._crashes[0]
         return changed
 
     def _judge(self, crash: Crash) -> Incident | None:
         server_run = crash.server_run
-        failure = failure_of(server_run, crash.ending)
+        if crash.ending.outlived:
+            failure = crash.failure and replace(crash.failure, fatal=False)
+        else:
+            failure = crash.failure = failure_of(server_run, crash.ending)
         if failure is None:
             return None
+        if server_run.logged_failure:
+            server_run.reported.add(server_run.logged_failure.key)
         failure.workload = failure.workload or crash.at_failure.workload
         exits = {exit.member.pid: exit for exit in crash.ending.exits}.values()
         events = [Event(describe_exit(exit), exit.time) for exit in exits if exit.member.role == "server"]
         case = case_of(failure, server_run, crash.at_failure, self._shape_of)
         incident = incident_of(case, events_of(server_run, failure, events), server_run.last_good, crash.recovery)
+        if server_run.historical and crash.incident is None:
+            crash.left_out, self._left_out = self._left_out, 0
+        if crash.left_out:
+            earlier = counted(crash.left_out, "earlier failure")
+            incident.not_observed.append(Gap(f"{earlier} in the log", "run `oomwatch explain` on the log"))
         # The log may name a death that was already reported as silent.
         return replace(incident, id=crash.incident.id) if crash.incident else incident
 

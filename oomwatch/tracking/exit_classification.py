@@ -87,9 +87,13 @@ def _outside_kind(ending: Ending) -> FailureKind | None:
     return None
 
 
+def server_status(ending: Ending) -> int | None:
+    return _status(ending, [exit for exit in ending.exits if exit.member.role == "server"])
+
+
 def _died_silently(server_run: ServerRun, ending: Ending) -> bool:
     # Only the server's own status counts: in an orderly stop too, it kills its engine and workers.
-    status = _status(ending, [exit for exit in ending.exits if exit.member.role == "server"])
+    status = server_status(ending)
     if server_run.logged_stop or server_run.may_have_failed_earlier or status in ASKED_TO_STOP:
         return False
     if status:

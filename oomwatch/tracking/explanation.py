@@ -61,7 +61,7 @@ def _server_run(run: Run, last_good: Launch | None = None) -> ServerRun:
 
 
 def _last_start(run: Run, incidents: list[tuple[Run, Incident]], shape_of: ShapeOf) -> Explanation:
-    explanation = Explanation(launch=run.launch, served=bool(run.serving))
+    explanation = Explanation(launch=run.launch, served=bool(run.serving), stop_reason=run.stop_reason)
     fatal = next((incident for owner, incident in incidents if owner is run and incident.fatal), None)
     if fatal:
         explanation.ledger = fatal.ledger

@@ -13,6 +13,10 @@ WARM_UP_SECONDS = 120
 POOL_WINDOW_SECONDS = 10
 POOL_WARNING_USAGE = 0.75
 POOL_WARNING_SECONDS = 60
+# A steady server's pool rises and falls all day. Only a rise clearly past the last hour's highs is news.
+POOL_HISTORY_MINUTES = 60
+POOL_NEW_HIGH = 0.05
+POOL_WARNING_HOLD_SECONDS = 30
 
 
 def host_use(host: HostState) -> tuple[int | None, int | None]:
@@ -31,6 +35,10 @@ class Forecaster:
         self._neighbours: defaultdict[int, Series] = defaultdict(Series)
         self._host = Series()
         self._pool: deque[tuple[float, float]] = deque(maxlen=4 * POOL_WINDOW_SECONDS)
+        # By minute, the pool's highest use.
+        self._pool_highs: dict[int, float] = {}
+        self._pool_warning: Forecast | None = None
+        self._pool_warned_at = 0.0
 
     def add(self, now: float, served_seconds: float, gpus: list[GpuState], host: HostState, work: Workload) -> None:
         warm, running = served_seconds >= WARM_UP_SECONDS, work.running or 0
@@ -42,7 +50,7 @@ class Forecaster:
         if warm and (used := host_use(host)[0]) is not None:
             self._host.add(now, used, running)
         if work.kv_usage is not None:
-            self._pool.append((now, work.kv_usage))
+            self._add_pool(now, work.kv_usage)
 
     def trends(self, now: float, gpus: list[GpuState], host: HostState) -> list[Trend]:
         found = []
@@ -54,26 +62,32 @@ class Forecaster:
 
     def warnings(self, now: float, gpus: list[GpuState], host: HostState, generating: bool) -> list[Forecast]:
         found = [_warning(trend) for trend in self.trends(now, gpus, host)]
-        return found + (self._pool_warning(now) if generating else [])
+        held = self._pool_warning if now - self._pool_warned_at < POOL_WARNING_HOLD_SECONDS else None
+        return [*found, held] if held and generating else found
 
-    def _pool_warning(self, now: float) -> list[Forecast]:
-        """A prompt's jump is no slope, so the pool must have grown in both halves of the window."""
+    def _add_pool(self, now: float, usage: float) -> None:
+        minute = int(now // 60)
+        highs = {at: high for at, high in self._pool_highs.items() if at > minute - POOL_HISTORY_MINUTES}
+        self._pool_highs = highs | {minute: max(usage, highs.get(minute, 0))}
+        self._pool.append((now, usage))
+        # The last one to two minutes may be this same rise.
+        usual = max((high for at, high in highs.items() if at < minute - 1), default=0)
+        if usage < POOL_WARNING_USAGE:
+            self._pool_warning = None
+        elif usage >= usual + POOL_NEW_HIGH and (seconds := self._seconds_to_fill(now)) is not None:
+            summary = f"The KV pool is {usage:.0%} full. At this rate it fills in {format_duration(seconds)}."
+            advice = "Requests will then wait or be preempted, but the server won't crash."
+            advice += " Send fewer requests at once, or enlarge the pool."
+            self._pool_warning, self._pool_warned_at = Forecast("kv_filling", summary, advice, None, seconds), now
+
+    def _seconds_to_fill(self, now: float) -> float | None:
+        """None unless it fills soon. A prompt's jump is no slope, so both halves of the window must rise."""
         recent = [(time, usage) for time, usage in self._pool if time >= now - POOL_WINDOW_SECONDS]
         if len(recent) < POOL_WINDOW_SECONDS / 2:
-            return []
+            return None
         (start, first), (middle, halfway), (end, usage) = recent[0], recent[len(recent) // 2], recent[-1]
         rate = min((halfway - first) / (middle - start), (usage - halfway) / (end - middle))
-        if usage < POOL_WARNING_USAGE or rate <= 0 or (seconds := (1 - usage) / rate) > POOL_WARNING_SECONDS:
-            return []
-        return [
-            Forecast(
-                "kv_filling",
-                f"The KV pool is {usage:.0%} full and at this rate fills in {format_duration(seconds)}.",
-                "Requests will then wait or be preempted; the server won't crash. "
-                "Send fewer at once, or enlarge the pool.",
-                seconds_to_limit=seconds,
-            )
-        ]
+        return (1 - usage) / rate if rate > 0 and 1 - usage <= rate * POOL_WARNING_SECONDS else None
 
 
 def _host_room(host: HostState) -> int | None:

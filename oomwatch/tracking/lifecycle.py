@@ -3,7 +3,6 @@
 Any source may be missing, and they report one event in no fixed order.
 """
 
-from collections import deque
 from dataclasses import replace
 
 from oomwatch.engine.processes import as_typed
@@ -32,13 +31,12 @@ class Lifecycle:
         self._previous: ServerRun | None = None
         self._latest_run: Run | None = None
         self._buried_run: Run | None = None
-        self._ended: deque[ServerRun] = deque(maxlen=20)
+        self._ended: list[ServerRun] = []
         # When the present run's process, container or port was first seen.
         self._alive_since: float | None = None
 
     def take_ended(self) -> list[ServerRun]:
-        ended = list(self._ended)
-        self._ended.clear()
+        ended, self._ended = self._ended, []
         return ended
 
     def has_outlived(self, run: Run, now: float) -> bool:
@@ -97,9 +95,7 @@ class Lifecycle:
         if is_new:
             server_run = self._begin(scrape.time)
         elif server_run.ending and earlier and self._outlived_its_end(earlier, scrape, server_run.ending):
-            run = server_run.run
-            run = replace(run, failures=[]) if run and run.fatal_failure else run
-            server_run = self.server_run = replace(server_run, ending=None, stop_requested_at=None, run=run)
+            server_run = self._revive(server_run.ending)
         elif earlier and _generated(scrape) > _generated(earlier):
             server_run.may_have_failed_earlier = False
         if not scrape.healthy:
@@ -138,7 +134,9 @@ class Lifecycle:
                 continue
             server_run.running |= run.serving is False
             if run.fatal_failure:
-                self._end(server_run, time)
+                self._end(server_run, time).logged = True
+            elif server_run.ending and server_run.ending.is_only_logged:
+                self._revive(server_run.ending)
             elif run.serving and not server_run.ending:
                 self._serve(time)
 
@@ -196,6 +194,14 @@ class Lifecycle:
         """A server that goes on generating was not dead: it lost a spare engine, or survived an error."""
         late = earlier.time > ending.time + STRAGGLER_SECONDS
         return scrape.healthy and late and (_generated(scrape) > _generated(earlier) or ending.gone or ending.unhealthy)
+
+    def _revive(self, ending: Ending) -> ServerRun:
+        """Where the failed process is known to be over, the work is that of another one, and the failure stands."""
+        server_run, run = self.server_run, self.server_run.run
+        ending.outlived = not ending.server_exited and not (run and run.shown_over)
+        run = replace(run, failures=[]) if run and run.fatal_failure else run
+        self.server_run = replace(server_run, ending=None, stop_requested_at=None, run=run)
+        return self.server_run
 
     def _is_of_previous_run(self, scrape: Scrape) -> bool:
         """An answer may be handed in after its server's exit."""

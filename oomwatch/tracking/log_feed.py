@@ -3,7 +3,7 @@
 from oomwatch.logs.episodes import PoolReading
 from oomwatch.logs.parser import LogParser
 from oomwatch.records.observation import LogChunk
-from oomwatch.tracking.exit_classification import failure_of
+from oomwatch.tracking.exit_classification import failure_of, server_status
 from oomwatch.tracking.lifecycle import Lifecycle
 from oomwatch.tracking.server_run import ServerRun
 
@@ -67,4 +67,5 @@ class LogFeed:
         if not final and now < last_exit + LAST_LINES_SECONDS:
             return False
         stopped = server_run.was_asked_to_stop(by=ending.time)
-        return failure_of(server_run, ending) is not None or (not stopped and any(exit.status for exit in ending.exits))
+        ended_well = server_status(ending) == 0 and not any(exit.status for exit in ending.exits)
+        return failure_of(server_run, ending) is not None or (not stopped and not ended_well)

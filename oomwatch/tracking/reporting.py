@@ -54,10 +54,10 @@ class Reporting:
             now, server_run, lambda failure: case_of(failure, server_run, at_failure(now), self._shape_of), final
         )
         for failure in server_run.run.failures if server_run.run and not server_run.ending else []:
-            if failure.fatal or failure.key in server_run.survived:
+            if failure.fatal or failure.key in server_run.reported:
                 continue
             if failure.time is not None and now - failure.time >= SURVIVED_AFTER_SECONDS:
-                server_run.survived.add(failure.key)
+                server_run.reported.add(failure.key)
                 case = case_of(copy.deepcopy(failure), server_run, at_failure(failure.time), self._shape_of)
                 incidents.append(incident_of(case, events_of(server_run, failure), server_run.last_good))
         return incidents

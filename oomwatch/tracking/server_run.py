@@ -40,6 +40,14 @@ class Ending:
     unhealthy: bool = False
     # Its port closed, or another start took its place.
     gone: bool = False
+    # Its log showed a fatal error.
+    logged: bool = False
+    # It went on working, so this was no end after all.
+    outlived: bool = False
+
+    @property
+    def is_only_logged(self) -> bool:
+        return self.logged and not (self.exits or self.termination or self.unhealthy or self.gone)
 
     @property
     def server_exited(self) -> bool:
@@ -73,8 +81,8 @@ class ServerRun:
     # The backlog ends in a failure, and nothing has shown yet that this is another server than the one that failed.
     may_have_failed_earlier: bool = False
     ending: Ending | None = None
-    # The keys of the failures that it survived, and that were reported.
-    survived: set[str] = field(default_factory=set)
+    # The keys of the logged failures that were reported.
+    reported: set[str] = field(default_factory=set)
     events: deque[Event] = field(default_factory=lambda: deque(maxlen=20))
 
     @property

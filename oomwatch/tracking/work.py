@@ -8,7 +8,7 @@ the pool growing faster than generation explains.
 from dataclasses import dataclass
 from typing import Literal
 
-from oomwatch.logs.episodes import POOL_CROWDED, POOL_FULL
+from oomwatch.logs.episodes import POOL_CROWDED, POOL_FULL, waits_for_pool
 from oomwatch.records.machine import Workload
 from oomwatch.records.observation import EngineMetrics
 
@@ -93,9 +93,9 @@ def is_pool_bound(was_bound: bool, now: Workload, generating: bool, max_num_seqs
     """`now.preemptions` are those since the reading before."""
     if (now.kv_usage or 0) >= POOL_FULL:
         return was_bound or generating
-    waits_for_pool = bool(now.waiting) and (max_num_seqs is None or now.running != max_num_seqs)
     # A preemption proves that the pool was full at a moment between two readings.
-    return (was_bound or bool(now.preemptions)) and (now.kv_usage or 0) > POOL_CROWDED and waits_for_pool
+    was_full = was_bound or bool(now.preemptions)
+    return was_full and (now.kv_usage or 0) > POOL_CROWDED and waits_for_pool(now, max_num_seqs)
 
 
 def restarted(before: EngineMetrics, after: EngineMetrics) -> bool:

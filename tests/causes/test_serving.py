@@ -100,6 +100,21 @@ def test_training_code_is_the_trainers():
     assert diagnosed(oom("transformers/trainer.py:train", BUSY_LOOP)).cause != "trainer"
 
 
+@pytest.mark.parametrize(
+    ("names", "is_trainers"),
+    [
+        (("train.py:<module>", "trl/trainer/grpo_trainer.py:compute_loss"), True),
+        (("train.py:<module>", "transformers/modeling_utils.py:from_pretrained"), True),
+        (("train.py:step", "torch/optim/adam.py:step", BUSY_LOOP), True),
+        (("transformers/models/clip/modeling_clip.py:forward",), False),
+        (("trl/trainer/grpo_trainer.py:__init__", "unsloth_zoo/utils.py:load_vllm"), False),
+        ((BUSY_LOOP, "torch/optim/adam.py:step"), False),
+    ],
+)
+def test_a_trainer_is_told_from_the_weights_by_its_frames(names, is_trainers):
+    assert (diagnosed(oom(*names, stage="weights", serving=False)).cause == "trainer") == is_trainers
+
+
 def test_a_newer_version_gets_a_note_and_no_checked_fix():
     newest, newer = (
         diagnosed(oom(step=PREFILL), launch(version=v), started(), shape=SHAPE_7B) for v in ("0.35.0", "0.99.0")

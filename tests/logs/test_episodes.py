@@ -94,3 +94,9 @@ def test_v0_stats(extra):
 def test_pressure_and_a_later_crash_are_both_reported():
     found = failures(serving() + stats(50, 95, 3) + stats(60, 95, 3) + crash())
     assert [(each.kind, each.fatal) for each in found] == [("kv_pressure", False), ("gpu_allocation", True)]
+
+
+@pytest.mark.parametrize(("running", "extra", "episodes"), [(32, "", 0), (20, "", 1), (32, "Preemptions: 2, ", 1)])
+def test_a_queue_behind_max_num_seqs_is_no_episode(running, extra, episodes):
+    lines = "".join(stats(second, 95, 8, running, extra=extra) for second in range(50, 100, 10))
+    assert len(failures(serving(arguments="'max_num_seqs': 32") + lines)) == episodes

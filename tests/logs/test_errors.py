@@ -46,6 +46,9 @@ WORDINGS = {
         "terminate called after throwing an instance of 'std::bad_alloc'",
         "memory allocation of 4096 bytes failed",
         "RuntimeError: cudaHostAlloc failed: out of memory",
+        "RuntimeError: Cannot map 8.00 GiB of 2 MiB HugeTLB pages: [Errno 22] Invalid argument. Reserve the pages on the host",
+        "RuntimeError: Cannot populate 8.00 GiB of ordinary pages: Bad address. The container's memory or hugetlb limit is too small.",
+        "ValueError: HiSparse pinned host pool needs ~90 GiB but only 60 GiB of RAM is available.",
         "ValueError: Available memory on node 0 (3.0/16.0 GiB) on startup is less than desired CPU memory utilization (0.92, 14.72 GiB).",
     ],
     "host_oom_kill": [
@@ -55,6 +58,10 @@ WORDINGS = {
         "slurmstepd: error: Detected 1 oom_kill event in StepId=7.batch. Some of the step tasks have been OOM Killed.",
         "ray.exceptions.OutOfMemoryError: Task was killed due to the node running low on memory.",
         "(raylet) node_manager.cc:1: 10 Workers (tasks / actors) killed due to memory pressure (OOM), 0 Workers crashed",
+        "slurmstepd: error: Exceeded job memory limit\nslurmstepd: error: *** JOB 7 ON n1 CANCELLED AT 2026-03-04T10:00:00 ***",
+        "srun: error: n1: task 0: Out Of Memory",
+        "=>> PBS: job killed: mem 9000kb exceeded limit 8000kb",
+        "TERM_MEMLIMIT: job killed after reaching LSF memory usage limit.",
         "chat.service: A process of this unit has been killed by the OOM killer.",
         "chat-7d9f-x2k   0/1     OOMKilled   3 (40s ago)   9m",
         '            "OOMKilled": true,',
@@ -65,6 +72,7 @@ WORDINGS = {
         "RuntimeError: Insufficient space in /dev/shm for the message queue: 160 MiB required, 64 MiB free.",
         "node:7:9 [0] NCCL WARN Error: failed to extend /dev/shm/nccl-abc to 9637892 bytes",
         "OSError: [Errno 28] No space left on device: '/psm_1234'",
+        "OSError: [Errno 14] Pre-faulting the mapping failed with EFAULT, most likely because the memory backing it ran out.",
     ],
     "swap_space_too_large": [
         "ValueError: Too large swap space. 16.00 GiB out of the 20.00 GiB total CPU memory is allocated"
@@ -79,6 +87,7 @@ WORDINGS = {
     "no_kv_blocks": [
         "ValueError: No available memory for the cache blocks. Try increasing `gpu_memory_utilization`",
         "ValueError: Cannot auto-fit max_model_len: not enough GPU memory available to serve even a single token.",
+        "ValueError: Externally held weights on device cuda:0 (70.0/80.0 GiB) exceed the desired GPU memory utilization (0.8, 64.0 GiB).",
         "INFO 03-04 10:00:00 gpu_executor.py:122] # GPU blocks: 0, # CPU blocks: 2048",
     ],
     "context_too_long": [
@@ -96,6 +105,12 @@ WORDINGS = {
         + "Loading safetensors checkpoint shards:  50% Completed | 1/2 [00:08<00:08,  8.00s/it]Killed",
         logged("Received request a: prompt: 'cut off") + "Killed",
         "serve.sh: line 3:  4120 Killed                  vllm serve m",
+        "[1]+  Killed                  vllm serve m",
+        "[1]    4120 killed     vllm serve m",
+        "zsh: killed     vllm serve m",
+        "srun: error: n1: task 0: Killed",
+        "fish: Job 1, 'vllm' terminated by signal SIGKILL (Forced quit)",
+        "  traceback : Signal 9 (SIGKILL) received by PID 4120",
         "(RayWorkerWrapper pid=9) *** SIGBUS received at time=1 on cpu 2 ***",
         "ray.exceptions.ActorDiedError: The actor died unexpectedly. (1) The process is killed by SIGKILL by OOM killer due to high memory usage.",
     ],
@@ -105,6 +120,9 @@ WORDINGS = {
         "ImportError: libtorch_cuda.so: cannot allocate memory in static TLS block",
         "RuntimeError: NCCL error: Call to ibv_reg_mr failed with error Cannot allocate memory",
         "RuntimeError: Failed to allocate memory for batch_prefill_tmp_v with size 9 and alignment 16 in AlignedAllocator of the CUDA workspace",
+        "usage: vllm [-h] [-v] {chat,complete,serve} ...\nvllm: error: unrecognized arguments: --no-such-flag",
+        "vllm serve: error: argument --dtype: invalid choice: 'int3'",
+        "vllm serve: error: ambiguous option: --max could match --max-loras, --max-model-len",
         "RuntimeError: CUDA error: too many resources requested for launch",
         "RuntimeError: The vLLM engine died, which may be caused by running out of memory",
         "OSError: [Errno 28] No space left on device: '/root/.cache/huggingface/blob'",
@@ -135,6 +153,8 @@ HARMLESS = [
     logged(f"Received request cmpl-1: prompt: 'Why do I get {torch_oom()}\\nTraceback (most recent call last):', params: SamplingParams()"),
     logged("Generated response cmpl-1: output: 'RuntimeError: CUDA error: out of memory', finish_reason: stop"),
     printed("Exception ignored in: <function LLM.__del__>\n" + traceback("vllm/entrypoints/llm.py:__del__", "AttributeError: engine")),
+    logged("Started") + "/usr/lib/python3.12/multiprocessing/resource_tracker.py:123: UserWarning: resource_tracker: process died unexpectedly, relaunching.",
+    logged("Starting to load model m...") + traceback("multiprocessing/resource_tracker.py:main", "KeyError: '/psm_1234'"),
     "resource_tracker: There appear to be 1 leaked shared_memory objects to clean up at shutdown (vllm)",
 ]  # fmt: skip
 
@@ -208,7 +228,7 @@ def test_a_line_cut_anywhere_gives_no_wrong_figure():
         ("vllm: Worker VllmWorkerProcess pid 9 died, exit code: -9", {"exit_status": -9}),
         ("vllm-1 exited with code 137", {"exit_status": -9}),
         ("RuntimeError: Engine core initialization failed. Failed core proc(s): {'EngineCore_DP0': -11}", {"exit_status": -11}),
-        (WORDINGS["process_died"][4], {"exit_status": -7}),
+        (WORDINGS["process_died"][-2], {"exit_status": -7}),
     ],
 )  # fmt: skip
 def test_the_figures_of_other_errors(text, figures):

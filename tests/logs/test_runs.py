@@ -248,3 +248,55 @@ def test_a_long_crash_loop_keeps_the_latest_starts_and_says_so():
 def test_the_failed_step(dump, step):
     found = only_failure(logged(dump, level="ERROR", origin="dump_input.py") + logs.torch_oom()).step
     assert {name: getattr(found, name) for name in step} == step
+
+
+@pytest.mark.parametrize("work", [ACCESS * 20, ACCESS * 2000, stats(105) + stats(140)], ids=["few", "many", "stats"])
+def test_a_crash_is_fatal_unless_the_same_server_works_on(work):
+    assert not only_failure(serving() + crash().replace(SHUTDOWN, "") + work).fatal
+    assert only_failure(serving() + crash() + work).fatal
+    assert only_failure(crash().replace(SHUTDOWN, "") + work).fatal
+
+
+def test_streams_that_begin_while_a_worker_hangs_prove_nothing():
+    assert only_failure(serving() + logs.rank_crash(0) + ACCESS * 50).fatal
+
+
+@pytest.mark.parametrize("earlier_work", ["", stats(8) + ACCESS], ids=["after it", "around it"])
+@pytest.mark.parametrize(
+    "error",
+    [logs.refusal(), logs.traceback("bin/vllm:<module> vllm/worker/worker.py:load_model", logs.torch_oom()) + "\n"],
+    ids=["announced", "unannounced"],
+)
+def test_a_failed_start_is_fatal_though_another_server_writes_on(error, earlier_work):
+    other = ACCESS * 20 + "INFO:     Application startup complete.\n" + stats(70) + stats(80)
+    assert only_failure(logs.start() + earlier_work + error + other).fatal
+
+
+@pytest.mark.parametrize("caught_in", ["batch.py:score", "batch.py:<module>"])
+def test_an_error_that_a_script_catches_does_not_end_it(caught_in):
+    done = "Processed prompts: 100%|##########| 64/64 [00:10<00:00,  6.10it/s]\n"
+    log = logs.sized() + done + logs.traceback(caught_in, logs.torch_oom()) + "\n"
+    assert [each.fatal for each in failures(log + done)] == [False] * caught_in.endswith("<module>")
+    assert only_failure(log + done.replace("100%", " 45%")).fatal
+    assert only_failure(log).fatal
+
+
+@pytest.mark.parametrize("before", [logs.start(), serving() + ACCESS * 2000], ids=["loading", "serving"])
+@pytest.mark.parametrize(
+    ("ending", "words"),
+    [
+        ("slurmstepd: error: *** STEP 7.0 ON n1 CANCELLED AT 2026-03-04T10:00:00 DUE TO TIME LIMIT ***", "time limit"),
+        ("slurmstepd: error: *** JOB 7 ON n1 CANCELLED AT 2026-03-04T10:00:00 DUE TO PREEMPTION ***", "Preempted"),
+        ("slurmstepd: error: *** JOB 7 ON n1 CANCELLED AT 2026-03-04T10:00:00 ***", "Cancelled"),
+        ("=>> PBS: job killed: walltime 3605 exceeded limit 3600", "time limit"),
+        (SHUTDOWN + "TERM_RUNLIMIT: job killed after reaching LSF run time limit.", "time limit"),
+        ("^C", "Ctrl-C"),
+        ("^C" + logged("Shutting down FastAPI HTTP server.", 90, API), "Ctrl-C"),
+        (logs.traceback("bin/vllm:<module>", "KeyboardInterrupt"), "Ctrl-C"),
+        ("serve.sh: line 3:  4120 Terminated              vllm serve m", "SIGTERM"),
+    ],
+)
+def test_a_log_that_says_why_it_ended_is_believed(before, ending, words):
+    [run], _ = read(f"{before}{ending}\nserve.sh: line 3:  4120 Killed                  python3 worker.py\n")
+    assert words in run.stop_reason and run.failures == []
+    assert only_failure(before + crash() + ending).fatal

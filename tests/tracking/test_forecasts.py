@@ -1,10 +1,14 @@
 """Warnings for a simulated server: each beside the case that must stay quiet."""
 
+import random
 from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 
+from oomwatch.records.machine import HostState, Workload
 from oomwatch.records.units import GIB, MIB
+from oomwatch.tracking.forecasts import Forecaster
 from tests.support.analysis import Scripted
 
 TRENDS = {"gpu_creep", "host_creep", "neighbour_growing", "kv_filling"}
@@ -52,3 +56,15 @@ def test_a_pool_about_to_fill(first, per_second, warns):
     for second in range(14):
         server.second(running=8, kv_usage=first + second * per_second, generation_tokens=2000)
     assert ("kv_filling" in [warning.kind for warning in server.snapshot().warnings]) == warns
+
+
+def test_a_steady_pool_does_not_flap_and_a_real_rise_still_warns():
+    forecaster, noise, warned = Forecaster(), random.Random(1), []
+    steady = [0.0]
+    for _ in range(6 * 3600):
+        steady.append(0.95 * steady[-1] + noise.gauss(0, 0.01))
+    for second, usage in enumerate([0.76 + each for each in steady] + [0.8 + 0.004 * n for n in range(45)]):
+        forecaster.add(second, second, [], HostState(), Workload(8, 0, usage))
+        warned.append(bool(forecaster.warnings(second, [], HostState(), generating=True)))
+    assert sum(now and not before for before, now in pairwise(warned[: len(steady)])) <= 2
+    assert warned[-1]

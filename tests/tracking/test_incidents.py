@@ -8,8 +8,9 @@ import pytest
 
 from oomwatch.records.observation import PodSurvey, ProcessExit, StopRequest, Termination
 from oomwatch.records.units import GIB
+from oomwatch.tracking import crash_reports
 from oomwatch.tracking.server_run import ServerRun
-from tests.support import vllm_log
+from tests.support import logs, vllm_log
 from tests.support.analysis import ENGINE, Scripted
 
 OOM = ("prefill_activations", "prefill")
@@ -201,3 +202,51 @@ def test_an_old_life_is_let_go_once_its_report_has_the_time_down():
         if isinstance(life, ServerRun) and life.serving._track is server.analysis._track
     ]
     assert min(starts) > 700
+
+
+def test_a_scraped_queue_behind_max_num_seqs_is_no_incident():
+    server = Scripted().restart("--max-num-seqs", "32").serve()
+    assert server.second(30, running=32, waiting=8, kv_usage=0.93, generation_tokens=200).incidents == []
+    assert server.second(15, running=25, generation_tokens=200).verdicts == [EXHAUSTION]
+
+
+@pytest.mark.parametrize("error", [vllm_log.prefill_oom(), vllm_log.worker_died()], ids=["memory", "death"])
+def test_an_incident_that_the_server_outlives_is_revised(error):
+    server = busy(logging_server()).log(error).second(15, generation_tokens=200)
+    assert [incident.fatal for _, incident in server.reports] == [True, False]
+    assert (len(server.incidents), server.analysis.failed, server.snapshot().phase) == (1, False, "decode")
+    server.log(vllm_log.prefill_oom(clock="10:09:00")).exit().second(5)
+    assert [incident.fatal for incident in server.incidents] == [False, True]
+
+
+def test_the_log_alone_can_show_that_the_server_outlived_an_incident():
+    server = Scripted().second().log(vllm_log.start_up() + vllm_log.ready()).log(vllm_log.prefill_oom()).second(5)
+    server.log(vllm_log.stats(4, 0, 20, clock="10:06:00")).second(5)
+    assert [incident.fatal for _, incident in server.reports] == [True, False]
+    assert (len(server.incidents), server.analysis.failed) == (1, False)
+
+
+def test_a_failed_start_stays_fatal_while_another_server_answers():
+    server = busy(logging_server()).log(logs.start(600)).second(3, generation_tokens=200).log(logs.refusal(626))
+    assert [incident.fatal for incident in server.second(30, generation_tokens=200).incidents] == [True]
+
+
+@pytest.mark.parametrize(("status", "fatal"), [(0, []), (1, [True]), (None, [True])])
+def test_an_error_that_a_script_catches_is_an_incident_only_if_the_script_fails(status, fatal):
+    server = Scripted()
+    server.argv = ["python", "batch.py"]
+    server.second().log(logs.sized() + "Processed prompts: 100%|#| 8/8\n")
+    server.log(logs.traceback("batch.py:score", logs.torch_oom()) + "\n").second(5).exit(status=status).second(5)
+    assert [incident.fatal for incident in server.incidents] == fatal
+
+
+@pytest.mark.parametrize(
+    ("memos", "failed", "reported"), [({"log_cursor": "x"}, 30, 30), ({"log_cursor": "x"}, 45, 40), ({}, 30, 1)]
+)
+def test_failures_in_the_backlog_are_reported_or_said_to_be_left_out(memos, failed, reported, monkeypatch):
+    monkeypatch.setattr(crash_reports, "MOST_WAITING", 40)
+    log = "".join(logs.start(100 * n) + logs.refusal(100 * n + 26) for n in range(failed))
+    incidents = Scripted(memos=memos).log(log, backlog=True).second(3).incidents
+    left_out = [gap.what for each in incidents for gap in each.not_observed if "earlier" in gap.what]
+    assert len(incidents) == reported
+    assert left_out == [f"{failed - reported} earlier failures in the log"] * (failed > reported)

@@ -5,11 +5,11 @@ from oomwatch.records.failure import Allocation
 
 _REQUESTED = phrase(
     """(?:tried|trying|unable|failed) to (?:cuda [cm]alloc (?:async)?|allocate|mmap) {size} | requested: {size}
-    | memory allocation of {size}"""
+    | memory allocation of {size} | cannot (?:map|populate) {size} | host pool needs ~? {size}"""
 )
 _GPU = phrase(r"gpu (\d{1,3}) (?:has|;) | device (?:cuda:)? (\d{1,3}) (?!\d)")
 _TOTAL = phrase("total capaci?ty of {size} | {size} total capacity | device limit: {size}")
-_FREE = phrase(r"of which {size} is free | ; {size} free | free \(according to cuda\): {size}")
+_FREE = phrase(r"of which {size} is free | ; {size} free | free \(according to cuda\): {size} | only {size} of ram")
 _PROCESS = phrase("this process has {size}")
 _LISTED = phrase("process {count} has {size}")
 _ALLOCATED = phrase("allocated memory {size} | {size} already allocated | currently allocated: {size}")

@@ -18,7 +18,11 @@ _VICTIM = r"[^)]{0,20}? (?:python|vllm|ray|pt_main|engine|worker|uvicorn|cicc|nv
 _KINDS: tuple[tuple[FailureKind, re.Pattern[str]], ...] = (
     (
         "no_kv_blocks",
-        phrase("no available memory for the cache | valueerror: no available memory | cannot auto-fit max_model_len"),
+        phrase(
+            """no available memory for the cache | valueerror: no available memory | cannot auto-fit max_model_len
+            | of cpu memory reserved for it on node | frontend multimodal gpu decoding reserves
+            | externally held weights on .{0,60} exceed"""
+        ),
     ),
     (
         "context_too_long",
@@ -30,8 +34,8 @@ _KINDS: tuple[tuple[FailureKind, re.Pattern[str]], ...] = (
     (
         "free_memory_check",
         phrase(
-            """is less than desired gpu | is less than the engine's budget | externally held weights on .{0,60} exceed
-            | error: free memory on device | free memory on device .{0,40} on startup is"""
+            """is less than desired gpu | is less than the engine's budget | error: free memory on device
+            | free memory on device .{0,40} on startup is"""
         ),
     ),
     ("profiling_disturbed", phrase("error in memory profiling")),
@@ -44,7 +48,7 @@ _KINDS: tuple[tuple[FailureKind, re.Pattern[str]], ...] = (
             r"""insufficient space in /dev/shm | error while creating shared memory segment | failed to extend /dev/shm
             | /dev/shm .{0,120} no space left | no space left on device .{0,10} /(?:dev/shm|psm_)
             | unable to write to file </torch_ | insufficient shared memory \(shm\) | unable to allocate shared memory
-            | out of shared memory \. please try to raise"""
+            | out of shared memory \. please try to raise | pre-faulting the mapping failed"""
         ),
     ),
     (
@@ -54,15 +58,16 @@ _KINDS: tuple[tuple[FailureKind, re.Pattern[str]], ...] = (
             | ray\.exceptions\.outofme | rayoutofmemoryerror | out of memory: kill(?:ed)? process \d* \({_VICTIM}
             | oom-kill: .{{0,2000}} ,task={_VICTIM} | detected \d+ oom[-_]kill event | killed by the oom killer
             | with result 'oom-kill' | (?:reason"?:"?|\d/\d|^) oomkilled (?!"?[:=]) | oomkilled"?[:=] true
-            | node was low on resource: memory | was oomkilled | ray killed this worker"""
+            | node was low on resource: memory | was oomkilled | ray killed this worker
+            | exceeded job memory limit | job killed: v?mem \d | ^term_memlimit | task \d+: out of memory"""
         ),
     ),
     (
         "host_allocation",
         phrase(
-            """defaultcpuallocator: | is less than desired cpu memory | less than requested memory for kv
+            r"""defaultcpuallocator: | is less than desired cpu memory | less than requested memory for kv
             | cuda(?:hostalloc|mallochost|hostregister) .{0,120} (?:out of memory|cudaerrormemoryallocation)
-            | failed to cuda host alloc"""
+            | failed to cuda host alloc | cannot (?:map|populate) [\d.]+ gib of | pinned host pool needs"""
         ),
     ),
     (
@@ -83,7 +88,7 @@ _KINDS: tuple[tuple[FailureKind, re.Pattern[str]], ...] = (
     (
         "host_allocation",
         phrase(
-            r"""(?<!outof) memoryerror (?:[:(]|$) | \[errno 12\] | std::bad_alloc
+            r"""(?<!outof)(?<!peer) memoryerror (?:[:(]|$) | \[errno 12\] | std::bad_alloc
             | memory allocation of \d+ bytes failed
             | ^(?!.{0,400}ibv_) .{0,400}? cannot allocate memory (?!in static tls)"""
         ),
@@ -97,10 +102,13 @@ _LOOK_ALIKES = phrase("error: out of resource: | unexpected error from cudagetde
 ERROR_WORDS = required_words(pattern for _, pattern in _KINDS)
 
 _DIED = re.compile(
-    r"died unexpectedly|core exited unexpectedly|died, exit code"
+    r"(?<!resource_tracker: process )died unexpectedly|core exited unexpectedly|died, exit code"
     r"|died with exit code|Failed core proc\(s\): \{'|unexpectedly with exit code"
     r"|worker died or was killed|(?:ActorDied|RayActor|WorkerCrashed)Error"
-    r"|(?:^|\d )(?:Killed|killed|Bus error|Segmentation fault|Illegal instruction|Aborted)(?: {2}| *\(core dumped\)|$)"
+    # As bash, zsh and srun report it: after a PID, a job's number, the shell's name or a task's number.
+    r"|(?:^|\d |\d\][+-]? +|sh: |task [\d,-]+: )"
+    r"(?:Killed|killed|Bus error|Segmentation fault|Illegal instruction|Aborted)(?: {2}| *\(core dumped\)|$)"
+    r"|terminated by signal SIG(?:KILL|BUS|SEGV|ILL|ABRT)|Signal \d+ \(SIG(?:KILL|BUS|SEGV|ILL|ABRT)\) received by"
     r"|Fatal [Pp]ython error: ?(?:Bus error|Segmentation fault|Illegal instruction)"
     r"|Caught signal \d+|Segfault encountered"
     r"|\*\*\* SIG(?:BUS|SEGV|ILL|ABRT) received"
@@ -110,11 +118,11 @@ DEATH_MARKS = required_words([_DIED])
 _EXIT_STATUS = re.compile(r"(?:exit ?code:?|with code|proc\(s\): \{'[^']{1,80}':) ?(-?\d{1,3})\b")
 _SIGNAL_NUMBER = re.compile(r"(?:Caught signal |code=(?:killed|dumped), status=)(\d{1,2})")
 _SIGNAL_WORDS = {
-    signal.SIGBUS: ("Bus error", "* SIGBUS"),
-    signal.SIGSEGV: ("Segmentation fault", "Segfault", "* SIGSEGV"),
-    signal.SIGILL: ("Illegal instruction", "* SIGILL"),
-    signal.SIGABRT: ("Aborted", "* SIGABRT"),
-    signal.SIGKILL: ("Killed", " killed  "),
+    signal.SIGBUS: ("Bus error", "SIGBUS"),
+    signal.SIGSEGV: ("Segmentation fault", "Segfault", "* SIGSEGV", "(SIGSEGV)", "signal SIGSEGV"),
+    signal.SIGILL: ("Illegal instruction", "SIGILL"),
+    signal.SIGABRT: ("Aborted", "SIGABRT"),
+    signal.SIGKILL: ("Killed", " killed  ", "(SIGKILL)", "signal SIGKILL"),
 }
 
 _SIZES = {
@@ -188,7 +196,7 @@ def _with_figures(kind: FailureKind, squeezed: str) -> Error:
 
 
 def _allocation(kind: FailureKind, squeezed: str) -> Allocation | None:
-    if kind == "free_memory_check" and "externallyheld" not in squeezed:
+    if kind == "free_memory_check":
         return read_free_check(squeezed)
     return read_allocation(squeezed) if kind in ("gpu_allocation", "host_allocation") else None
 

@@ -9,7 +9,7 @@ from oomwatch.records.failure import Frame
 
 # `*_failing`: the root error follows. `*_failed`: it came before, or there is none.
 # Only a server with a `worker_failing` may live on.
-Sign = Literal["ready", "stopping", "worker_failing", "start_failing", "step_failing", "start_failed", "engine_failed"]
+Sign = Literal["ready", "worker_failing", "start_failing", "step_failing", "start_failed", "engine_failed"]
 
 NO_ERROR_LINE = "The error's own line is missing"
 
@@ -39,14 +39,28 @@ _SIGNS: tuple[tuple[Sign, tuple[str, ...]], ...] = (
         "ready",
         ("Application startup complete", "Starting vLLM API server", "Starting vLLM server on", "Processed prompts:"),
     ),
-    (
-        "stopping",
-        ("Shutting down FastAPI", "KeyboardInterrupt", "shutdown triggered", "signal=SIGINT"),
-    ),
 )
 _WORDS = tuple((words, sign) for sign, wordings in _SIGNS for words in wordings)
-_UVICORN_STOP = re.compile(r"(?:INFO:\s+)?Shutting down\s*")
-SIGN_MARKS = {words for words, _ in _WORDS} | required_words([_UVICORN_STOP])
+ASKED_TO_STOP = "Asked to stop"
+# The first match decides. The schedulers are Slurm, PBS, LSF, systemd, Kubernetes and `timeout`.
+_STOPS = tuple(
+    (re.compile(pattern), reason)
+    for pattern, reason in (
+        (
+            r"DUE TO TIME LIMIT|job killed: (?:walltime|cput)|^TERM_(?:RUN|CPU)LIMIT|reached runtime time limit"
+            r"|longer than (?:the )?specified deadline|timeout: sending signal",
+            "Stopped at the job's time limit",
+        ),
+        (r"DUE TO PREEMPTION|^TERM_PREEMPT", "Preempted by the job scheduler"),
+        (r"DUE TO NODE FAILURE", "Stopped by the job scheduler, because a node failed"),
+        (r" CANCELLED AT \d|^TERM_(?:OWNER|ADMIN)", "Cancelled in the job scheduler"),
+        (r"^\^C|KeyboardInterrupt\s*$|signal=SIGINT", "Interrupted by Ctrl-C or SIGINT"),
+        (r"^Terminated\s*$|[\d+-] +Terminated {2}.{0,200}(?:vllm|python)", "Stopped by SIGTERM"),
+        (r"Shutting down FastAPI|KeyboardInterrupt|shutdown triggered|^(?:INFO:\s+)?Shutting down\s*$", ASKED_TO_STOP),
+    )
+)
+_STOP_MARKS = required_words(pattern for pattern, _ in _STOPS)
+SIGN_MARKS = {words for words, _ in _WORDS} | _STOP_MARKS
 _ANSWERED = r" HTTP/1\.[01]\\?\" 200"
 INFERENCE_ANSWERED = re.compile(
     rf"POST /(?:v[12]/(?:chat/c|c|emb|res|mes|aud|sco|rer)|generate|invocations|pooling)\S{{0,200}}{_ANSWERED}"
@@ -81,9 +95,10 @@ _REQUEST_ERROR = re.compile(
     r"maximum context length|longer than the maximum model length|VLLMValidationError|BadRequestError|ClientDisconnect"
     r"|RequestValidationError|HTTPException|NotFoundError: Error code"
 )
-# An access line, or the refusal of a request, holds whatever the client chose to send.
-_REPEATS_A_CLIENT = re.compile(rf'\S HTTP/1\.[01]\\?" [1-4]\d\d|The model `|{_REQUEST_ERROR.pattern}')
-_REQUEST_CODE = re.compile(r"serving|starlette/|fastapi/|uvicorn/|api_router|chat_utils|tool_parser|error_response")
+_REQUEST_CODE = re.compile(
+    r"serving|starlette/|fastapi/|uvicorn/|api_router|chat_utils|tool_parser|error_response|vllm/(?:parser|renderers)/"
+    r"|structured_output/"
+)
 _ENGINE_CODE = re.compile(r"vllm\w*/(?:v1/)?(?:worker|executor|model_executor|attention|core)/|vllm/v1/engine/core\.py")
 _MAIN_FUNCTIONS = {"<module>", "_run_module_as_main", "_bootstrap"}
 _MAIN_FUNCTIONS |= {"run_engine_core", "run_mp_engine", "run_engine_loop", "run_server"}
@@ -104,14 +119,18 @@ is_logged_while_serving = finder(r"(?:serving(?:_chat|_completion)?|async_llm(?:
 
 
 def read_sign(text: str) -> Sign | None:
-    for words, sign in _WORDS:
-        if words in text:
-            return None if _REPEATS_A_CLIENT.search(text, 0, 4000) else sign
-    return "stopping" if _UVICORN_STOP.fullmatch(text) else None
+    return next((sign for words, sign in _WORDS if words in text), None)
 
 
-def answers_inference(block: bytes) -> bool:
-    return _INFERENCE_IN_BYTES.search(block) is not None
+def read_stop(text: str) -> str | None:
+    """Return how the server was told to stop, as a sentence without its full stop."""
+    if not any(map(text.__contains__, _STOP_MARKS)):
+        return None
+    return next((reason for pattern, reason in _STOPS if pattern.search(text, 0, 2000)), None)
+
+
+def count_answers(block: bytes) -> int:
+    return len(_INFERENCE_IN_BYTES.findall(block))
 
 
 def fails_one_request(text: str, origin: str, frames: Sequence[Frame]) -> bool:

@@ -2,6 +2,7 @@
 
 import re
 
+from oomwatch.engine.signs import CPU_BUDGET_SPENT
 from oomwatch.records.failure import FailureKind
 
 # The lines' prefixes. vLLM logs below ERROR what it has caught.
@@ -10,7 +11,7 @@ ENCODER_DECODER_MODULE = "enc_dec"
 V0_WRITER, V1_WRITERS, RAY_WRITER = "VllmWorkerProcess", ("EngineCore", "Worker", "VllmWorker "), "Ray"
 
 # Start-up.
-CPU_POOL = ("CPU KV cache size", "for KV cache on node")
+CPU_POOL = ("CPU KV cache size", "for KV cache on node", *CPU_BUDGET_SPENT)
 POOL_SIZED = ("Available KV",)
 NO_ATTENTION = ("blocks: 0, # CPU blocks: 0",)
 ENGINE_READY = ("init engine (",)
@@ -19,6 +20,7 @@ ENCODER_PROFILE = ("Starting profile run for multi-modal",)
 # Serving.
 STATS_COUNTS = " reqs, "
 REQUEST_BEGINS, REQUEST_ENDS = ("Added request ",), ("None.", ").", "'", '"')
+BATCH, BATCH_DONE = "Processed prompts:", "Processed prompts: 100%"
 # By their wording: the event's text, for the timeline.
 EVENTS = {
     re.compile(r"NVRM: Xid \([^)]{1,30}\): (\d{1,4})"): r"The driver reported Xid \1",
@@ -29,9 +31,12 @@ EVENTS = {
 # Errors.
 GPU_ERROR = ("CUDA", "HIP", "NCCL", "CUBLAS", "Triton")
 ALLOCATION_FIGURES = ("Tried to allocate",)
-ERROR_WITHOUT_CLASS = ("Value error, ", "error: unrecognized arguments", ": error: argument", "what():  ")
+_BAD_ARGUMENTS = ("error: unrecognized arguments", ": error: argument", ": error: ambiguous", ": error: the following")
+ERROR_WITHOUT_CLASS = ("Value error, ", "what():  ", *_BAD_ARGUMENTS)
 DETAILS_FOLLOW = re.compile(r"validation error|:\s*$")
 IGNORED_ERROR = ("Exception ignored",)
+# Python's own helper prints the errors of its clean-up, and goes on.
+RESOURCE_TRACKER = "resource_tracker.py"
 # V0 alone warns, of a failed step, that it can't save the input.
 FATAL_WARNING = ("failed execution",)
 # These functions raise nothing else.

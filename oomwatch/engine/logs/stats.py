@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 
+from oomwatch.engine.logs.client_lines import introduces_a_quote
 from oomwatch.engine.logs.clock import STAMP, clock_of
 from oomwatch.engine.logs.phrases import required_words
 from oomwatch.records.machine import Workload
@@ -34,7 +35,7 @@ def read_stats(text: str) -> StatsLine | None:
     """`text` may still have its prefixes and envelope."""
     start = text.find("Avg prompt")
     match = _STATS.match(text, start) if start >= 0 else _STATS.search(text)
-    if not match or "Received request" in text:
+    if not match or introduces_a_quote(text[: match.start()]):
         return None
     prompt, generated, running, swapped, waiting, preemptions, usage = match.groups()
     start = match.start()
@@ -56,7 +57,9 @@ def could_show_pressure(block: bytes) -> bool:
 
 def read_step(text: str) -> Step | None:
     match = _STEP.search(text)
-    return Step(int(match[1]), int(match[2]), float(match[3]) / 1000) if match else None
+    if not match or introduces_a_quote(text[: match.start()]):
+        return None
+    return Step(int(match[1]), int(match[2]), float(match[3]) / 1000)
 
 
 def read_preemption(text: str) -> int | None:

@@ -1,0 +1,66 @@
+"""Whatever a client makes the server log, the log reads as it would without that."""
+
+import json
+
+import pytest
+
+from tests.support import logs
+from tests.support.logs import ACCESS, API, crash, failures, follow, logged, printed, read, serving, stats
+
+STEP = "Iteration(7): 1 context requests, 200 context tokens, 3 generation requests, 3 generation tokens, iteration elapsed time: 5.00 ms"
+QUOTED = {
+    "a crash": crash(60),
+    "a refused start": logs.start(55) + logs.refusal(60),
+    "a bare error": logs.torch_oom(),
+    "stats": stats(60, 99, 9, extra="Preemptions: 3, ") + stats(70, 99, 9),
+    "a step": logged(STEP, 60),
+    "a kill": "Out of memory: Killed process 40 (python3) total-vm:900kB\nKilled",
+    "a shutdown": logs.SHUTDOWN + "KeyboardInterrupt",
+    "carriage returns": crash(60).replace("\n", "\r"),
+}
+ASGI = "uvicorn/protocols/http/h11_impl.py:run_asgi starlette/routing.py:app vllm/entrypoints/chat_utils.py:parse"
+CHANNELS = {
+    "a 404": lambda text: logged(f"Error with model error=ErrorInfo(message={text!r})", 60, API, "ERROR", "serving.py"),
+    "a 404 without a process": lambda text: logged(f"Error with model {text!r}", 60, None, "ERROR", "serving.py"),
+    "a parser's warning": lambda text: logged(f"Failed to parse: {text}", 60, API, "WARNING", "glm4_tool_parser.py"),
+    "a parser's error": lambda text: logged(f"Failed to parse: {text}", 60, API, "ERROR", "phi4_tool_parser.py"),
+    "a tool's name": lambda text: logged(f"Tool call has non-simple name: {text!r}", 60, API, "WARNING", "utils.py"),
+    "ignored fields": lambda text: logged(f"The fields were ignored: {text!r}", 60, API, "WARNING", "protocol.py"),
+    "a response": lambda text: logged(f"Generated response a: output: {text!r}", 60, API, origin="logger.py"),
+    "a response's body": lambda text: logged(f"response_body={{{json.dumps(text)}}}", 60, API, origin="api_server.py"),
+    "a bad request": lambda text: logged(f"Request a failed (bad request): {text!r}.", 60, API, origin="async_llm.py"),
+    "a refusal's traceback": lambda text: logs.request_error(60, f"ValueError: Unknown part type: {text}"),
+    "uvicorn's traceback": lambda text: printed(
+        logs.traceback(ASGI, f"ValueError: Unknown part type: {text.replace(logs.SHUTDOWN, '')}"), API
+    ),
+    "a script's output": lambda text: f"Generated text: {text!r}\n",
+    "in Docker's envelope": lambda text: json.dumps({"log": CHANNELS["a 404"](text), "stream": "stdout"}) + "\n",
+}
+
+
+@pytest.mark.parametrize("before", ["", ACCESS * 1100], ids=["at the head", "deep in the log"])
+@pytest.mark.parametrize("channel", CHANNELS)
+def test_a_quotation_changes_nothing(channel, before):
+    for name, text in QUOTED.items():
+        log_parser = follow(serving() + before + CHANNELS[channel](text))
+        log_parser.finish()
+        run = log_parser.run
+        found = (run.failures, run.stats, run.stopping, run.handled_allocation, log_parser.take_steps())
+        assert (log_parser.take_finished(), *found) == ([], [], [], False, False, []), name
+
+
+@pytest.mark.parametrize("channel", CHANNELS)
+def test_a_real_crash_in_the_same_second_is_still_read(channel):
+    [failure] = failures(serving() + CHANNELS[channel](logs.CONTEXT_ERROR) + crash(60))
+    assert (failure.kind, failure.fatal, failure.step.prefill_tokens) == ("gpu_allocation", True, 2046)
+
+
+@pytest.mark.parametrize("status", ["404 Not Found", "500 Internal Server Error"])
+@pytest.mark.parametrize("path", ["torch.OutOfMemoryError", "v1/models?q=std::bad_alloc", "EngineDeadError"])
+def test_a_path_is_no_error(path, status):
+    assert failures(serving() + f'INFO:     10.0.0.7:41000 - "GET /{path} HTTP/1.1" {status}\n') == []
+
+
+def test_a_warning_of_any_module_cannot_announce_a_crash():
+    [run], _ = read(serving() + logged(f"Could not read this: {crash(60)}", 60, API, "WARNING", "plugin.py"))
+    assert (run.failures, run.stopping) == ([], False)
