@@ -239,7 +239,9 @@ class LiveAnalysis:
         serving = server_run.serving
         worked_until = time if serving.scraped_at is None or serving.is_blind(time) else min(time, serving.scraped_at)
         phase, workload = self._phase(worked_until)[0], None if serving.is_blind(time) else serving.workload
-        gpus, host = self._gpus.tightest_first(time), self._host.fullest_before(time)
+        # A server that slept gave its memory back on purpose, so an earlier, fuller reading isn't the failure's.
+        asleep = bool(serving.intervals) and serving.intervals[-1].work.asleep
+        gpus, host = self._gpus.tightest_first(time, latest=asleep), self._host.fullest_before(time)
         states, peak_used = [state for state, _ in gpus], gpus[0][1] if gpus else None
         trends = server_run.forecaster.trends(time, states, host or HostState())
         return StateAtFailure(states, self._gpus.machine, host, workload, phase, trends, peak_used)

@@ -56,4 +56,5 @@ def _at_failure(gpu: GpuSample, incident: Incident) -> GpuSample:
     if gpu.uuid != ledger.uuid:
         return gpu
     used = 0 if free is None else (ledger.total_bytes or 0) - free
-    return replace(gpu, max_bytes=max(gpu.max_bytes, used), other_bytes=ledger.other_processes_bytes)
+    others = greatest([gpu.other_bytes, ledger.other_processes_bytes])
+    return replace(gpu, max_bytes=max(gpu.max_bytes, used), other_bytes=others)
