@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 
 from fastapi import APIRouter, HTTPException, Query
 from fastapi.responses import Response, StreamingResponse
-from pydantic import FiniteFloat
+from pydantic import ConfigDict, FiniteFloat, with_config
 
 from oomwatch.records.codec import json_bytes
 from oomwatch.records.incident import Incident
@@ -38,6 +38,9 @@ class Report(Incident):
 
 def api_router(backend: Backend) -> APIRouter:
     router = APIRouter(prefix="/api/v1")
+    # Built at once, the models would take 1.5 MiB even if nobody reads the docs.
+    for model in (Snapshot, Timeline, Incident, Incidents, Report):
+        with_config(ConfigDict(defer_build=True))(model)
 
     @router.get("/status", response_model=Snapshot, summary="The current state")
     def status() -> Response:
