@@ -10,10 +10,10 @@ from oomwatch.records.units import format_bytes
 from oomwatch.sources.log_stream import LogStream, Progress
 
 MAX_FILES = 64
-# Sizing one incident's fixes takes about 50 ms, and printing it as JSON about 50 KiB of memory.
-MAX_SURVIVED = 250
 # What journalctl prints in place of a line that is long or holds control characters.
-_JOURNAL_GAPS = (b" blob data]", b'"MESSAGE":null', b'"MESSAGE" : null')
+_JOURNAL_GAPS = (b" blob data]", b'"MESSAGE":null')
+# The starts of gzip, xz, bzip2 and zstd data. `cat vllm.log*` puts them after plain lines.
+_PACKED = (b"\x1f\x8b\x08", b"\xfd7zXZ", b"1AY&SY", b"\x28\xb5\x2f\xfd")
 
 
 def read_runs(paths: list[str], progress: Progress = lambda *_: None) -> tuple[list[Run], list[str]]:
@@ -30,45 +30,40 @@ def read_runs(paths: list[str], progress: Progress = lambda *_: None) -> tuple[l
     runs = [*parser.take_finished(), parser.run]
     names = ", ".join(stream.name for stream in streams)
     if all(stream.is_empty for stream in streams):
-        raise UserError(" ".join(notes) or f"{names}: empty. After a restart, try kubectl logs --previous")
+        raise UserError(" ".join(notes))
     if not parser.saw_vllm and not any(_says_something(run) for run in runs):
         if not parser.saw_related:
-            raise UserError(f"{names}: nothing of vLLM in it. Pass the server's output, with its standard error")
+            raise UserError(f"found nothing of vLLM in {names}. Pass the server's output, with its standard error")
         return [Run()], [
             *notes,
-            f"{names} holds no memory failure, and nothing of vLLM by name. Pass the server's whole output.",
+            f"Found no memory failure and nothing of vLLM in {names}. Pass the server's whole output.",
         ]
     if parser.dropped_runs:
         notes.append(f"Only the last {KEPT_RUNS + 1} of {parser.dropped_runs + len(runs):,} starts are explained.")
-    if dropped := parser.dropped_failures + _drop_old_incidents(runs):
-        notes.append(f"{dropped:,} earlier incidents that weren't fatal are left out.")
+    if parser.dropped_failures:
+        notes.append(f"{parser.dropped_failures:,} earlier incidents that weren't fatal are left out.")
     return runs, notes
 
 
 def _read(stream: LogStream, parser: LogParser) -> list[str]:
-    chunks, gaps = stream.chunks(), 0
+    chunks, gaps, is_mixed = stream.chunks(), 0, False
     parser.begin_file(stream.name, stream.reversed_lines)
     for chunk in chunks:
         parser.feed(chunk)
         gaps += sum(map(chunk.count, _JOURNAL_GAPS))
+        is_mixed |= not chunk.isascii() and any(mark in chunk for mark in _PACKED)
     parser.flush()
     notes = stream.notes
     if cut := stream.cut_lines + parser.cut_lines:
         lines = "1 line was" if cut == 1 else f"{cut:,} lines were"
         notes.append(f"In {stream.name}, {lines} longer than {format_bytes(MAX_LINE_BYTES)} and cut to both ends.")
+    if is_mixed:
+        notes.append(f"Part of {stream.name} is a compressed archive, and wasn't read. Name each file separately.")
     if gaps:
         notes.append(f"journalctl left out {gaps:,} of the lines in {stream.name}. Export it again with --all.")
     if stream.is_empty and not notes:
         notes.append(f"{stream.name} is empty. After a restart, try kubectl logs --previous.")
     return notes
-
-
-def _drop_old_incidents(runs: list[Run]) -> int:
-    """Keep every fatal failure and the latest of the others. Return how many were dropped."""
-    old = [(run, failure) for run in runs for failure in run.failures if not failure.fatal][:-MAX_SURVIVED]
-    for run, failure in old:
-        run.failures.remove(failure)
-    return len(old)
 
 
 def _oldest_first(streams: list[LogStream]) -> list[LogStream]:

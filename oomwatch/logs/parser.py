@@ -22,6 +22,8 @@ from oomwatch.records.failure import Failure
 from oomwatch.records.run import Run, Step
 
 KEPT_RUNS, _KEPT_STEPS = 200, 1000
+# Of a saved log's failures that weren't fatal. `explain` spends about 50 ms and 60 KiB on each.
+KEPT_SURVIVED = 250
 # Every line is read at the head of a file, which is all of a paste, and for a while after one that was recognised.
 _HEAD_LINES, _FOLLOWING_LINES = 1000, 12
 _RESTART_SECONDS = 900
@@ -136,6 +138,10 @@ class LogParser:
         # A paste that ends on a full pool with requests waiting shows an episode, however few its lines.
         self._episodes.close(count_spell=ends_input and not self.run.failures and not self.run.stopping)
         self.dropped_failures += self._reader.run_builder.dropped_failures
+        runs = [*self._finished, self.run] if self._offline else []
+        for owner, failure in [(run, each) for run in runs for each in run.failures if not each.fatal][:-KEPT_SURVIVED]:
+            owner.failures.remove(failure)
+            self.dropped_failures += 1
 
     def _open_run(self, traces: OpenTraces | None = None) -> None:
         self._close_run()

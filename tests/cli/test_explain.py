@@ -8,8 +8,8 @@ import sys
 
 import pytest
 
-from oomwatch.cli import log_input
 from oomwatch.engine.logs.blocks import MAX_LINE_BYTES
+from oomwatch.logs import parser
 from oomwatch.records.codec import from_json
 from oomwatch.records.incident import Incident
 from oomwatch.records.postmortem import PostMortem
@@ -169,7 +169,7 @@ def test_an_archive_that_was_cut_short_is_read_as_far_as_it_goes(explained):
 
 
 def test_only_the_latest_incidents_that_were_survived_are_explained(explained, monkeypatch):
-    monkeypatch.setattr(log_input, "MAX_SURVIVED", 2)
+    monkeypatch.setattr(parser, "KEPT_SURVIVED", 2)
     episodes = [stats(at, 95, 3) + stats(at + 10, 97, 9) + stats(at + 90) for at in (50, 200, 550, 700)]
     found = explained(serving() + "".join(episodes[:2]) + crash(400) + serving(500) + "".join(episodes[2:]))
     assert [(each["fatal"], each["stamp"]) for each in found["incidents"]] == [

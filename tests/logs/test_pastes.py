@@ -79,6 +79,10 @@ def launch_of(*files):
         'image: vllm/vllm-openai\nargs: ["--model", "example/m", "-tp", "2", "--max-model-len", "4096"]',
         "services:\n  chat:\n    image: vllm/vllm-openai\n    command: >\n      --model example/m -tp 2\n      --max-model-len 4096\n    ipc: host",
         "services:\n  chat:\n    command: --model example/m -tp 2 --max-model-len 4096",
+        "- args:\n  - vllm serve example/m -tp 2 --max-model-len 4096\n  command:\n  - sh\n  - -c\n- command: [nginx]",
+        "- command: [nginx]\n- name: b\n  args:\n  - example/m\n  - -tp=2\n# - --enforce-eager\n  - --max-model-len=4096\n  command: [vllm, serve]",
+        "        - name: vllm\n          image: vllm/vllm-openai:v0.11.0    \n          command: [vllm, serve, example/m]\n"
+        "          args:\n            - -tp=2\n            - --max-model-len=4096           \n          ports:\n",
     ],
 )
 @pytest.mark.parametrize("order", [1, -1])

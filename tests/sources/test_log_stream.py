@@ -133,6 +133,11 @@ def test_lines_that_journalctl_left_out_are_counted(gap):
     assert "journalctl left out 2 of the lines" in read(serving() + gap * 2)[1][0]
 
 
+@pytest.mark.parametrize("packing", ["gzip", "xz", "bzip2 -1"])
+def test_a_compressed_part_after_plain_lines_is_named(packing):
+    assert "is a compressed archive, and wasn't read" in read(serving().encode() + ENVELOPES[packing](LOG))[1][0]
+
+
 def test_files_that_wait_for_their_turn_hold_no_memory():
     packed = bz2.compress((serving() + "." * 600_000).encode())
     tracemalloc.start()

@@ -3,6 +3,7 @@
 import functools
 import re
 import textwrap
+from collections import deque
 
 import yaml
 
@@ -12,42 +13,48 @@ from oomwatch.engine.shell import split_commands
 from oomwatch.records.errors import UserError
 from oomwatch.records.launch import Launch
 
-_KEY = re.compile(r"( {0,40}(?:- )?)(command|entrypoint|args):(?: |$)")
-_MAX_LINES, _MAX_BLOCKS, _MAX_LINE_CHARACTERS = 200, 8, 2000
+_MAX_LINES, _MAX_CONTAINERS, _MAX_LINE_CHARACTERS = 200, 8, 2000
+# In the order in which they are joined. kubectl prints them in another.
+_KEYS = ("entrypoint", "command", "args")
+_KEY = re.compile(rf"( {{0,40}}(?:- )?)({'|'.join(_KEYS)}):(?: |$)")
 
 
 class ManifestReader:
     def __init__(self) -> None:
-        # Each key's name and lines.
-        self._blocks: list[tuple[str, list[str]]] = []
+        # Each container's keys, with their lines.
+        self._containers: deque[dict[str, list[str]]] = deque(maxlen=_MAX_CONTAINERS)
         self._indent: int | None = None
+        self._lines: list[str] = []
 
     def read(self, text: str) -> bool:
         text = text[:_MAX_LINE_CHARACTERS]
         body = text.lstrip(" ")
         indent = len(text) - len(body)
-        if self._indent is not None and (indent > self._indent or (indent == self._indent and body[:2] in ("- ", "]"))):
-            lines = self._blocks[-1][1]
-            lines += [text][: _MAX_LINES - len(lines)]
-            return len(lines) < _MAX_LINES
-        key = _KEY.match(text)
-        self._indent = len(key[1]) if key else None
+        if self._lines and (indent > (self._indent or 0) or (indent == self._indent and body[:2] in ("- ", "]"))):
+            self._lines += [text][: _MAX_LINES - len(self._lines)]
+            return len(self._lines) < _MAX_LINES
+        if body.startswith("#"):
+            return False
+        if indent < (self._indent or 0):
+            self._indent = None
+        key, self._lines = _KEY.match(text), []
         if key:
-            self._blocks = [*self._blocks[-_MAX_BLOCKS:], (key[2], [" " * len(key[1]) + text[len(key[1]) :]])]
+            if len(key[1]) != self._indent or key[2] in self._containers[-1]:
+                self._containers.append({})
+            self._indent = len(key[1])
+            self._lines = self._containers[-1][key[2]] = [" " * self._indent + text[self._indent :]]
         return key is not None
 
     def launch(self) -> Launch | None:
-        """Of the first container that runs vLLM. Its arguments may follow its command."""
-        words = [_words(name, "\n".join(lines)) for name, lines in self._blocks]
-        for index, (name, _) in enumerate(self._blocks):
-            has_more = name != "args" and self._blocks[index + 1 :] and self._blocks[index + 1][0] != name
-            argv = words[index] + (words[index + 1] if has_more else [])
+        """Of the first container that runs vLLM."""
+        for keys in self._containers:
+            argv = [word for name in _KEYS if name in keys for word in _words(name, "\n".join(keys[name]))]
             if argv and (launch := parse_container(argv)):
                 return launch
         return None
 
 
-@functools.lru_cache(maxsize=2 * _MAX_BLOCKS)
+@functools.lru_cache(maxsize=len(_KEYS) * _MAX_CONTAINERS)
 def _words(name: str, block: str) -> list[str]:
     try:
         value = load_yaml(name, textwrap.dedent(block), yaml.BaseLoader)[name]
