@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from oomwatch.engine.budget import budget_rules, inside_bytes
-from oomwatch.engine.flags import effective_float, effective_int
+from oomwatch.engine.flags import effective_bool, effective_float, effective_int
 from oomwatch.engine.kv_cache import kv_layout
 from oomwatch.memory.holders import CONTEXT_OR_DESKTOP_BYTES, others_in, used_bytes
 from oomwatch.memory.overheads import context_size
@@ -28,6 +28,7 @@ _WHY_UNKNOWN = {
     "headroom_bytes": "the GPU's size or use wasn't seen",
     "kv_tokens": "neither the log nor the metrics gave the pool's size in tokens",
 }
+_PROFILED = ("non_torch_bytes", "activation_bytes")
 _GPU_ONLY = ("total_bytes", "cuda_graph_bytes", "context_bytes", "other_processes_bytes", "headroom_bytes")
 # Those most sure to be resident come first.
 _HELD = (
@@ -82,6 +83,10 @@ def build_ledger(
     total = next((size for size in totals if size and size > 0), None)
     _put(ledger, "total_bytes", total)
     reasons = {}
+    if effective_bool(launch, "--enforce-eager"):
+        ledger.unknown["cuda_graph_bytes"] = "with --enforce-eager, vLLM captures none"
+    if budget_rules(launch).pinned:
+        ledger.unknown |= dict.fromkeys(_PROFILED, "vLLM doesn't measure it when a flag sets the pool's size")
     if total and (memory.weights_bytes or 0) + (memory.kv_pool_bytes or 0) > total and not allocation.total_bytes:
         reasons = dict.fromkeys(_HELD[1:], "the log's figures exceed this GPU, so they describe another")
         memory = StartupMemory(kv_tokens=memory.kv_tokens)

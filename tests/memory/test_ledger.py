@@ -117,3 +117,8 @@ def test_others_are_told_from_the_failing_process(own, listed, in_torch, others)
     processes = [(pid, gib(size)) for pid, size in enumerate(listed)]
     found = others_in(Allocation(0, 1, gib(24), gib(0.1), gib(own), processes, gib(in_torch)), gib(0.5))
     assert (found and round(found[0] / 2**30, 1)) == others
+
+
+def test_a_line_that_vllm_never_prints_with_these_flags_is_not_called_missing():
+    unknown = build_ledger(launch("--enforce-eager --kv-cache-memory-bytes 1G"), memory(total=24, weights=14)).unknown
+    assert not any("seen" in unknown[part] for part in ("cuda_graph_bytes", "non_torch_bytes", "activation_bytes"))
