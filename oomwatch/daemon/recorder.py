@@ -26,7 +26,7 @@ MOST_REMEMBERED = 100
 LONGEST_OUTAGE_SECONDS = 86400
 DROPPED_OUTPUT = Gap(
     "Some lines of vLLM's output, which came too fast and were dropped",
-    "Run `oomwatch explain` on the saved log, which has every line.",
+    "run `oomwatch explain` on the saved log, which has every line",
 )
 
 Announce = Callable[[PostMortem, bool], None]

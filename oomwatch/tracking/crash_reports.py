@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass, replace
 
+from oomwatch.engine.logs.lifecycle_lines import ends_process
 from oomwatch.records.failure import Failure
 from oomwatch.records.incident import Event, Gap, Incident
 from oomwatch.records.units import counted
-from oomwatch.tracking.exit_classification import describe_exit, failure_of
+from oomwatch.tracking.exit_classification import describe_exit, failure_of, job_finished
 from oomwatch.tracking.server_run import Ending, ServerRun
 from oomwatch.tracking.state_at_failure import ShapeOf, StateAtFailure, case_of, events_of, incident_of
 
@@ -58,7 +59,9 @@ class CrashReports:
             self._crashes.remove(older)
 
     def incident_of(self, server_run: ServerRun) -> Incident | None:
-        return next((crash.incident for crash in self._crashes if crash.server_run is server_run), None)
+        """Return the incident that ended the run."""
+        crash = next((crash for crash in self._crashes if crash.server_run is server_run), None)
+        return crash.incident if crash and not job_finished(server_run, crash.ending) else None
 
     def note_recovery(self, served_at: float) -> None:
         for crash in self._crashes:
@@ -93,6 +96,9 @@ class CrashReports:
             failure = crash.failure and replace(crash.failure, fatal=False)
         else:
             failure = crash.failure = failure_of(server_run, crash.ending)
+        # An error that went all the way up was not caught: the 0 is then that of a shell script around the job.
+        if failure and job_finished(server_run, crash.ending) and not ends_process(failure.frames):
+            failure = replace(failure, fatal=False) if crash.incident else None
         if failure is None:
             return None
         if server_run.logged_failure:

@@ -53,6 +53,14 @@ def failure_of(server_run: ServerRun, ending: Ending) -> Failure | None:
     return failure
 
 
+def job_finished(server_run: ServerRun, ending: Ending) -> bool:
+    """Whether a job exited with 0 after an allocation had failed in its own code, not in vLLM's."""
+    logged = server_run.logged_failure
+    if logged is None or logged.kind != "gpu_allocation" or server_run.is_api_server or server_status(ending) != 0:
+        return False
+    return bool(logged.frames) and not any(frame.file.startswith("vllm") for frame in logged.frames)
+
+
 def _logged_end(server_run: ServerRun, ending: Ending) -> Failure | None:
     """Return the end as the log shows it, by a paste or the next start, unless another source saw it."""
     run = server_run.run
