@@ -26,6 +26,8 @@ WAIT_SECONDS = 30.0
 BURST_SECONDS, WORK_SHARE = 2.0, 0.2
 # Of answers that clients have yet to read. Beyond it, the client that has taken longest is dropped.
 MAX_UNREAD_BYTES = 2 * MIB
+# What a stalled reader holds besides its answer: asyncio's write buffer of 64 KiB, and about as much to expand gzip.
+READER_BYTES = 128 * KIB
 CHUNK_BYTES = 8 * KIB
 BUSY = "Too many requests are waiting. Try again in a few seconds."
 _ACCEPTS_GZIP = re.compile(r"gzip(?!\s*;\s*q=0[.0]*\s*(,|$))", re.IGNORECASE)
@@ -51,7 +53,7 @@ class RequestLimits:
                 return
             start, body = await self._build(queue, scope)
             if len(body) > CHUNK_BYTES:
-                self._make_room(scope["client"], len(body))
+                self._make_room(scope["client"], len(body) + READER_BYTES)
             await _send(start, body, scope, send, gone.done)
         finally:
             self._unread_bytes.pop(scope["client"], None)
