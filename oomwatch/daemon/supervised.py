@@ -71,11 +71,15 @@ def _watch(settings: Settings, messages: Iterator[tuple[Kind, bytes]], summary: 
     with contextlib.ExitStack() as stack:
         store = _open_store(settings, stack)
         notifier = stack.enter_context(service.notifying(settings, store, summary))
+        fatal_ids: set[str] = set()
 
         def announce(report: PostMortem, first: bool) -> None:
             notifier.publish(report, first)
-            if report.incident.fatal and report.incident.impact.down_seconds is None and settings.termination_log:
-                _write_termination_log(Path(settings.termination_log), report)
+            incident = report.incident
+            if incident.fatal and incident.impact.down_seconds is None:
+                fatal_ids.add(incident.id)
+            if incident.id in fatal_ids and settings.termination_log:
+                _write_termination_log(Path(settings.termination_log), brief(incident) if incident.fatal else "")
 
         monitor = service.live_monitor(settings, store, announce)
         stack.enter_context(service.reading(monitor, settings, SourceState("log", "up", age_seconds=0)))
@@ -128,8 +132,8 @@ def _listen(messages: Iterator[tuple[Kind, bytes]], monitor: Monitor, settings: 
     monitor.stop()
 
 
-def _write_termination_log(path: Path, report: PostMortem) -> None:
-    text = brief(report.incident).encode()[:TERMINATION_LOG_BYTES].decode(errors="ignore")
+def _write_termination_log(path: Path, text: str) -> None:
+    text = text.encode()[:TERMINATION_LOG_BYTES].decode(errors="ignore")
     try:
         path.write_text(text, encoding="utf-8")
     except OSError as error:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TextIO
 
 from oomwatch.notify.background_queue import MAX_JOBS, BackgroundQueue, same_file, write_whole
-from oomwatch.notify.webhook import Webhook
+from oomwatch.notify.webhook import Webhook, verdict_of
 from oomwatch.records.codec import json_bytes
 from oomwatch.records.incident import Incident
 from oomwatch.records.postmortem import PostMortem
@@ -52,7 +52,7 @@ class Notifier:
         self._lines = (
             self._summaries if out and same_file(out, err) else BackgroundQueue("incident-lines", self._note_fault)
         )
-        self._verdicts: dict[str, tuple[str, str]] = {}
+        self._verdicts: dict[str, str] = {}
         self._unwritten: dict[str, None] = {}
         self._retry: threading.Timer | None = None
         self._webhook = Webhook(webhook_url, webhook_format, public_url, store, self.note) if webhook_url else None
@@ -63,7 +63,7 @@ class Notifier:
     def publish(self, report: PostMortem, first: bool) -> None:
         """Never blocks. A later revision is announced again only if it changes the verdict."""
         incident = copy.deepcopy(report.incident)
-        verdict = (incident.cause, incident.phase)
+        verdict = verdict_of(incident)
         revised = not first and self._verdicts.get(incident.id, verdict) != verdict
         self._verdicts[incident.id] = verdict
         if len(self._verdicts) > MAX_JOBS:

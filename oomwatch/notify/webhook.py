@@ -22,6 +22,11 @@ CATCH_UP = 10
 CATCH_UP_SECONDS = 86400
 
 
+def verdict_of(incident: Incident) -> str:
+    """A revision that changes this is announced again."""
+    return f"{incident.cause}-{incident.phase}{'' if incident.fatal else '-survived'}"
+
+
 @dataclass(slots=True)
 class Saved:
     outbox: WebhookSchedule
@@ -110,7 +115,7 @@ class Webhook:
     def _follow_up(self, sent: Incident | None) -> None:
         """A verdict may have changed while its message was on the way."""
         latest = sent and self._incidents.pop(sent.id, None)
-        if sent and latest and (latest.cause, latest.phase) != (sent.cause, sent.phase):
+        if sent and latest and verdict_of(latest) != verdict_of(sent):
             self.add(latest, first=False, revised=True)
 
     def _post(self, incident: Incident, count: int) -> DeliveryError | None:
@@ -121,7 +126,7 @@ class Webhook:
             message = slack_message(incident, link, count)
         else:
             message = {**to_json(incident), "report_url": link, "grouped": count}
-        return self._client.post(message, key=quote(f"{incident.id}-{incident.cause}-{incident.phase}"))
+        return self._client.post(message, key=quote(f"{incident.id}-{verdict_of(incident)}"))
 
     def _save(self) -> None:
         with self._changed:

@@ -84,13 +84,14 @@ def test_a_dead_engine_is_diagnosed_last_and_ends_non_zero_although_vllm_exits_z
 @pytest.mark.parametrize(
     ("function", "status", "fatal"), [("score", 0, False), ("score", 1, True), ("<module>", 0, True)]
 )
-def test_a_job_keeps_its_status_after_an_oom_in_its_own_code(run, function, status, fatal):
-    daemon = run().wait_ready()
+def test_a_job_keeps_its_status_after_an_oom_in_its_own_code(run, tmp_path, function, status, fatal):
+    daemon = run("--termination-log", tmp_path / "termination").wait_ready()
     error = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 448.00 MiB."
     daemon.tell("out", f'Traceback (most recent call last):\n  File "/app/job.py", line 3, in {function}\n{error}\n')
     daemon.wait_incidents()
     assert daemon.finish(status) == status
     assert [incident["fatal"] for incident in daemon.printed_incidents()] == [fatal]
+    assert bool((tmp_path / "termination").read_text()) == fatal
 
 
 def test_the_commands_own_status_is_kept(run):

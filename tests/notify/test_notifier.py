@@ -81,6 +81,9 @@ def test_a_revision_updates_files_and_line_and_is_announced_only_if_the_verdict_
     announce(notifier, store, PostMortem(reports.incident(cause="other_process")), first=False)
     notifier.close(60)
     assert len(err.writes) == 2 and "revised" in err.writes[1]
+    announce(notifier, store, PostMortem(reports.incident(cause="other_process", fatal=False)), first=False)
+    notifier.close(60)
+    assert len(err.writes) == 3 and "not fatal" in err.writes[2]
 
 
 def test_an_id_cannot_name_a_file_elsewhere(store):
