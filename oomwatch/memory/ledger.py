@@ -85,7 +85,7 @@ def build_ledger(
     reasons = {}
     if effective_bool(launch, "--enforce-eager"):
         ledger.unknown["cuda_graph_bytes"] = "with --enforce-eager, vLLM captures none"
-    if budget_rules(launch).pinned:
+    if effective_int(launch, "--kv-cache-memory-bytes"):
         ledger.unknown |= dict.fromkeys(_PROFILED, "vLLM doesn't measure it when a flag sets the pool's size")
     if total and (memory.weights_bytes or 0) + (memory.kv_pool_bytes or 0) > total and not allocation.total_bytes:
         reasons = dict.fromkeys(_HELD[1:], "the log's figures exceed this GPU, so they describe another")
