@@ -44,8 +44,8 @@ class ProgressLine:
 def command(files: tuple[str, ...], format_: str) -> None:
     """Say from a vLLM log why memory ran out and what to change.
 
-    Takes any number of logs, compressed or not, and pastes beside them: the launch command, nvidia-smi, the kernel's
-    OOM-kill lines, kubectl describe pod. Of a healthy log it shows where the memory went.
+    Takes up to 64 logs, plain or compressed. You can add the launch command, the kernel's OOM-kill lines, and the
+    output of nvidia-smi or kubectl describe pod. For a healthy log, it shows where the memory went.
 
     \b
     kubectl logs --previous POD | oomwatch explain -

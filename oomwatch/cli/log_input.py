@@ -20,7 +20,7 @@ def read_runs(paths: list[str], progress: Progress = lambda *_: None) -> tuple[l
     """The runs, oldest first, and notes about the input. "-" is standard input."""
     paths = list(dict.fromkeys(paths))
     if len(paths) > MAX_FILES:
-        raise UserError(f"{len(paths)} files are more than the {MAX_FILES} that can be read together")
+        raise UserError(f"{len(paths)} files are more than the {MAX_FILES} that explain can read together")
     parser, notes = LogParser(offline=True), []
     with contextlib.ExitStack() as stack:
         streams = [LogStream(path, stack, progress) for path in paths]
@@ -32,12 +32,10 @@ def read_runs(paths: list[str], progress: Progress = lambda *_: None) -> tuple[l
     if all(stream.is_empty for stream in streams):
         raise UserError(" ".join(notes))
     if not parser.saw_vllm and not any(_says_something(run) for run in runs):
+        notes.append(f"Found nothing of vLLM in {names}. Pass the server's whole output, with its standard error.")
         if not parser.saw_related:
-            raise UserError(f"found nothing of vLLM in {names}. Pass the server's output, with its standard error")
-        return [Run()], [
-            *notes,
-            f"Found no memory failure and nothing of vLLM in {names}. Pass the server's whole output.",
-        ]
+            raise UserError(" ".join(notes))
+        return [Run()], notes
     if parser.dropped_runs:
         notes.append(f"Only the last {KEPT_RUNS + 1} of {parser.dropped_runs + len(runs):,} starts are explained.")
     if parser.dropped_failures:
@@ -56,7 +54,7 @@ def _read(stream: LogStream, parser: LogParser) -> list[str]:
     notes = stream.notes
     if cut := stream.cut_lines + parser.cut_lines:
         lines = "1 line was" if cut == 1 else f"{cut:,} lines were"
-        notes.append(f"In {stream.name}, {lines} longer than {format_bytes(MAX_LINE_BYTES)} and cut to both ends.")
+        notes.append(f"In {stream.name}, {lines} longer than {format_bytes(MAX_LINE_BYTES)}. Both ends were kept.")
     if is_mixed:
         notes.append(f"Part of {stream.name} is a compressed archive, and wasn't read. Name each file separately.")
     if gaps:

@@ -24,12 +24,12 @@ _MAX_CONTEXT, _MAX_CONCURRENCY = 2**30, 2**20
     context_settings={"allow_interspersed_args": False},
 )
 @option("--gpu-memory", metavar="SIZE|CARD", help="Each GPU's size (24GiB) or name (A10). Default: this machine's.")
-@option("--vllm-version", metavar="VERSION", help="Default: the log's, the image's, the installed one, or the newest.")
+@option("--vllm-version", metavar="VERSION", help="Default: that of the log or image, else installed, else newest.")
 @option("--from", "from_", metavar="LOG|ID", help="Start from a real server's figures: its log, or an incident.")
 @option("--context", metavar="TOKENS", help="Find the flags for requests this long.")
 @option("--concurrency", metavar="N", type=click.IntRange(1, _MAX_CONCURRENCY), help="... and this many at once.")
-@option("--strict", is_flag=True, help="Exit 1 unless it surely starts, serves and reaches its goal.")
-@option("--hf-token", metavar="TOKEN", help="For a gated model. Default: HF_TOKEN. One in the command wins.")
+@option("--strict", is_flag=True, help="Exit 1 unless the server is sure to start, serve and reach the goal.")
+@option("--hf-token", metavar="TOKEN", help="Hugging Face token for a gated model. Default: HF_TOKEN.")
 @data_dir_option()
 @format_option("text", "json")
 @click.argument("words", nargs=-1, type=click.UNPROCESSED, metavar="-- vllm serve MODEL ...")
@@ -48,8 +48,8 @@ def command(
     """Tell whether a vLLM command will start, where the memory will go, and what the server can hold.
 
     MODEL is a folder or a Hugging Face name; only its config.json and safetensors headers are read. The command may
-    be a `docker run`, or just vLLM's YAML config. With --from, give only the flags to change. Exits 1 if it won't
-    start.
+    be a `docker run`, or just vLLM's YAML config. With --from, give only the flags to change. Exits 1 if the server
+    won't start.
     """
     tokens = parse_int(context and context.replace(",", ""))
     if context is not None and not 0 < (tokens or 0) <= _MAX_CONTEXT:

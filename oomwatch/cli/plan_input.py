@@ -57,7 +57,7 @@ def estimated_inputs(
 ) -> Inputs:
     launch = with_version(launch, version, notes, remote)
     if not launch.model:
-        raise UserError(f"the command names no model, as this one does: {_EXAMPLE}")
+        raise UserError(f"the command names no model. Try: {_EXAMPLE}")
     gpu, visible = (gpu, None) if gpu else _own_gpu(launch)
     shape, model_notes = read_model(_mounted_from(launch.model, launch.argv or []), launch)
     setup = Setup(launch, shape, gpu, read_draft(launch), visible_gpus=visible)
@@ -88,7 +88,7 @@ def read_command(words: list[str]) -> Launch:
     launch = parse_script(script) if script else parse_command(redact_argv(words))
     _refuse_misplaced((launch.argv or []) if launch else [])
     if launch is None:
-        raise UserError(f"that is no command that starts a vLLM server; try: {_EXAMPLE}")
+        raise UserError(f"found no command that starts a vLLM server. Try: {_EXAMPLE}")
     launch = replace(with_config_file(launch), flags_complete=True)
     check_values(launch)
     _export_hub_settings(words)
@@ -117,7 +117,7 @@ def _refuse_misplaced(words: list[str]) -> None:
             raise UserError(f"{name} is an option of oomwatch plan: put it before the --")
         flag = canonical(name) if name.startswith("--") else ""
         if flag in SWITCHES and flag not in _ONCE_WITH_VALUES and value.lower() in ("true", "false"):
-            raise UserError(f"{name} takes no value, and vLLM stops at {value!r}: give the flag alone, or leave it out")
+            raise UserError(f"{name} takes no value, so vLLM refuses {value!r}. Give the flag alone, or leave it out")
 
 
 def with_version(launch: Launch, given: str | None, notes: list[str], remote: bool) -> Launch:

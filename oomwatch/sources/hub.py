@@ -34,7 +34,7 @@ class HubFiles:
         try:
             token = hub.get_token() or ""
             if not (token.isascii() and token.isprintable()):
-                raise ValueError("the Hugging Face token has characters that no token has")
+                raise ValueError("the Hugging Face token holds characters that are not allowed")
             headers = {"Range": f"bytes={start}-{start + length - 1}", "Accept-Encoding": "identity"}
             headers |= {"Authorization": f"Bearer {token}"} if token else {}
             with _get(hub.hf_hub_url(self.model, name, revision=self.revision), headers) as (status, pieces):

@@ -33,14 +33,14 @@ def read_flags(name: str) -> dict[str, str]:
     if data is None:
         raise UserError(f"there is no config file {path}")
     if len(data) > MAX_BYTES:
-        raise UserError(f"{path} is larger than 1 MiB, so it is no vLLM config")
+        raise UserError(f"{path} is larger than 1 MiB, the limit for a vLLM config")
     values = load_yaml(str(path), data, yaml.SafeLoader)
     if not isinstance(values, dict):
         raise UserError(f"{path} holds no `flag: value` lines")
     try:
         return dict(_flag(str(key), value) for key, value in values.items() if value not in (None, []))
     except (ValueError, RecursionError):
-        raise UserError(f"{path} is not YAML that vLLM takes: a value holds itself, or is too long") from None
+        raise UserError(f"{path} is not YAML that vLLM takes: a value refers to itself, or is too long") from None
 
 
 def _flag(key: str, value: object) -> tuple[str, str]:

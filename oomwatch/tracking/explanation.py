@@ -71,7 +71,7 @@ def _last_start(run: Run, incidents: list[tuple[Run, Incident]], shape_of: Shape
     explanation.warnings = headroom_warnings(run.launch, explanation.ledger, shape)
     if run.handled_allocation:
         explanation.notes.append(
-            f"{HANDLED}. Memory was tight then; if the server died later, give the rest of its log."
+            f"{HANDLED}. Memory was tight then. If the server died later, pass the rest of its log."
         )
     if run.serving is False and not run.stopping:
         stage = (run.stage or "init").replace("_", " ")

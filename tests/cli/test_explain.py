@@ -184,7 +184,7 @@ def test_a_huge_line_is_cut_with_a_note_and_keeps_both_ends(explained):
     log = (serving() + crash()).replace("block_ids=([1, ", "block_ids=([" + "1, " * MAX_LINE_BYTES)
     found = explained(log)
     assert found["incidents"][0]["summary"] == explained(serving() + crash())["incidents"][0]["summary"]
-    assert found["notes"] == ["In stdin, 1 line was longer than 512 KiB and cut to both ends."]
+    assert found["notes"] == ["In stdin, 1 line was longer than 512 KiB. Both ends were kept."]
 
 
 def test_a_long_log_with_its_newest_line_first(explained):

@@ -21,7 +21,7 @@ _MIN_WIDTH, _MAX_WIDTH = 40, 400
 _USUAL_WIDTHS = (72, 79, 80, 100, 120)
 _STARTS_A_LINE = re.compile(
     r"""\s*(?:$|File\ "|Traceback\ \(|[|+│╭╰][-=─ ]|(?:data:\ )?\{\ ?"[\w@]+"\ ?:.*\}$)
-    |\{"(?:log|asctime|time|message)|\$\ |vllm\ serve[ ]|usage:[ ]|\^C|[\w./-]+:\ (?:error:|line\ \d+:)[ ]
+    |\{"(?:log|asctime|time|message)|\$\ |vllm\ serve[ ]|usage:\ \D|\^C|[\w./-]+:\ (?:error:|line\ \d+:)[ ]
     |\ {2,}(?:-\ |[\w.-]+:(?:\ |$))  # YAML
     |Killed\s*$|(?:Bus\ error|Segmentation\ fault|Illegal\ instruction|Aborted)(?:\ \(core|\s*$)
     |\[[IWE]\d{3}|(?:DEBUG|INFO|WARNING|ERROR|CRITICAL)(?::|\ \d)|(?:\w+\.){0,8}[A-Z]\w+Error:[ ]""",
