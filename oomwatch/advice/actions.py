@@ -177,15 +177,15 @@ def _more_shared_memory(ctx: FailureContext) -> list[Fix]:
 
 
 def _relax_probe(ctx: FailureContext) -> list[Fix]:
-    why = "give a slow load a startupProbe on /health whose failureThreshold x periodSeconds is twice the load time"
+    why = "add a startupProbe on /health, and set its failureThreshold x periodSeconds to twice the load time"
     why += "" if ctx.point.serving is False else "; for a busy server, raise the probe's timeoutSeconds"
     return [action("relax_probe", why, "a server that really hangs is restarted later")]
 
 
-_RESTART = "restart when oomwatch warns of the creep, until a vLLM release without it is found"
-_SMALLER_STEP = "lower the trainer's micro-batch size, or offload its optimizer; no flag of vLLM sizes that step"
-_LARGER_SHARE = "the share must cover the weights and a KV pool; vLLM's error gives the least value"
-_FOR_THE_POOL = "what the decoders don't reserve goes to the KV pool"
+_RESTART = "restart when oomwatch warns that memory is creeping up, and look for a vLLM release without the leak"
+_SMALLER_STEP = "lower the batch size in your own code, or offload its optimizer; no flag of vLLM sizes that step"
+_LARGER_SHARE = "it must cover the weights and a KV pool; vLLM's error gives the lowest value that can work"
+_FOR_THE_POOL = "the KV pool gets what the video decoders don't reserve"
 ACTIONS: dict[Unmodelled, Callable[[FailureContext], list[Fix]]] = {
     "neighbour": _free_gpu,
     "fragments": _expandable_segments,

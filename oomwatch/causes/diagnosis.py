@@ -35,6 +35,7 @@ _DURING: dict[Phase, str] = {
     "decode": " during decode",
     "idle": " while idle",
 }
+_CAUSES_BY_KIND: dict[str, Cause] = {"process_died": "killed", "other_error": "not_memory", "probe_kill": "not_memory"}
 
 
 def diagnose(case: Case) -> Incident:
@@ -42,14 +43,7 @@ def diagnose(case: Case) -> Incident:
     try:
         return diagnose_or_raise(case)
     except Exception as error:
-        kind = case.failure.kind
-        cause: Cause = (
-            "killed"
-            if kind == "process_died"
-            else "not_memory"
-            if kind in ("other_error", "probe_kill")
-            else "undetermined"
-        )
+        cause = _CAUSES_BY_KIND.get(case.failure.kind, "undetermined")
         incident = _incident(case, cause, "unknown", "vLLM failed", quoted(case.failure.message))
         incident.not_observed = [Gap(f"The diagnosis, which failed with {error!r:.200}", "report this as a bug")]
         return incident
@@ -59,7 +53,8 @@ def diagnose_or_raise(case: Case) -> Incident:
     ctx = failure_context(case)
     verdict = judge(ctx)
     phase = verdict.phase or ctx.point.phase
-    stage = (ctx.point.stage or _implied_stage(verdict)) if phase == "load" else None
+    implied: Stage | None = "weights" if verdict.cause == "weights_too_large" else None
+    stage = (ctx.point.stage or implied) if phase == "load" else None
     title = _title(ctx, verdict, phase, stage)
     outlived = not case.failure.fatal and case.failure.kind not in ("kv_pressure", "context_too_long")
     outcome = "This did not end vLLM." if outlived else None
@@ -100,10 +95,6 @@ def _incident(case: Case, cause: Cause, phase: Phase, title: str, summary: str, 
         gpus=case.gpus,
         host=case.host,
     )
-
-
-def _implied_stage(verdict: Verdict) -> Stage | None:
-    return "weights" if verdict.cause == "weights_too_large" else None
 
 
 def _title(ctx: FailureContext, verdict: Verdict, phase: Phase, stage: Stage | None) -> str:

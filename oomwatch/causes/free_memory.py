@@ -26,7 +26,7 @@ def free_memory_check(ctx: FailureContext) -> Verdict | None:
         return None
     free, total, share = ctx.allocation.free_bytes, ctx.allocation.total_bytes, ctx.utilization
     if free is None or not total:
-        summary = "Less was free at start-up than the utilization asks for; the figures are cut off."
+        summary = "At start-up, less memory was free than the utilization asks for. The log's figures are cut off."
         return Verdict("utilization_too_high", "low", [summary], [_CHECK, NEIGHBOUR], headline=REFUSED_HEADLINE)
     held = total - free
     asked = f"Utilization {share:g} asks for {format_bytes(share * total)}" if share else "vLLM asked for more"

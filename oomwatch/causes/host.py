@@ -16,8 +16,8 @@ _FOR_SWAP = "the swap space"
 def host_memory(ctx: FailureContext) -> Verdict | None:
     if _is_bare_bad_alloc(ctx):
         doubt = (
-            "Native code threw std::bad_alloc, with no size and no sign of serving. Linux answers a lack of RAM with an"
-            " OOM kill instead, so suspect libraries built for another PyTorch, or a limit on address space."
+            "Native code threw std::bad_alloc before any work, and gave no size. A lack of RAM would more likely end in"
+            " an OOM kill. Suspect a library built for another PyTorch, or a limit on address space."
         )
         gap = Gap("Whether host RAM was short", "watch `free -m` during the start, and check `ulimit -v`")
         return Verdict("not_memory", "low", [doubt], gaps=[None if ctx.case.host else gap], headline="vLLM failed")
@@ -59,7 +59,7 @@ def _finding(ctx: FailureContext) -> tuple[str, Confidence] | None:
     failure, figures = ctx.failure, ctx.failure.figures
     if failure.kind == "swap_space_too_large":
         size = f" of {format_bytes(figures.swap_bytes)}" if figures.swap_bytes else ""
-        return f"vLLM refuses a swap space{size}, counted over all GPUs, that takes over 70% of the host's RAM.", "high"
+        return f"The swap space{size} for all GPUs is over 70% of the host's RAM, so vLLM refused to start.", "high"
     if failure.kind == "host_oom_kill":
         killer = (
             "Ray's memory monitor" if signs.says(ctx.failure, "Ray", "raylet", "node running low") else "The kernel"
@@ -70,10 +70,13 @@ def _finding(ctx: FailureContext) -> tuple[str, Confidence] | None:
     if failure.kind == "host_allocation" or (failure.kind == "gpu_allocation" and ctx.on_cpu):
         return needed_and_free(ctx, "A buffer in host RAM"), "high"
     if failure.kind == "process_died" and figures.exit_status in (-9, 137) and at_host_limit(ctx):
-        return "A process got SIGKILL with host RAM at its limit, as the kernel's OOM killer would do it.", "medium"
+        return (
+            "A process got SIGKILL while host RAM was at its limit. That points to the OOM killer.",
+            "medium",
+        )
     if purpose := _pinned_for(ctx):
         return (
-            "CUDA refused memory without the sizes that a failed GPU allocation prints."
+            "CUDA refused memory, and the error lacks the sizes that come with a full GPU."
             f" That points to the pinned host RAM for {purpose}."
         ), "medium" if signs.passes_through(failure, signs.SWAP_SPACE) else "low"
     return None

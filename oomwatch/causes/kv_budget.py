@@ -50,4 +50,4 @@ def _left(ctx: FailureContext) -> str:
         return "After the warm-up vLLM sized the KV pool again, with a margin, and nothing was left."
     if size is not None and size < 0:
         return f"The budget was overdrawn by {format_bytes(-size)} before the KV pool got anything."
-    return "What the memory profile counted, weights included, left nothing for the KV pool."
+    return "The weights and the memory profile's peak left nothing for the KV pool."

@@ -25,10 +25,10 @@ def logprobs(ctx: FailureContext) -> Verdict | None:
     sampled_only = step is not None and not step.prefill_tokens
     summary = [
         needed_and_free(ctx, "Computing logprobs"),
-        "A request asked for logprobs, which vLLM's memory profile leaves no room for."
+        "A request asked for logprobs."
         if sampled_only
-        else "Prompt logprobs (or echo) take a row of logits for every prompt token of a step, which vLLM's memory"
-        " profile leaves no room for.",
+        else "Prompt logprobs (or echo) take a row of logits for every prompt token of a step.",
+        "vLLM's memory profile leaves no room for them.",
     ]
     confidence: Confidence = "high" if work == "logprobs" else "medium"
     phase: Phase = "decode" if sampled_only else "prefill"

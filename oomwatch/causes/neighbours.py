@@ -22,13 +22,13 @@ def disturbed_profile(ctx: FailureContext) -> Verdict | None:
         return None
     if signs.SAME_READINGS.search(ctx.failure.message) or ctx.case.memory.weights_bytes == 0:
         summary = (
-            "vLLM saw none of its own use of the GPU, so no memory ran out. It may have measured"
-            " another GPU than the one with the model: choose it with CUDA_VISIBLE_DEVICES, not with `device`."
+            "No memory ran out: vLLM measured no use of the GPU at all. It may have measured the wrong GPU."
+            " Choose the GPU with CUDA_VISIBLE_DEVICES, not with `device`."
         )
         return Verdict("not_memory", "medium", [summary], headline="The memory profile measured nothing")
     summary = (
-        "The GPU's free memory rose while vLLM measured its own use, so the measurement was void. Another process on"
-        " this GPU released memory just then: often an earlier server that was still shutting down."
+        "The GPU's free memory rose while vLLM measured its own use, which spoiled the measurement. Another process"
+        " on this GPU released memory just then. Often that is an earlier server that is still shutting down."
     )
     headline = "A neighbour disturbed the memory profile"
     confidence: Confidence = "high" if signs.says(ctx.failure, *signs.BOTH_READINGS) else "medium"

@@ -5,13 +5,12 @@ import signal
 from oomwatch.causes.sentences import quoted
 from oomwatch.causes.verdict import Verdict
 from oomwatch.engine import signs
+from oomwatch.engine.logs.errors import status_of_exit_code
 from oomwatch.engine.logs.lifecycle_lines import NO_ERROR_LINE, is_consequence, read_sign
 from oomwatch.memory.failure_context import FailureContext
 from oomwatch.memory.shortage import Shortage
 from oomwatch.records.incident import Gap
 from oomwatch.records.units import format_bytes
-
-_SHELL_SIGNAL_BASE = 128
 
 
 def killed(ctx: FailureContext) -> Verdict | None:
@@ -25,11 +24,11 @@ def killed(ctx: FailureContext) -> Verdict | None:
     elif name and name != "SIGKILL":
         hint = "The kernel's OOM killer sends SIGKILL, so look for a person, a supervisor, or another worker's error."
     elif status and not name:
-        hint = "A process that exits by itself normally prints why, so its standard error may be missing here."
+        hint = "A process that exits by itself normally prints why. The log may lack its standard error."
     elif host and host.cgroup_oom_kills == 0:
         hint = "Its cgroup counted no OOM kill, so look for a person, a supervisor or a probe."
     else:
-        hint = "The kernel's OOM killer does that when host RAM runs out, but so do people, supervisors and probes."
+        hint = "The kernel's OOM killer ends a process that way when host RAM runs out. So can a person or a probe."
     error = "with no error and no orderly shutdown in the log" if ctx.case.log_followed else "and its log wasn't seen"
     return Verdict(
         "killed",
@@ -44,20 +43,13 @@ def probe_kill(ctx: FailureContext) -> Verdict | None:
     if ctx.failure.kind != "probe_kill":
         return None
     loading = ctx.point.serving is False or signs.says(ctx.failure, "tartup probe")
-    if loading:
-        summary = "Kubernetes killed the container after failed probes while it was still loading. vLLM doesn't listen"
-        summary += " until it has loaded, so this is a slow start, not a lack of memory, although it may exit with 137."
-    else:
-        summary = "Kubernetes killed the container after failed probes. That is not a lack of memory, although it may"
-        summary += " exit with 137."
-    return Verdict(
-        "not_memory",
-        "high",
-        [summary, f"The event: {quoted(ctx.failure.message)}" if ctx.failure.message else None],
-        [Shortage("probe")],
-        headline="Killed by a Kubernetes probe",
-        phase="load" if loading else None,
-    )
+    summary = [
+        "Kubernetes killed the container after failed probes. That is not a lack of memory, even with exit code 137.",
+        "This was a slow start: vLLM answers no probe until it has loaded." if loading else None,
+        f"The event: {quoted(ctx.failure.message)}" if ctx.failure.message else None,
+    ]
+    headline = "Killed by a Kubernetes probe"
+    return Verdict("not_memory", "high", summary, [Shortage("probe")], [], headline, "load" if loading else None)
 
 
 def not_memory(ctx: FailureContext) -> Verdict | None:
@@ -65,7 +57,7 @@ def not_memory(ctx: FailureContext) -> Verdict | None:
         return None
     message = quoted(ctx.failure.message)
     if signs.STATES_A_SHORTAGE.search(ctx.failure.message):
-        summary = f"This error says that memory was short, and oomwatch has no rule for it: {message}"
+        summary = f"Memory was short, but oomwatch has no rule for this error: {message}"
         return Verdict("undetermined", "low", [summary], headline="Out of memory")
     if doubt := _doubt(message):
         summary = f"vLLM failed, and nothing shows a lack of memory. {doubt[0]}"
@@ -97,5 +89,4 @@ def _full_gpu(ctx: FailureContext) -> str | None:
 
 
 def _signal_name(status: int | None) -> str | None:
-    number = -status if status and status < 0 else (status or 0) - _SHELL_SIGNAL_BASE
-    return next((each.name for each in signal.Signals if each.value == number), None)
+    return next((each.name for each in signal.Signals if -each.value == status_of_exit_code(status or 0)), None)

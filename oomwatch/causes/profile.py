@@ -16,8 +16,8 @@ def encoder_profile(ctx: FailureContext) -> Verdict | None:
         return None
     summary = [
         needed_and_free(ctx, "The multimodal encoder" if in_encoder else "The memory profile"),
-        "The profile encodes the most and the largest items that a prompt may hold"
-        + (f": {media_tokens:,} tokens' worth." if media_tokens else "."),
+        "The profile encodes the largest images, audio or video that a prompt may hold.",
+        f"They come to {media_tokens:,} tokens." if media_tokens else None,
         weights_share(ctx),
     ]
     confidence: Confidence = "high" if in_encoder else "medium"

@@ -23,7 +23,7 @@ def encoder(ctx: FailureContext) -> Verdict | None:
     if ctx.point.serving or has_graphs(ctx.allocation):
         return _verdict(ctx, "multimodal_encoder", "high", "prefill", summary, "encoder")
     # A lower utilization helps only while serving; fewer and smaller items help in the profile too.
-    summary.append("The traceback is cut, so these may have been the memory profile's dummy items.")
+    summary.append("The traceback is cut, so this may have happened at start-up, in the memory profile.")
     shortages = [Shortage("media"), Shortage("serving", "encoder", condition="if it was serving")]
     return Verdict("multimodal_encoder", "medium", summary, shortages, phase="unknown")
 
@@ -32,17 +32,14 @@ def prefill(ctx: FailureContext) -> Verdict | None:
     confidence = _prefill_confidence(ctx) if ctx.failed_serving() else None
     if confidence is None:
         return None
-    step = ctx.failure.step
+    step, doubt = ctx.failure.step, None
     if step and step.prefill_tokens:
         longest = max(step.longest_context_tokens or 0, step.longest_prompt_tokens or 0)
         depth = f", in a context of {longest:,}" if longest > step.prefill_tokens else ""
         decoded = f" and {counted(step.decode_tokens, 'decode token')}" if step.decode_tokens else ""
-        subject, doubt = (
-            f"A step of {counted(step.prefill_tokens, 'prompt token')}{decoded}{depth}{depth and ','}",
-            None,
-        )
+        subject = f"A step of {counted(step.prefill_tokens, 'prompt token')}{decoded}{depth}{depth and ','}"
     elif ctx.point.work == "prefill":
-        subject, doubt = "A prefill kernel", None
+        subject = "A prefill kernel"
     else:
         subject, doubt = "A step", "No scheduler dump shows its batch, but " + _sign_of_prefill(ctx)
     return _verdict(
@@ -107,4 +104,4 @@ def _sign_of_prefill(ctx: FailureContext) -> str:
         return "the server was idle just before, and a request begins with its prompt."
     if (ctx.allocation.requested_bytes or 0) > _LARGEST_DECODE_TENSOR_BYTES:
         return "decoding needs no tensor of that size."
-    return "it failed inside the model, whose peaks come from prompts far more often than from decoding."
+    return "it failed inside the model. There, prompts cause most peaks."

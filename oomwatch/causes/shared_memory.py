@@ -20,7 +20,7 @@ def shared_memory(ctx: FailureContext) -> Verdict | None:
     if ctx.failure.kind == "shared_memory" or (ctx.failure.kind == "other_error" and no_space):
         needed = f" for {format_bytes(figures.shm_needed_bytes)}" if figures.shm_needed_bytes else ""
         free = f"; {format_bytes(figures.shm_free_bytes)} were free" if figures.shm_free_bytes is not None else ""
-        summary = f"/dev/shm, through which vLLM's processes and NCCL talk, had no room{needed}{free}."
+        summary = f"/dev/shm had no room{needed}{free}. vLLM's processes and NCCL share data through it."
     elif ctx.failure.kind == "process_died" and figures.exit_status in _SIGBUS:
         if size and used is not None and size - used > GIB:
             return None
@@ -35,7 +35,7 @@ def shared_memory(ctx: FailureContext) -> Verdict | None:
     return Verdict(
         "shared_memory",
         confidence,
-        [summary, measured, f"--kv-offloading-size keeps {format_bytes(offloaded)} there." if offloaded else None],
+        [summary, measured, f"--kv-offloading-size keeps {format_bytes(offloaded)} in it." if offloaded else None],
         [Shortage("shm")],
         [None if size else Gap("The size of /dev/shm", "run `df -h /dev/shm` in vLLM's container")],
         headline="Out of shared memory",

@@ -38,7 +38,7 @@ def undetermined(ctx: FailureContext) -> Verdict:
     summary = [needed_and_free(ctx, "An allocation"), pool_share(ctx), outside_budget(ctx)]
     gap = Gap("Which work needed the memory", "give the whole log, from the launch command through the last traceback")
     if ctx.point.serving or has_graphs(ctx.allocation) or ctx.ledger.kv_pool_bytes:
-        summary.append("The KV pool was in place, but nothing shows which work needed more than it left.")
+        summary.append("The KV pool was allocated already, but the log doesn't show which work ran out of memory.")
         large, may_warm_up = (ctx.allocation.requested_bytes or 0) > GIB, not (ctx.point.serving or ctx.on_v0)
         if large:
             first = "the sampler's warm-up, " if may_warm_up else ""
@@ -51,7 +51,7 @@ def undetermined(ctx: FailureContext) -> Verdict:
     places = "starting or serving" if ctx.point.work else "loading the weights, profiling or serving"
     places = "loading the weights, profiling or warming up" if ctx.point.serving is False else places
     places = "profiling, allocating the KV pool or warming up" if _past_the_weights(ctx) else places
-    summary.append(f"Nothing shows whether it was {places}, and each has its own fix.")
+    summary.append(f"Nothing shows whether it was {places}. Each has its own fix.")
     return Verdict("undetermined", "low", summary, _by_likelihood(ctx), [gap])
 
 

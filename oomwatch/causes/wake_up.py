@@ -21,7 +21,7 @@ def wake_up(ctx: FailureContext) -> Verdict | None:
         "Leaving sleep mode maps the weights and the whole KV pool again, and that memory was no longer free.",
         f"Other processes held {format_bytes(others)}."
         if others
-        else "Whatever used the GPU meanwhile, often a trainer, still held part of it.",
+        else "Something that used the GPU during the sleep, often a trainer, still held part of it.",
     ]
     missing = None if others else int(_USUAL_SHARE * (ctx.total or 24 * GIB))
     shortages = [Shortage("serving", missing_bytes=missing), Shortage("neighbour")]

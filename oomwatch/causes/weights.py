@@ -23,7 +23,7 @@ def weights_too_large(ctx: FailureContext) -> Verdict | None:
         f"The weights had taken {share_of(held, total)}." if held and total else None,
         needed_and_free(ctx, "Converting them to the kernel's layout" if converting else "Loading the model"),
         likely_size(ctx),
-        "Quantizing at load holds the 16-bit weights first, so it needs their room."
+        "To quantize while loading, vLLM first needs room for the 16-bit weights."
         if converting and "--quantization" in ctx.launch.flags and ctx.text("--quantization") == "fp8"
         else None,
     ]

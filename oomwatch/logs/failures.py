@@ -19,7 +19,7 @@ from oomwatch.records.failure import Evidence, FailedStep, Failure, FailureKind,
 ONE_FAILURE_SECONDS = 60
 _LONGEST_WARM_UP_SECONDS = 1800
 # An engine that dies leaves an error beside each answer that its server still begins.
-_ANSWERS_THAT_PROVE_LIFE = 10
+ANSWERS_THAT_PROVE_LIFE = 10
 _ONLY_AT_START = ("no_kv_blocks", "context_too_long", "free_memory_check", "state_cache", "profiling_disturbed")
 
 
@@ -103,7 +103,7 @@ class FailureWatch:
         if self._run.stopping:
             return
         if sign != "worker_failing":
-            self.dead = True
+            self.dead, self._answers = True, 0
             self._in_serving = not sign.startswith("start") if self._in_serving is None else self._in_serving
         if sign.endswith("failing"):
             self.announcement = self.announcement or line
@@ -126,20 +126,22 @@ class FailureWatch:
 
     def on_ready(self, line: Line) -> None:
         """The server began to listen, or a script's progress bar was drawn."""
-        self._runs_batches |= run_lines.BATCH in line.text
-        root = self.builder.root if self.builder else self.suspect
-        # A bar that an error cut short is drawn once more at the exit, and Ray's other actors go on for a moment.
-        went_on = root and run_lines.BATCH_DONE in line.text and line.writer in ("", root.line.writer)
-        if root and not self.dead and self.may_recover and (went_on or self._run.serving is False):
+        is_bar, root = run_lines.BATCH in line.text, self.builder.root if self.builder else self.suspect
+        self._runs_batches |= is_bar
+        went_on = self._run.serving is False or not (self._run.serving or self.failed)
+        if is_bar and root and root.rank == RootCauseRank.MEMORY:
+            # A bar that an error cut short is drawn once more at the exit, and Ray's other actors go on for a moment.
+            went_on = run_lines.BATCH_DONE in line.text and line.writer in ("", root.line.writer)
+        if went_on and not self.dead and self.may_recover:
             self.on_server_recovered()
 
     def on_answers(self, count: int) -> None:
         self._answers += count
-        if self.builder and self._answers >= _ANSWERS_THAT_PROVE_LIFE and self.may_recover:
-            # A server whose worker hangs still begins its streams with 200.
-            root = self.builder.root
-            if self.dead or not (root.line.origin or lifecycle_lines.in_engine(root.trace.frames)):
-                self.on_server_recovered()
+        root = self.builder.root if self.builder else None
+        # A server whose worker hangs still begins its streams with 200.
+        cannot_hang = self.dead or (root and not root.line.origin and not lifecycle_lines.in_engine(root.trace.frames))
+        if cannot_hang and self._answers >= ANSWERS_THAT_PROVE_LIFE and self.may_recover:
+            self.on_server_recovered()
 
     def imply(self, line: Line, kind: FailureKind) -> None:
         """A start-up figure that vLLM is about to refuse."""
@@ -164,10 +166,8 @@ class FailureWatch:
 
     def finish(self) -> None:
         """No more lines will come: the last error is all there is."""
-        suspect = self.suspect
-        if suspect and self._run.serving and not self.announcement and not _could_end_serving(suspect):
-            suspect = None
-        if suspect and self._run.stopping and self._run.serving:
+        run, suspect = self._run, self.suspect
+        if suspect and run.serving and (run.stopping or not (self.announcement or _could_end_serving(suspect))):
             suspect = None
         if suspect and _is_only_a_warning(suspect) and not self.announcement and not self.dead:
             self._run_builder.note_handled_allocation(suspect.line)
@@ -201,15 +201,14 @@ class FailureWatch:
 
     def _on_other_error(self, logged: LoggedError) -> None:
         run, frames = self._run, logged.trace.frames
-        if run.stopping and (
-            run.serving or logged.rank != RootCauseRank.OWN or not lifecycle_lines.ends_process(frames)
-        ):
+        ends_process = lifecycle_lines.ends_process(frames)
+        if run.stopping and (run.serving or logged.rank != RootCauseRank.OWN or not ends_process):
             return
         if logged.rank != RootCauseRank.WRAPPER and not self.announcement and not self._is_fatal(logged):
             return
         suspect = self.suspect
         died = logged.error.kind == "process_died"
-        if died or (self.announcement and not self._may_live_on(frames)) or lifecycle_lines.ends_process(frames):
+        if died or (self.announcement and not self._may_live_on(frames)) or ends_process:
             explains = suspect and (died or suspect.rank > logged.rank or _are_chained(suspect, logged))
             self._open(suspect if suspect and explains else logged)
             self._add(logged)
@@ -270,11 +269,8 @@ class FailureWatch:
             launch.platform = "rocm" if "HIP " in logged.text else launch.platform or "cuda"
         if holds(logged.text, run_lines.CPU_POOL):
             launch.platform = "cpu"
-        if (
-            self._in_serving is None
-            and logged.of_memory
-            and lifecycle_lines.is_logged_while_serving(logged.line.origin)
-        ):
+        by_a_handler = logged.of_memory and lifecycle_lines.is_logged_while_serving(logged.line.origin)
+        if by_a_handler and self._in_serving is None:
             self._in_serving = True
         if logged.trace.frames and (launch.engine is None or self._in_serving is None):
             hints = frame_hints(logged.trace.frames)

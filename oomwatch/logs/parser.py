@@ -8,10 +8,12 @@ from oomwatch.engine.logs import lifecycle_lines, run_lines, stats, tracebacks
 from oomwatch.engine.logs.blocks import LineBlocks
 from oomwatch.engine.logs.clock import elapsed
 from oomwatch.engine.logs.envelopes import EnvelopeDecoder
+from oomwatch.engine.logs.errors import DIED
 from oomwatch.engine.logs.line import Line
 from oomwatch.engine.logs.pasted_command import CommandReader
 from oomwatch.engine.logs.prefilter import notable_starts
 from oomwatch.logs.episodes import Episodes, LazyLine, PoolReading
+from oomwatch.logs.failures import ANSWERS_THAT_PROVE_LIFE
 from oomwatch.logs.keys import FailureKeys
 from oomwatch.logs.own_output import OwnOutput
 from oomwatch.logs.pastes import Pastes
@@ -253,7 +255,7 @@ class LogParser:
         """Ordinary lines: of these, only stats, steps and answered requests tell anything."""
         first, self._lines_read = self._lines_read + 1, self._lines_read + span.count(b"\n")
         reader = self._reader
-        if answers := lifecycle_lines.count_answers(span):
+        if answers := lifecycle_lines.count_answers(span, ANSWERS_THAT_PROVE_LIFE):
             reader.on_answers(answers)
         if _STEP_MARK in span:
             steps = (stats.read_step(text) for _, text in stats.last_lines_with(_STEP_MARK, span, _KEPT_STEPS))
@@ -286,4 +288,4 @@ def _could_be_prompt(line: Line) -> bool:
     """The rest of a request's line, after a paste broke it."""
     text = line.text
     of_an_error = tracebacks.error_name(text) or tracebacks.is_header(text) or tracebacks.frames_in(text)
-    return line.bare and not of_an_error and text.strip() != "Killed"
+    return line.bare and not (of_an_error or DIED.search(text.strip()) or lifecycle_lines.read_stop(text))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from enum import Enum, auto
+from functools import cached_property
 
 from oomwatch.engine.flags import effective_int
 from oomwatch.engine.logs import dump, lifecycle_lines, run_lines, settings, tracebacks
@@ -73,6 +74,11 @@ class RunReader:
         """It serves, and stats lines that show no pressure can change nothing."""
         return bool(self.run.serving) and self.failures.builder is None
 
+    @cached_property
+    def _max_num_seqs(self) -> int | None:
+        """The start-up lines have all come by the first stats line."""
+        return effective_int(self.run.launch, "--max-num-seqs")
+
     def is_another_servers(self, stats: StatsLine) -> bool:
         return self._outlives_failure(stats) and not self.failures.may_recover
 
@@ -92,8 +98,9 @@ class RunReader:
     def keep_stats(self, lines: list[StatsLine], line: LazyLine | None = None) -> None:
         """Without `line`, none of them shows pressure."""
         for stats in lines:
-            limit = effective_int(self.run.launch, "--max-num-seqs") if line and stats.workload.waiting else None
-            self._on_reading(PoolReading(stats.engine, stats.workload, None, stats.clock, line, stats, limit))
+            self._on_reading(
+                PoolReading(stats.engine, stats.workload, None, stats.clock, line, stats, self._max_num_seqs)
+            )
         self.run.stats += lines
         del self.run.stats[:-KEPT_STATS]
         self.run_builder.clock = lines[-1].clock if lines else self.run_builder.clock
@@ -199,7 +206,7 @@ class RunReader:
             self.failures.on_error(logged)
         if sign == "ready":
             self.failures.on_ready(line)
-            self.on_work(lambda: line, proves_running=not self.run.serving)
+            self.on_work(lambda: line)
         # vLLM says at ERROR that it fails, so a quieter line only quotes that.
         elif sign and not (line.stamp and line.level in run_lines.QUIET_LEVELS):
             self.failures.on_sign(line, sign)

@@ -1,6 +1,7 @@
 """Follows vLLM's log file through rotation, truncation and deletion."""
 
 import contextlib
+import logging
 import os
 import stat
 from collections.abc import Iterator
@@ -9,10 +10,13 @@ from pathlib import Path
 
 from oomwatch.records.errors import UserError
 from oomwatch.records.observation import LogChunk
+from oomwatch.records.units import format_bytes
 from oomwatch.records.vocabulary import SourceName
 from oomwatch.sources.log_backlog import gaps_to_skip
 from oomwatch.sources.log_position import Position
 from oomwatch.sources.source import Clock, Emit, Unavailable
+
+logger = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.25
 CHUNK_BYTES = 128 * 1024
@@ -107,6 +111,8 @@ class LogFileSource:
         self._files.append(file)
         file.backlog_end = max(backlog_end, file.seen_end)
         file.gaps = gaps_to_skip(file.descriptor, file.backlog_end)
+        if skipped := sum(max(0, end - max(start, file.seen_end)) for start, end in file.gaps):
+            logger.warning("skipped %s of the log's old lines; `oomwatch explain` reads them", format_bytes(skipped))
 
     def _find_rotated(self, position: Position) -> OpenLog | None:
         """The renamed or copied log that holds `position`: vllm.log.1, vllm-20260101.log and the like."""

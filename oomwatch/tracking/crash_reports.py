@@ -19,6 +19,8 @@ REVISION_PAUSE_SECONDS = 3
 OPEN_SECONDS = 600
 # Reports that stay open to revision, and failures in the backlog that wait for their first.
 MOST_OPEN, MOST_WAITING = 20, 200
+# A diagnosis takes tens of milliseconds, and the page and the metrics wait for it.
+MOST_AT_ONCE = 5
 
 
 @dataclass(slots=True, eq=False)
@@ -70,7 +72,7 @@ class CrashReports:
 
     def collect(self, now: float, log_revision: int, pod_watched: bool, final: bool) -> list[Crash]:
         """Return the deaths whose incident is new or has changed."""
-        changed = []
+        changed: list[Crash] = []
         for crash in self._crashes:
             ending = crash.ending
             recent = now - ending.time < OPEN_SECONDS
@@ -78,6 +80,8 @@ class CrashReports:
             evidence = (signs, crash.recovery, log_revision if recent else None)
             if evidence == crash.judged_on or not (final or now >= _due(crash, pod_watched)):
                 continue
+            if len(changed) == MOST_AT_ONCE and not final:
+                break
             crash.judged_at, crash.judged_on = now, evidence
             incident = None if crash.reported_before else self._judge(crash)
             if incident and incident != crash.incident:

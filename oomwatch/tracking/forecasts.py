@@ -104,7 +104,7 @@ def _warning(trend: Trend) -> Forecast:
         summary = f"Other processes on GPU {trend.gpu} have grown by {pace}."
         advice = "Move them off this GPU, or cap them: they take the room that vLLM's peaks need."
         return Forecast("neighbour_growing", summary, advice, trend.gpu, trend.seconds_to_limit)
-    advice = "Plan a restart before then. If it starts again under the same work, it is a leak: try a newer vLLM."
+    advice = "Plan a restart before memory runs out. If use grows again under the same work, try a newer vLLM."
     if trend.what == "gpu":
         summary = f"Use of GPU {trend.gpu} has grown by {pace}."
         return Forecast("gpu_creep", summary, advice, trend.gpu, trend.seconds_to_limit)

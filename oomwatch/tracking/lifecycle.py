@@ -134,8 +134,8 @@ class Lifecycle:
                 continue
             server_run.running |= run.serving is False
             if run.fatal_failure:
-                self._end(server_run, time).logged = True
-            elif server_run.ending and server_run.ending.is_only_logged:
+                self._end(server_run, time)
+            elif server_run.ending and server_run.ending.is_only_logged and not run.stopping:
                 self._revive(server_run.ending)
             elif run.serving and not server_run.ending:
                 self._serve(time)

@@ -40,14 +40,12 @@ class Ending:
     unhealthy: bool = False
     # Its port closed, or another start took its place.
     gone: bool = False
-    # Its log showed a fatal error.
-    logged: bool = False
     # It went on working, so this was no end after all.
     outlived: bool = False
 
     @property
     def is_only_logged(self) -> bool:
-        return self.logged and not (self.exits or self.termination or self.unhealthy or self.gone)
+        return not (self.exits or self.termination or self.unhealthy or self.gone)
 
     @property
     def server_exited(self) -> bool:

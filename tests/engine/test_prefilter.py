@@ -13,7 +13,7 @@ from tests.support.logs import ACCESS, follow, logged, serving
 from tests.support.logs import stats as stats_line
 
 PRINTABLE = st.characters(min_codepoint=33, max_codepoint=126)
-AS_PRINTED = [errors._DIED, startup._MILESTONE, startup._VERSION, startup._PLATFORM, stats._PREEMPTED]
+AS_PRINTED = [errors.DIED, startup._MILESTONE, startup._VERSION, startup._PLATFORM, stats._PREEMPTED]
 AS_PRINTED += [pattern for pattern, _ in lifecycle_lines._STOPS]
 
 

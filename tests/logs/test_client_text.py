@@ -29,6 +29,10 @@ CHANNELS = {
     "a response": lambda text: logged(f"Generated response a: output: {text!r}", 60, API, origin="logger.py"),
     "a response's body": lambda text: logged(f"response_body={{{json.dumps(text)}}}", 60, API, origin="api_server.py"),
     "a bad request": lambda text: logged(f"Request a failed (bad request): {text!r}.", 60, API, origin="async_llm.py"),
+    "an error's heading": lambda text: logged(f"Error in create_messages: {text!r}", 60, API, "ERROR", "api_router.py"),
+    "a processor's error": lambda text: logs.request_error(
+        60, f"RuntimeError: Failed to apply AProcessor on data={text!r}"
+    ),
     "a refusal's traceback": lambda text: logs.request_error(60, f"ValueError: Unknown part type: {text}"),
     "uvicorn's traceback": lambda text: printed(
         logs.traceback(ASGI, f"ValueError: Unknown part type: {text.replace(logs.SHUTDOWN, '')}"), API
@@ -64,3 +68,18 @@ def test_a_path_is_no_error(path, status):
 def test_a_warning_of_any_module_cannot_announce_a_crash():
     [run], _ = read(serving() + logged(f"Could not read this: {crash(60)}", 60, API, "WARNING", "plugin.py"))
     assert (run.failures, run.stopping) == ([], False)
+
+
+def test_a_paste_without_line_breaks_keeps_the_crash_after_a_warning():
+    log = serving() + CHANNELS["ignored fields"]("best_of") + logged(logs.torch_oom(), 70, level="ERROR")
+    assert [failure.kind for failure in failures(log.replace("\n", " "))] == ["gpu_allocation"]
+
+
+def test_the_end_of_a_log_is_read_after_a_response():
+    log = serving() + logged("Generated response a: output: 'Yes', finish_reason: stop", 60, API, origin="logger.py")
+    assert [each.kind for each in failures(log + "serve.sh: line 3:  41 Killed    vllm serve m\n")] == ["process_died"]
+
+
+def test_a_processor_that_fails_on_the_profiles_dummy_input_is_the_cause():
+    error = "ValueError: Failed to apply AProcessor on data={}"
+    assert [failure.message for failure in failures(logs.start() + logs.refusal(error=error))] == [error]

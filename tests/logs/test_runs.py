@@ -279,6 +279,7 @@ def test_an_error_that_a_script_catches_does_not_end_it(caught_in):
     assert [each.fatal for each in failures(log + done)] == [False] * caught_in.endswith("<module>")
     assert only_failure(log + done.replace("100%", " 45%")).fatal
     assert only_failure(log).fatal
+    assert only_failure(log.replace(done, "") + done.replace("100%", "  0%")).fatal
 
 
 @pytest.mark.parametrize("before", [logs.start(), serving() + ACCESS * 2000], ids=["loading", "serving"])

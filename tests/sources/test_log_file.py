@@ -197,13 +197,14 @@ def test_a_flood_comes_whole_in_bounded_chunks(log):
 
 
 @pytest.mark.parametrize("served", [0, 2 * MIB, 20 * MIB])
-def test_of_a_huge_backlog_the_last_start_up_and_the_end_are_read(log, served):
+def test_of_a_huge_backlog_the_last_start_up_and_the_end_are_read(log, served, caplog):
     filler = b"INFO 200 OK " + b"." * 87 + b"\n"
     start_up = b"non-default args: {}\nInitializing a V1 LLM engine (v0.32.0) with config\nGPU KV cache size: 9\n"
     append(log, b"Initializing a V1 LLM engine (v0.9.0) with config\n" + filler * (10 * MIB // 100))
     append(log, start_up + filler * (served // 100) + b"the end\n")
     read = Follower(log).read()
     assert len(read) < 9 * MIB and read.replace(filler, b"") == start_up + b"the end\n"
+    assert "skipped" in caplog.text
 
 
 @settings(max_examples=60)

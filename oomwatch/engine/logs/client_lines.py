@@ -3,47 +3,58 @@
 import re
 from collections.abc import Sequence
 
-from oomwatch.engine.logs.lifecycle_lines import fails_one_request, in_engine, read_sign
+from oomwatch.engine.logs import lifecycle_lines
 from oomwatch.engine.logs.line import Line
 from oomwatch.engine.logs.phrases import finder
 from oomwatch.engine.logs.run_lines import QUIET_LEVELS
 from oomwatch.records.failure import Frame
 
-_PARSERS = r"parser|protocol|harmony|backend_(?:xgrammar|guidance|outlines)"
+_PARSERS = r"(?:parser|protocol|harmony|backend_(?:xgrammar|guidance|outlines))"
 # These also log the engine's errors, at ERROR.
-_HANDLERS = r"serving|chat_utils|chat_message"
-_is_parser, _is_handler = finder(_PARSERS), finder(_HANDLERS)
-_is_refusal = finder(r"Error with model |The model `|Failed to apply \w+ on data=", within=200)
+_HANDLERS = r"(?:serving|chat_utils|chat_message|api_router)"
+_is_parser, _is_handler = finder(rf"{_PARSERS}[^/]*$"), finder(rf"{_HANDLERS}[^/]*$")
 # For modules with names such as utils.py. The client chooses a request's id too.
 _is_about_a_request = finder(
-    r"^(?:(?:Added|Abort(?:ed|ing)|Finished) r|R)equest|[Tt]ool (?:call|name)|^Chat template rej", within=80
+    r"^(?:(?:Added|Abort(?:ed|ing)|Finished) r|R)equest\b|[Tt]ool (?:call|name)|^Chat template rej", within=80
 )
-# The id has ended, so any more text on the stored line is the log's own again.
-names_only_an_id = finder(r"^\w+ request \S+\.\s*$")
+_is_unknown_model = finder(r"^Error with model|The model `.*` does not exist")
 _ACCESS = re.compile(r' HTTP/1\.[01]\\?" \d{3}')
 # A lack of memory reaches the code that handles a request in these classes. Any other class refuses the request.
 _is_the_servers_class = finder(r"Memory|Runtime|Accelerator|OSError|Engine|Ray")
 # For a line that wasn't taken apart: what stands before some words shows them to be quoted.
 introduces_a_quote = finder(
     rf"(?:WARNING|ERROR)\S{{0,12}} \S{{0,12}}?\d\d-\d\d |Error: |(?:{_PARSERS}|{_HANDLERS})\w*\.py:\d"
-    r"|\b[Rr]equest |[Rr]esponse[ _]|Prompt: |Generated text: ",
-    re.ASCII,
+    r"|\b[Rr]equest |[Rr]esponse[ _]|Prompt: |Generated text: "
 )
 
 
 def repeats_a_client(line: Line) -> bool:
-    if line.of_request or _is_parser(line.origin) or _is_refusal(line.text):
+    if line.of_request or _is_parser(line.origin) or _is_unknown_model(line.text):
         return True
     return line.level in QUIET_LEVELS and (_is_handler(line.origin) or _is_about_a_request(line.text))
+
+
+def heads_a_request_error(line: Line) -> bool:
+    """The line repeats the error's message, whoever's it is. The traceback below it tells that."""
+    return line.text.startswith("Error in ") and ": " in line.text[:80] and _is_handler(line.origin)
 
 
 def refuses_request(line: Line, error_name: str, frames: Sequence[Frame]) -> bool:
     """Return whether this error is about a request's content, which it may quote."""
     streaming = any("stream_generator" in frame.function for frame in frames)
-    wraps_the_engines = streaming and read_sign(line.text) == "engine_failed"
-    if _is_the_servers_class(error_name) or wraps_the_engines or in_engine(frames):
+    wraps_the_engines = streaming and lifecycle_lines.read_sign(line.text) == "engine_failed"
+    is_the_servers = _is_the_servers_class(error_name) and "Processor on data=" not in line.text
+    if is_the_servers or wraps_the_engines or lifecycle_lines.in_engine(frames):
         return False
-    return fails_one_request(line.text, line.origin, frames)
+    return lifecycle_lines.fails_one_request(line.text, line.origin, frames)
+
+
+def continues(first: Line, line: Line) -> bool:
+    """vLLM's logger repeats its prefix on each line of a message. Standard error repeats only the process."""
+    if first.stamp:
+        return (line.stamp, line.level, line.origin, line.pid) == (first.stamp, first.level, first.origin, first.pid)
+    has_two_prefixes = line.prefix.count("pid=") > first.prefix.count("pid=")
+    return f"pid={first.pid})" in line.prefix and (line.level is None or has_two_prefixes)
 
 
 def is_access(text: str) -> bool:

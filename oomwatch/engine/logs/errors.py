@@ -101,7 +101,7 @@ _LOOK_ALIKES = phrase("error: out of resource: | unexpected error from cudagetde
 # Every squeezed message of those kinds holds one of these.
 ERROR_WORDS = required_words(pattern for _, pattern in _KINDS)
 
-_DIED = re.compile(
+DIED = re.compile(
     r"(?<!resource_tracker: process )died unexpectedly|core exited unexpectedly|died, exit code"
     r"|died with exit code|Failed core proc\(s\): \{'|unexpectedly with exit code"
     r"|worker died or was killed|(?:ActorDied|RayActor|WorkerCrashed)Error"
@@ -114,7 +114,7 @@ _DIED = re.compile(
     r"|\*\*\* SIG(?:BUS|SEGV|ILL|ABRT) received"
     r"|exited with code 1(?:3[24-9])|Main process exited, code=(?:killed|dumped), status=(?!15|2/)"
 )
-DEATH_MARKS = required_words([_DIED])
+DEATH_MARKS = required_words([DIED])
 _EXIT_STATUS = re.compile(r"(?:exit ?code:?|with code|proc\(s\): \{'[^']{1,80}':) ?(-?\d{1,3})\b")
 _SIGNAL_NUMBER = re.compile(r"(?:Caught signal |code=(?:killed|dumped), status=)(\d{1,2})")
 _SIGNAL_WORDS = {
@@ -168,7 +168,7 @@ def read_error(text: str) -> Error | None:
                 error = _with_figures(kind, squeezed)
                 guessed = kind == "gpu_allocation" and error.allocation is None and is_advice(text)
                 return None if guessed else error
-    if _DIED.search(text.strip()):
+    if DIED.search(text.strip()):
         return Error("process_died", figures=Figures(exit_status=_exit_status(text)))
     return None
 

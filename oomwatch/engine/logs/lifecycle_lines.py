@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from itertools import islice
 from typing import Literal
 
 from oomwatch.engine.logs.phrases import finder, required_words
@@ -129,8 +130,8 @@ def read_stop(text: str) -> str | None:
     return next((reason for pattern, reason in _STOPS if pattern.search(text, 0, 2000)), None)
 
 
-def count_answers(block: bytes) -> int:
-    return len(_INFERENCE_IN_BYTES.findall(block))
+def count_answers(block: bytes, most: int) -> int:
+    return len(list(islice(_INFERENCE_IN_BYTES.finditer(block), most)))
 
 
 def fails_one_request(text: str, origin: str, frames: Sequence[Frame]) -> bool:
