@@ -1,6 +1,5 @@
 """The user's own command, written again with a fix's changes."""
 
-import json
 import re
 import shlex
 from collections import Counter
@@ -9,7 +8,7 @@ from oomwatch.engine import releases
 from oomwatch.engine.arguments import Argument, is_switch, read_arguments, value_text
 from oomwatch.engine.command import MAX_COMMAND_CHARACTERS, replaces
 from oomwatch.engine.flag_table import LISTS
-from oomwatch.engine.flags import canonical, default, parse_mapping
+from oomwatch.engine.flags import canonical, default, effective_mapping, parse_mapping
 from oomwatch.engine.invocation import Invocation, find_invocation
 from oomwatch.engine.redaction import REDACTED
 from oomwatch.engine.shell import Edit, Word, apply_edits, expansions, is_assignment, join_words, quote, split_commands
@@ -67,8 +66,8 @@ def _keyword_arguments(changes: list[Change]) -> str | None:
         elif name == "max_model_len" and change.to == "auto":
             arguments.append(f"{name}=-1")  # only the command line's parser takes the word
         else:
-            is_json = isinstance(change.to, str) and change.to.startswith(("{", "["))
-            arguments.append(f"{name}={json.loads(str(change.to)) if is_json else change.to!r}")
+            value = effective_mapping(Launch(flags={change.name: str(change.to)}), change.name) or change.to
+            arguments.append(f"{name}={[value] if change.name in LISTS else value!r}")
     return "  # ".join(filter(None, [f"LLM({', '.join(['...', *arguments])})", "; ".join(notes)]))
 
 

@@ -1,6 +1,5 @@
 """A corrected command hands the program the same words as the user's own, but for the fix."""
 
-import json
 import subprocess
 
 import pytest
@@ -132,13 +131,14 @@ def test_a_script_gets_keyword_arguments(sign):
         EAGER,
         Change("--kv-cache-dtype", "auto", "fp8", "set"),
         Change("--max-model-len", 9, "auto", "down"),
-        Change("--limit-mm-per-prompt", None, json.dumps({"image": 1}), "set"),
+        Change("--limit-mm-per-prompt", None, "image=1", "set"),
+        Change("--cuda-graph-sizes", None, 8, "down"),
         Change("--gpu-memory-utilization", 0.9, None, "unset"),
         Change("env:A", None, "b", "set"),
     ]
     assert corrected_command(launch_of(sign), changes) == (
-        "LLM(..., enforce_eager=True, kv_cache_dtype='fp8', max_model_len=-1, limit_mm_per_prompt={'image': 1})"
-        "  # without gpu_memory_utilization; with A=b in the environment"
+        "LLM(..., enforce_eager=True, kv_cache_dtype='fp8', max_model_len=-1, limit_mm_per_prompt={'image': 1},"
+        " cuda_graph_sizes=[8])  # without gpu_memory_utilization; with A=b in the environment"
     )
 
 
