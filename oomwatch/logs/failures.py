@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from oomwatch.engine.frames import frame_hints
 from oomwatch.engine.logs import lifecycle_lines, run_lines
-from oomwatch.engine.logs.clock import elapsed
+from oomwatch.engine.logs.clock import clock_of, elapsed
 from oomwatch.engine.logs.dump import Dump
 from oomwatch.engine.logs.errors import Error
 from oomwatch.engine.logs.line import Line
@@ -36,8 +36,9 @@ class FailureWatch:
         # Requests that run out of memory one after another are one failure.
         self._survived: FailureBuilder | None = None
         self._in_serving: bool | None = None
-        # Requests answered since the last error, and whether it runs batches as a script does.
-        self._answers, self._runs_batches = 0, False
+        self._answers_since_error = 0
+        # It said that its start was over, and it runs batches as a script does.
+        self._was_ready = self._runs_batches = False
         self._dump = Dump()
         self._step: FailedStep | None = None
         self._dump_evidence: list[Evidence] = []
@@ -49,7 +50,9 @@ class FailureWatch:
     @property
     def may_recover(self) -> bool:
         """Whether later work would be this server's. A whole log shows the shutdown or restart that follows a death."""
-        return not self._run.shown_over and (not self.dead or self._run.started is not None)
+        if self._run.started:
+            return not self._run.shown_over and (self._was_ready or self._run_builder.engine_ready)
+        return not self._run.shown_over and not self.dead
 
     def is_late(self, line: Line) -> bool:
         return self.builder is not None and (elapsed(self.builder.clock, line.clock) or 0) > ONE_FAILURE_SECONDS
@@ -68,7 +71,7 @@ class FailureWatch:
         return apart and not (repeated and logged.error.kind == root.error.kind)
 
     def on_error(self, logged: LoggedError) -> None:
-        line, trace, self._answers = logged.line, logged.trace, 0
+        line, trace, self._answers_since_error = logged.line, logged.trace, 0
         quiet = line.level in run_lines.QUIET_LEVELS and logged.rank != RootCauseRank.HOST_KILL
         handled = trace.recovered or (
             (quiet or not trace.frames) and logged.rank == RootCauseRank.MEMORY and _was_handled(logged, quiet)
@@ -103,7 +106,7 @@ class FailureWatch:
         if self._run.stopping:
             return
         if sign != "worker_failing":
-            self.dead, self._answers = True, 0
+            self.dead, self._answers_since_error = True, 0
             self._in_serving = not sign.startswith("start") if self._in_serving is None else self._in_serving
         if sign.endswith("failing"):
             self.announcement = self.announcement or line
@@ -116,6 +119,11 @@ class FailureWatch:
 
     def on_stop(self, line: Line, reason: str) -> None:
         run, says_why = self._run, reason != lifecycle_lines.ASKED_TO_STOP
+        # Slurm's line, which has the time, may come after the death that it caused.
+        apart = elapsed(self.builder.clock, clock_of(line.text)) if self.builder and says_why else None
+        died = self.builder and self.builder.failure.kind == "process_died"
+        if died and apart is not None and abs(apart) <= ONE_FAILURE_SECONDS:
+            self.on_server_recovered()
         if self.failed or self.dead:
             run.shown_over = True
         elif not run.stopping or (says_why and run.stop_reason == lifecycle_lines.ASKED_TO_STOP):
@@ -127,7 +135,7 @@ class FailureWatch:
     def on_ready(self, line: Line) -> None:
         """The server began to listen, or a script's progress bar was drawn."""
         is_bar, root = run_lines.BATCH in line.text, self.builder.root if self.builder else self.suspect
-        self._runs_batches |= is_bar
+        self._was_ready, self._runs_batches = True, self._runs_batches or is_bar
         went_on = self._run.serving is False or not (self._run.serving or self.failed)
         if is_bar and root and root.rank == RootCauseRank.MEMORY:
             # A bar that an error cut short is drawn once more at the exit, and Ray's other actors go on for a moment.
@@ -135,12 +143,17 @@ class FailureWatch:
         if went_on and not self.dead and self.may_recover:
             self.on_server_recovered()
 
+    def on_other_line(self, line: Line) -> None:
+        """A script may say that it tries again."""
+        if self.suspect and self._was_caught_by_script(self.suspect) and lifecycle_lines.says_it_retries(line.text):
+            self.on_server_recovered()
+
     def on_answers(self, count: int) -> None:
-        self._answers += count
+        self._answers_since_error += count
         root = self.builder.root if self.builder else None
         # A server whose worker hangs still begins its streams with 200.
         cannot_hang = self.dead or (root and not root.line.origin and not lifecycle_lines.in_engine(root.trace.frames))
-        if cannot_hang and self._answers >= ANSWERS_THAT_PROVE_LIFE and self.may_recover:
+        if cannot_hang and self._answers_since_error >= ANSWERS_THAT_PROVE_LIFE and self.may_recover:
             self.on_server_recovered()
 
     def imply(self, line: Line, kind: FailureKind) -> None:

@@ -247,6 +247,8 @@ class LogParser:
             return False
         self.saw_vllm = True
         if self._reader.is_another_servers(found):
+            # So the last one that served didn't die when this one started.
+            next((run for run in reversed(self._finished) if run.served and not run.failures), Run()).end = None
             self._open_run()
         self._reader.on_stats(found, line)
         return True

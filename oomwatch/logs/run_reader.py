@@ -212,4 +212,6 @@ class RunReader:
             self.failures.on_sign(line, sign)
         elif stop and not (line.stamp and line.level == "WARNING"):
             self.failures.on_stop(line, stop)
+        elif not logged and line.bare:
+            self.failures.on_other_line(line)
         return Outcome.RECOGNISED if sign or stop or logged or method else Outcome.ORDINARY

@@ -198,7 +198,7 @@ class Lifecycle:
     def _revive(self, ending: Ending) -> ServerRun:
         """Where the failed process is known to be over, the work is that of another one, and the failure stands."""
         server_run, run = self.server_run, self.server_run.run
-        ending.outlived = not ending.server_exited and not (run and run.shown_over)
+        ending.outlived = not ending.server_exited and not (run and (run.shown_over or run.serving is False))
         run = replace(run, failures=[]) if run and run.fatal_failure else run
         self.server_run = replace(server_run, ending=None, stop_requested_at=None, run=run)
         return self.server_run

@@ -19,6 +19,7 @@ QUOTED = {
     "carriage returns": crash(60).replace("\n", "\r"),
 }
 ASGI = "uvicorn/protocols/http/h11_impl.py:run_asgi starlette/routing.py:app vllm/entrypoints/chat_utils.py:parse"
+GRAMMAR = "vllm/v1/structured_output/backend_xgrammar.py:compile_grammar"
 CHANNELS = {
     "a 404": lambda text: logged(f"Error with model error=ErrorInfo(message={text!r})", 60, API, "ERROR", "serving.py"),
     "a 404 without a process": lambda text: logged(f"Error with model {text!r}", 60, None, "ERROR", "serving.py"),
@@ -37,6 +38,10 @@ CHANNELS = {
     "uvicorn's traceback": lambda text: printed(
         logs.traceback(ASGI, f"ValueError: Unknown part type: {text.replace(logs.SHUTDOWN, '')}"), API
     ),
+    "a grammar": lambda text: logged(
+        logs.traceback(GRAMMAR, f"RuntimeError: {text}"), 60, None, "ERROR", "__init__.py"
+    ),
+    "an application's logger": lambda text: f"2026-03-04 10:01:00 INFO gateway: answer={text!r}\n",
     "a script's output": lambda text: f"Generated text: {text!r}\n",
     "in Docker's envelope": lambda text: json.dumps({"log": CHANNELS["a 404"](text), "stream": "stdout"}) + "\n",
 }

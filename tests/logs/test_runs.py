@@ -278,7 +278,8 @@ def test_an_error_that_a_script_catches_does_not_end_it(caught_in):
     log = logs.sized() + done + logs.traceback(caught_in, logs.torch_oom()) + "\n"
     assert [each.fatal for each in failures(log + done)] == [False] * caught_in.endswith("<module>")
     assert only_failure(log + done.replace("100%", " 45%")).fatal
-    assert only_failure(log).fatal
+    assert only_failure(log + "Exception ignored in: <function LLM.__del__>\n").fatal
+    assert bool(failures(log + "retrying with half the batch\n")) == caught_in.endswith("<module>")
     assert only_failure(log.replace(done, "") + done.replace("100%", "  0%")).fatal
 
 
@@ -301,3 +302,16 @@ def test_a_log_that_says_why_it_ended_is_believed(before, ending, words):
     [run], _ = read(f"{before}{ending}\nserve.sh: line 3:  4120 Killed                  python3 worker.py\n")
     assert words in run.stop_reason and run.failures == []
     assert only_failure(before + crash() + ending).fatal
+
+
+@pytest.mark.parametrize("error", ["Killed", logs.torch_oom(), logs.traceback("bin/vllm:<module>", "OSError: in use")])
+def test_a_second_server_that_fails_to_start_is_the_only_failure(error):
+    failure = only_failure(serving() + stats(50) + logs.start(55) + f"{error}\n" + ACCESS * 20 + stats(120))
+    assert failure.fatal and error.endswith(failure.message)
+
+
+@pytest.mark.parametrize(("minute", "kinds"), [("01", []), ("59", ["process_died"])])
+def test_a_death_at_the_time_limit_is_the_schedulers_doing(minute, kinds):
+    died = logged("Engine core proc EngineCore_DP0 died unexpectedly, shutting down client.", 60, API, "ERROR")
+    limit = f"slurmstepd: error: *** JOB 7 ON n1 CANCELLED AT 2026-03-04T10:{minute}:01 DUE TO TIME LIMIT ***\n"
+    assert [each.kind for each in failures(serving() + died + limit)] == kinds

@@ -18,18 +18,22 @@ _is_about_a_request = finder(
     r"^(?:(?:Added|Abort(?:ed|ing)|Finished) r|R)equest\b|[Tt]ool (?:call|name)|^Chat template rej", within=80
 )
 _is_unknown_model = finder(r"^Error with model|The model `.*` does not exist")
+# An application's own logger, with the text in quotes.
+_LABELLED = r"(?:INFO|DEBUG|WARNING)\b.{0,120}\b(?:response|answer|prompt|completion)['\"]?[:=] ?['\"]"
+_is_labelled = finder(_LABELLED, within=300)
 _ACCESS = re.compile(r' HTTP/1\.[01]\\?" \d{3}')
 # A lack of memory reaches the code that handles a request in these classes. Any other class refuses the request.
 _is_the_servers_class = finder(r"Memory|Runtime|Accelerator|OSError|Engine|Ray")
 # For a line that wasn't taken apart: what stands before some words shows them to be quoted.
 introduces_a_quote = finder(
     rf"(?:WARNING|ERROR)\S{{0,12}} \S{{0,12}}?\d\d-\d\d |Error: |(?:{_PARSERS}|{_HANDLERS})\w*\.py:\d"
-    r"|\b[Rr]equest |[Rr]esponse[ _]|Prompt: |Generated text: "
+    rf"|\b[Rr]equest |[Rr]esponse[ _]|Prompt: |Generated text: |{_LABELLED}"
 )
 
 
 def repeats_a_client(line: Line) -> bool:
-    if line.of_request or _is_parser(line.origin) or _is_unknown_model(line.text):
+    head = line.prefix + line.text[:300]
+    if line.of_request or _is_parser(line.origin) or _is_unknown_model(line.text) or _is_labelled(head):
         return True
     return line.level in QUIET_LEVELS and (_is_handler(line.origin) or _is_about_a_request(line.text))
 
@@ -43,7 +47,8 @@ def refuses_request(line: Line, error_name: str, frames: Sequence[Frame]) -> boo
     """Return whether this error is about a request's content, which it may quote."""
     streaming = any("stream_generator" in frame.function for frame in frames)
     wraps_the_engines = streaming and lifecycle_lines.read_sign(line.text) == "engine_failed"
-    is_the_servers = _is_the_servers_class(error_name) and "Processor on data=" not in line.text
+    of_its_input = "Processor on data=" in line.text or any("structured_output/" in frame.file for frame in frames)
+    is_the_servers = _is_the_servers_class(error_name) and not of_its_input
     if is_the_servers or wraps_the_engines or lifecycle_lines.in_engine(frames):
         return False
     return lifecycle_lines.fails_one_request(line.text, line.origin, frames)

@@ -102,7 +102,7 @@ _LOOK_ALIKES = phrase("error: out of resource: | unexpected error from cudagetde
 ERROR_WORDS = required_words(pattern for _, pattern in _KINDS)
 
 DIED = re.compile(
-    r"(?<!resource_tracker: process )died unexpectedly|core exited unexpectedly|died, exit code"
+    r"(?<!_tracker: process )died unexpectedly|core exited unexpectedly|died, exit code"
     r"|died with exit code|Failed core proc\(s\): \{'|unexpectedly with exit code"
     r"|worker died or was killed|(?:ActorDied|RayActor|WorkerCrashed)Error"
     # As bash, zsh and srun report it: after a PID, a job's number, the shell's name or a task's number.

@@ -75,6 +75,7 @@ says_recovered = finder(
     r"|allocation failed with OOM on device|memory mapping failed",
     re.I,
 )
+says_it_retries = finder(r"\bretrying\b|\btrying again", re.I, within=200)
 # It speaks of running out of memory as something that could happen.
 is_advice = finder(
     r"\b(?:if|may|might|could|can|avoid|prevent|in case of|risk of)\b(?! not|'t)"
