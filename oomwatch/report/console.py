@@ -16,10 +16,7 @@ _MAX_LABEL_WIDTH = 28
 class Console:
     def __init__(self, color: bool = False) -> None:
         self._color = color
-        self._lines: list[str] = []
-
-    def __len__(self) -> int:
-        return len(self._lines)
+        self.lines: list[str] = []
 
     def write(
         self,
@@ -35,12 +32,12 @@ class Console:
         parts = textwrap.wrap(text, WIDTH - indent, break_long_words=False, break_on_hyphens=False) if wrap else [text]
         margin = self._paint(label, label_style) + " " * max(indent - len(label), 1 if label else 0)
         for part in parts or [""]:
-            self._lines.append((margin + self._paint(part, style)).rstrip())
+            self.lines.append((margin + self._paint(part, style)).rstrip())
             margin = " " * indent
 
     def gap(self) -> None:
-        if self._lines and self._lines[-1]:
-            self._lines.append("")
+        if self.lines and self.lines[-1]:
+            self.lines.append("")
 
     def heading(self, text: str) -> None:
         self.gap()
@@ -62,8 +59,8 @@ class Console:
             self.write(item, label="  -", indent=4)
 
     def text(self) -> str:
-        """Without a final newline."""
-        return "\n".join(self._lines).rstrip("\n")
+        """All that was written, without a final newline."""
+        return "\n".join(self.lines).rstrip("\n")
 
     def _paint(self, text: str, style: Style | None) -> str:
         return f"\x1b[{_CODES[style]}m{text}\x1b[0m" if self._color and style and text else text

@@ -10,6 +10,7 @@ from oomwatch.records.timeline import Peak, Timeline
 from oomwatch.records.units import GIB, counted, format_duration
 from oomwatch.records.vocabulary import Phase
 from oomwatch.report import wording
+from oomwatch.report.ledger_view import footprint
 from oomwatch.report.thinning import trimmed
 from oomwatch.report.wording import percent, size, size_of
 
@@ -32,24 +33,24 @@ class Verdict:
 
 
 def quiet_verdict(explanation: Explanation) -> Verdict:
-    ending = f" How it ended: {reason[0].lower()}{reason[1:]}." if (reason := explanation.stop_reason) else ""
-    if not explanation.served and ending:
-        return Verdict(False, "No memory failure in this log", f"The log doesn't show the server serving.{ending}")
-    if not explanation.served:
-        return Verdict(
-            False,
-            "No failure in this log, but it doesn't show the server serving",
+    served, warnings = explanation.served, explanation.warnings
+    title = "No memory failure in this log"
+    summary = "The server started and served." if served else "The log doesn't show the server serving."
+    if served and warnings:
+        title = f"No failure in this log, but {counted(len(warnings), 'warning')}"
+    if reason := explanation.stop_reason:
+        summary += f" How it ended: {reason[0].lower()}{reason[1:]}."
+    elif not served:
+        title = "No failure in this log, but it doesn't show the server serving"
+        summary = (
             "The server may still be loading, or the log may be cut short. A process that is killed for host memory "
-            "leaves no last line either. Check the server's exit status, and pass the whole log.",
+            "leaves no last line either. Check the server's exit status, and pass the whole log."
         )
-    if explanation.warnings:
-        title = f"No failure in this log, but {counted(len(explanation.warnings), 'warning')}"
-        return Verdict(False, title, f"The server started and served.{ending}")
-    return Verdict(True, "No memory failure in this log", f"The server started and served.{ending}")
+    return Verdict(served and not warnings, title, f"{summary} {footprint(explanation.ledger, explanation.launch)}")
 
 
-def shown_reports(explanation: Explanation) -> tuple[list[PostMortem], list[str]]:
-    """The last report of each distinct failure, fatal and newest first, and the notes to print with them."""
+def for_reading(explanation: Explanation) -> Explanation:
+    """Return it with only the last report of each distinct failure, fatal and newest first, and notes that say so."""
     latest: dict[str, PostMortem] = {}
     for report in reversed(explanation.reports):
         latest.setdefault(report.incident.fingerprint or report.incident.id, report)
@@ -63,7 +64,7 @@ def shown_reports(explanation: Explanation) -> tuple[list[PostMortem], list[str]
             f"Showing {len(shown)} of {len(explanation.reports):,} incidents: the latest of each kind. "
             "--format json lists them all."
         )
-    return shown, notes
+    return replace(explanation, reports=shown, notes=notes)
 
 
 def repeat_lines(incident: Incident, arrow: str = "->") -> list[str]:
@@ -95,7 +96,7 @@ def impact_rows(incident: Incident) -> list[Row]:
 
 
 def event_rows(incident: Incident) -> list[Row]:
-    """With a fatal failure in its place among them."""
+    """The events, with a fatal failure in its place among them."""
     events = list(incident.events)
     if events and incident.fatal and all(event.text != incident.title for event in events):
         failure = Event(incident.title, incident.time, incident.stamp)
@@ -127,24 +128,24 @@ def launch_rows(launch: Launch) -> list[Row]:
 
 def setup_rows(incident: Incident) -> list[Row]:
     gpus = [(f"GPU {gpu.gpu}", _gpu_text(incident, gpu)) for gpu in sorted(incident.gpus, key=lambda gpu: gpu.gpu)]
-    return launch_rows(incident.launch) + gpus + (host_rows(incident.host) if incident.host else [])
+    return launch_rows(incident.launch) + gpus + _host_rows(incident.host or HostState())
 
 
 def _gpu_text(incident: Incident, gpu: GpuState) -> str:
     """The ledger's GPU has the ledger's figure. Any other figure says when it was read."""
-    ledger, used, processes = incident.ledger, gpu.used_bytes, gpu.processes
+    ledger, used, processes, free = incident.ledger, gpu.used_bytes, gpu.processes, None
     when = "just before the failure" if incident.fatal else "during the incident"
-    # Only NVML gives a UUID.
-    when, free = when if gpu.uuid else "when nvidia-smi was run", None
     if (gpu.gpu, gpu.uuid) == (ledger.gpu, ledger.uuid) and ledger.basis.get("headroom_bytes") == "measured":
         used, when = (ledger.total_bytes or 0) - (ledger.headroom_bytes or 0), "at the worst peak"
         # What the server itself held was read at another moment.
         processes = [replace(each, used_bytes=None) if each.owner == "vllm" else each for each in processes]
         free = free_text(incident)
-    use = (
-        gpu.total_bytes and size(gpu.total_bytes) if used is None else f"{size_of(used, gpu.total_bytes)} in use {when}"
-    )
-    head = ", ".join(part for part in (gpu.name, use, gpu.note) if part) or "use unknown"
+    elif not gpu.uuid:
+        # Only NVML gives a UUID.
+        when = "when nvidia-smi was run"
+    total = size(gpu.total_bytes) if gpu.total_bytes else None
+    use = total if used is None else f"{size_of(used, gpu.total_bytes)} in use {when}"
+    head = ", ".join(filter(None, [gpu.name, use, gpu.note])) or "use unknown"
     return "; ".join(filter(None, [head, free, *map(process_text, processes)]))
 
 
@@ -161,7 +162,7 @@ def process_text(process: GpuProcess) -> str:
     return f"{process.name or 'process'} (PID {process.pid}, {_OWNERS[process.owner]}){holds}"
 
 
-def host_rows(host: HostState) -> list[Row]:
+def _host_rows(host: HostState) -> list[Row]:
     rows = []
     if host.tree_bytes is not None:
         rows.append(("vLLM's RAM", size(host.tree_bytes)))
@@ -176,7 +177,7 @@ def host_rows(host: HostState) -> list[Row]:
     return rows
 
 
-def moment(timeline: Timeline, time: float) -> str:
+def _moment(timeline: Timeline, time: float) -> str:
     if timeline.relative:
         return wording.elapsed(time - timeline.start)
     return wording.utc(time, "%H:%M:%S" if timeline.end - timeline.start < 86400 else "%m-%d %H:%M:%S")
@@ -215,7 +216,7 @@ def peak_text(peak: Peak) -> str:
 
 
 def distinct_peaks(timeline: Timeline) -> list[Peak]:
-    """In order of time. Of GPUs that rose together, the fullest."""
+    """The peaks in order of time. Where GPUs rose together, only the fullest GPU's is kept."""
     moments: dict[tuple[int, str], Peak] = {}
     for peak in sorted(timeline.peaks, key=lambda peak: peak.used_bytes or 0):
         moments[int(peak.time), peak.memory] = peak
@@ -224,7 +225,7 @@ def distinct_peaks(timeline: Timeline) -> list[Peak]:
 
 def peak_rows(timeline: Timeline) -> list[Row]:
     """The last few peaks: those nearest to the incident."""
-    return [(moment(timeline, peak.time), peak_text(peak)) for peak in distinct_peaks(timeline)[-_SHOWN_PEAKS:]]
+    return [(_moment(timeline, peak.time), peak_text(peak)) for peak in distinct_peaks(timeline)[-_SHOWN_PEAKS:]]
 
 
 def _flags(flags: dict[str, str]) -> str:

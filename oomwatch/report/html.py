@@ -7,19 +7,12 @@ from importlib import resources
 from typing import TYPE_CHECKING
 
 from oomwatch import __version__
-from oomwatch.records.postmortem import Explanation
-from oomwatch.records.units import format_duration
 from oomwatch.report import facts, ledger_view, links, live_view, wording
 from oomwatch.report.chart.build import build_chart
 from oomwatch.report.safe import printable, printable_command
 
 if TYPE_CHECKING:
     from jinja2 import Environment
-
-
-def explanation_html(explanation: Explanation) -> str:
-    reports, notes = facts.shown_reports(explanation)
-    return render_document("report.html", reports=reports, notes=notes, explanation=explanation)
 
 
 def render_document(template: str, live: bool = False, **context: object) -> str:
@@ -57,7 +50,6 @@ def _environment() -> "Environment":
     environment.globals.update(
         version=__version__,
         build_chart=build_chart,
-        duration=format_duration,
         facts=facts,
         ledger_view=ledger_view,
         links=links,

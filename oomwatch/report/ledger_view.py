@@ -76,11 +76,11 @@ def ledger_unknowns(ledger: Ledger) -> list[str]:
     return [f"{', '.join(names)} unknown: {reason}" for reason, names in by_reason.items()]
 
 
-def footprint(ledger: Ledger, launch: Launch) -> str | None:
-    """Why a server holds so much more than its weights."""
+def footprint(ledger: Ledger, launch: Launch) -> str:
+    """Why a server holds so much more than its weights. Empty where the weights or the pool are unknown."""
     weights, pool = ledger.weights_bytes, ledger.kv_pool_bytes
     if not weights or not pool or pool < 0:
-        return None
+        return ""
     rest = sum(
         max(part or 0, 0)
         for part in (ledger.cuda_graph_bytes, ledger.context_bytes, ledger.non_torch_bytes, ledger.activation_bytes)
@@ -90,7 +90,6 @@ def footprint(ledger: Ledger, launch: Launch) -> str | None:
         f"The weights take {size(weights)}, yet vLLM holds about {size(weights + pool + rest)}. At start-up it sets "
         f"{size(pool)} aside as the KV pool{room} and keeps it, busy or idle. That is by design, not a leak."
     )
-    flag = next((flag for flag in _POOL_FLAGS if flag in launch.flags), None)
-    if flag is None and launch.platform != "cpu":
-        flag = "--gpu-memory-utilization"
+    usual = None if launch.platform == "cpu" else "--gpu-memory-utilization"
+    flag = next((flag for flag in _POOL_FLAGS if flag in launch.flags), usual)
     return f"{text} Lowering {flag} shrinks the pool, and fewer tokens fit at once." if flag else text

@@ -4,7 +4,7 @@ from urllib.parse import quote
 
 
 def report_path(id: str, format: str = "html") -> str:
-    """Relative to the live page, so that it holds behind a path prefix."""
+    """The path from the live page. It is relative, so it also works behind a path prefix."""
     return f"api/v1/incidents/{quote(id, safe='', errors='replace')}/report?format={format}"
 
 

@@ -13,7 +13,7 @@ from oomwatch.report.wording import UNKNOWN, percent, size, size_of
 
 # How long an incident that is over stays at the top of the page.
 _RECENT_SECONDS = 3600
-# Of what the other processes held. As in the fix's own words, a desktop beside a large holder isn't named.
+# A process is blamed if it held this share of all other processes' memory. So a desktop beside a large job isn't.
 _BLAMED_SHARE = 1 / 20
 _PHASE_MEANINGS: dict[Phase, str] = {
     "load": "starting up",
@@ -52,7 +52,7 @@ def figures(snapshot: Snapshot) -> list[Figure]:
 
 
 def present_ledger(snapshot: Snapshot) -> Ledger:
-    """Empty while no server runs: the GPU's holders are then all there is to show."""
+    """The ledger, or an empty one while no server runs: then only the GPU's processes are shown."""
     return Ledger() if snapshot.phase == "down" else snapshot.ledger
 
 
@@ -102,7 +102,7 @@ def tab_title(snapshot: Snapshot) -> str:
 
 
 def processes_to_stop(snapshot: Snapshot, incident: Incident) -> list[str] | None:
-    """Those that the incident blames and that still hold its GPU, largest first. None where that can't be told."""
+    """The processes that the incident blames and that still hold its GPU, largest first. None if that is unknown."""
     ledger = incident.ledger
     then = [process for gpu in incident.gpus if gpu.uuid == ledger.uuid for process in gpu.processes]
     least = (ledger.other_processes_bytes or 0) * _BLAMED_SHARE

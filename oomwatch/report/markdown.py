@@ -6,7 +6,7 @@ from oomwatch.records.incident import Change, Incident
 from oomwatch.records.ledger import Ledger
 from oomwatch.records.postmortem import Explanation, PostMortem
 from oomwatch.report import facts, wording
-from oomwatch.report.ledger_view import footprint, ledger_rows, ledger_scope, ledger_unknowns
+from oomwatch.report.ledger_view import ledger_rows, ledger_scope, ledger_unknowns
 from oomwatch.report.safe import printable, printable_command
 
 # Trackers turn these into links, mentions or emoji even when escaped, but not inside a code span.
@@ -16,16 +16,14 @@ _LIST_OPENER = re.compile(r"^(\d+(?=[.)](?: |$))|(?=[-+=]))")
 
 
 def explanation_markdown(explanation: Explanation) -> str:
-    reports, notes = facts.shown_reports(explanation)
     warnings = _section("Warnings", [_prose(wording.warning_text(warning)) for warning in explanation.warnings])
-    if reports:
-        blocks = [block for report in reports for block in _report(report)] + warnings
+    if explanation.reports:
+        blocks = [block for report in explanation.reports for block in _report(report)] + warnings
     else:
         verdict = facts.quiet_verdict(explanation)
-        summary = f"{verdict.summary} {footprint(explanation.ledger, explanation.launch) or ''}"
-        blocks = [f"# {verdict.title}", _prose(summary), *warnings, *_ledger(explanation.ledger)]
+        blocks = [f"# {verdict.title}", _prose(verdict.summary), *warnings, *_ledger(explanation.ledger)]
         blocks += _setup(facts.launch_rows(explanation.launch))
-    return "\n\n".join(blocks + _section("Notes", [_prose(note) for note in notes]))
+    return "\n\n".join(blocks + _section("Notes", [_prose(note) for note in explanation.notes]))
 
 
 def _report(report: PostMortem) -> list[str]:
@@ -60,9 +58,8 @@ def _advice(incident: Incident) -> list[str]:
         blocks.append(("Or: " if number else "") + " and ".join(map(_change, fix.changes)))
         blocks.append(_prose(wording.fix_reasons(fix)))
         if fix.command:
-            blocks.append(
-                _block([printable_command(fix.command)], "python" if fix.command.startswith("LLM(") else "sh")
-            )
+            language = "python" if fix.command.startswith("LLM(") else "sh"
+            blocks.append(_block([printable_command(fix.command)], language))
     if not incident.fixes:
         blocks += _section("Next", [_prose(wording.sentence(gap.remedy)) for gap in incident.not_observed])
     return blocks + _section("Avoid", [_prose(f"{avoid.change}: {avoid.why}") for avoid in incident.avoid])
@@ -81,9 +78,8 @@ def _ledger(ledger: Ledger) -> list[str]:
     for row in rows:
         share = "" if row.share is None else _prose(wording.percent(row.share))
         bar = "█" * round(row.width * 20)
-        table.append(
-            f"| {row.label} ({row.meaning}) | {wording.size(row.size_bytes)} | {share} | {bar} | {row.basis} |"
-        )
+        cells = [f"{row.label} ({row.meaning})", wording.size(row.size_bytes), share, bar, row.basis]
+        table.append(f"| {' | '.join(cells)} |")
     unknowns = [_prose(line) for line in ledger_unknowns(ledger)]
     return [f"## Where the memory went ({ledger_scope(ledger)})", "\n".join(table), *unknowns]
 
@@ -120,5 +116,5 @@ def _block(lines: list[str], language: str = "text") -> str:
 
 
 def _fence(text: str, least: int) -> str:
-    """Longer than any run of backticks inside."""
+    """A run of backticks that is longer than any in `text`."""
     return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])

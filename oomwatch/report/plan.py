@@ -4,7 +4,7 @@ import json
 
 from oomwatch.records.codec import to_json
 from oomwatch.records.plan import Goal, Plan
-from oomwatch.records.units import format_bytes
+from oomwatch.records.units import MIB, counted, format_bytes
 from oomwatch.report.console import Console, Style
 from oomwatch.report.ledger_view import footprint
 from oomwatch.report.terminal import write_advice, write_ledger
@@ -29,15 +29,16 @@ def render_plan(plan: Plan, format: str, color: bool = False) -> str:
     write_advice(console, plan.fixes, plan.avoid)
     write_ledger(console, plan.ledger, "Where the memory would go")
     console.rows(_capacity_rows(plan), "What it holds")
-    held = footprint(plan.ledger, plan.launch) if plan.fits and _is_mostly_pool(plan) else None
-    console.bullets([*filter(None, [held]), *plan.notes], "Notes")
+    mostly_pool = (plan.ledger.kv_pool_bytes or 0) > (plan.ledger.weights_bytes or 0)
+    held = footprint(plan.ledger, plan.launch) if plan.fits and mostly_pool and not plan.goal else ""
+    console.bullets(filter(None, [held, *plan.notes]), "Notes")
     return console.text() + "\n"
 
 
 def _title(plan: Plan) -> tuple[str, Style]:
     margin, error = plan.margin_bytes or 0, plan.error_bytes
     amount = format_bytes(abs(margin)) + (" to spare" if margin >= 0 else " short")
-    amount += f", give or take {format_bytes(error)}" if error and error >= 2**20 else ""
+    amount += f", give or take {format_bytes(error)}" if error and error >= MIB else ""
     if plan.serves is False:
         return "It will start, and is expected to run out of memory while serving", "warn"
     if plan.fits and plan.goal and not plan.goal.reached:
@@ -54,7 +55,7 @@ def _title(plan: Plan) -> tuple[str, Style]:
 
 
 def _goal_text(goal: Goal, plan: Plan) -> str:
-    requests = f"{goal.concurrency:,} request{'s' * (goal.concurrency > 1)} of {goal.context:,} tokens"
+    requests = f"{counted(goal.concurrency, 'request')} of {goal.context:,} tokens"
     verdict = {True: "reached", False: "not reached as it stands", None: "too close to call"}[goal.reached]
     if goal.context > (plan.max_model_len or goal.context):
         return f"The goal of {requests} is {verdict}: --max-model-len is {plan.max_model_len:,}."
@@ -69,20 +70,14 @@ def _capacity_rows(plan: Plan) -> list[tuple[str, str]]:
     if not ledger.kv_pool_bytes:
         return []
     least, most = plan.kv_pool_range_bytes or (0, 0)
-    spread = f" (between {format_bytes(least)} and {format_bytes(most)})" if most - least >= 2**24 else ""
+    spread = f" (between {format_bytes(least)} and {format_bytes(most)})" if most - least >= 16 * MIB else ""
+    requests = f"{plan.concurrency or 0:,.2f} of {plan.max_model_len or 0:,} tokens"
     rows = [
         ("KV pool", format_bytes(ledger.kv_pool_bytes) + spread),
         ("KV tokens", f"{ledger.kv_tokens or 0:,} ({ledger.basis.get('kv_tokens')})"),
         ("Longest context", f"{plan.longest_context or 0:,} tokens"),
-        (
-            "Requests at once",
-            f"{plan.concurrency or 0:,.2f} of {plan.max_model_len or 0:,} tokens; more if they are shorter",
-        ),
+        ("Requests at once", f"{requests}; more if they are shorter"),
     ]
     if ledger.headroom_bytes is not None and ledger.headroom_bytes >= 0:
         rows.append(("Headroom", f"{format_bytes(ledger.headroom_bytes)} for what vLLM's memory profile misses"))
     return rows
-
-
-def _is_mostly_pool(plan: Plan) -> bool:
-    return plan.goal is None and (plan.ledger.kv_pool_bytes or 0) > (plan.ledger.weights_bytes or 0)

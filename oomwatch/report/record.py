@@ -130,7 +130,7 @@ def _candidates(lines: Iterable[str]) -> Iterator[object]:
 
 
 def _documents(text: str) -> Iterator[object]:
-    """One after another, as `cat` joins them."""
+    """The JSON documents in `text`. There may be several, as `cat` joins them."""
     end = 0
     with suppress(ValueError, RecursionError):
         while start := _NOT_SPACE.search(text, end):

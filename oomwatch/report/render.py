@@ -3,7 +3,7 @@
 import json
 
 from oomwatch.records.postmortem import Explanation, PostMortem
-from oomwatch.report import html, markdown, record, terminal
+from oomwatch.report import facts, html, markdown, record, terminal
 
 FORMATS = ("text", "markdown", "html", "json")
 
@@ -16,13 +16,11 @@ def render_report(report: PostMortem, format: str, color: bool = False) -> str:
 
 
 def render_explanation(explanation: Explanation, format: str, color: bool = False) -> str:
-    match format:
-        case "text":
-            return terminal.explanation_text(explanation, color) + "\n"
-        case "markdown":
-            return markdown.explanation_markdown(explanation) + "\n"
-        case "html":
-            return html.explanation_html(explanation) + "\n"
-        case "json":
-            return json.dumps(record.explanation_to_json(explanation), indent=2) + "\n"
-    raise ValueError(f"no such format: {format}")
+    if format == "json":
+        return json.dumps(record.explanation_to_json(explanation), indent=2) + "\n"
+    shown = facts.for_reading(explanation)
+    if format == "html":
+        return html.render_document("report.html", explanation=shown) + "\n"
+    if format == "markdown":
+        return markdown.explanation_markdown(shown) + "\n"
+    return terminal.explanation_text(shown, color) + "\n"

@@ -1,5 +1,6 @@
 """An incident as a Slack message. Whatever came from a log or a process goes in plain-text blocks, escaped."""
 
+import html
 from typing import Any
 from urllib.parse import quote
 
@@ -9,7 +10,6 @@ from oomwatch.report.safe import printable, printable_command
 
 # Slack refuses the whole message if one text is longer.
 HEADER_CHARACTERS, SECTION_CHARACTERS = 150, 3000
-_ESCAPES = {"&": "&amp;", "<": "&lt;", ">": "&gt;"}
 _ARROW = "→"
 
 
@@ -59,4 +59,4 @@ def _fit(lines: list[str], limit: int) -> str:
 
 
 def _escape(text: str) -> str:
-    return printable(text).translate(str.maketrans(_ESCAPES))
+    return html.escape(printable(text), quote=False)

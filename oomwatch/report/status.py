@@ -4,13 +4,13 @@ from oomwatch.records.snapshot import Snapshot
 from oomwatch.report import facts, live_view, wording
 from oomwatch.report.console import Console, Style
 from oomwatch.report.links import report_url
-from oomwatch.report.terminal import write_ledger, write_provenance, write_warnings
+from oomwatch.report.terminal import write_ledger, write_provenance
 
 _STATE_STYLES: dict[str, Style] = {"up": "good", "down": "bad"}
 
 
 def status_text(snapshot: Snapshot, url: str, color: bool = False) -> str:
-    """`url` is where the daemon answered. Without a final newline."""
+    """The status, without a final newline. `url` is where the daemon answered."""
     console = Console(color)
     write_provenance(console, snapshot.provenance, snapshot.notice)
     launch = snapshot.launch
@@ -20,7 +20,7 @@ def status_text(snapshot: Snapshot, url: str, color: bool = False) -> str:
     for figure in live_view.figures(snapshot):
         text = f"{figure.value} ({figure.detail})" if figure.detail else figure.value
         console.write(text, "warn" if figure.alarming else None, label=figure.label, label_style="dim", indent=16)
-    write_warnings(console, snapshot.warnings)
+    console.bullets(map(wording.warning_text, snapshot.warnings), "Warnings")
     if mark := snapshot.last_incident:
         console.heading(f"Last incident ({live_view.ago(snapshot, mark.time)})")
         console.write(mark.title, "bad" if mark.fatal else "warn", indent=2)

@@ -1,12 +1,14 @@
 """Reports as terminal text. Nothing here ends in a newline."""
 
-from oomwatch.records.incident import Avoid, Fix, Forecast, Incident
+from itertools import groupby
+
+from oomwatch.records.incident import Avoid, Fix, Incident
 from oomwatch.records.ledger import Ledger
 from oomwatch.records.postmortem import Explanation, PostMortem
 from oomwatch.records.vocabulary import Provenance
 from oomwatch.report import facts, wording
 from oomwatch.report.console import WIDTH, Console, Style
-from oomwatch.report.ledger_view import footprint, ledger_rows, ledger_scope, ledger_unknowns
+from oomwatch.report.ledger_view import ledger_rows, ledger_scope, ledger_unknowns
 from oomwatch.report.safe import printable_command
 
 _MARGIN = 7
@@ -23,7 +25,7 @@ def brief(incident: Incident, color: bool = False) -> str:
 
 def explanation_text(explanation: Explanation, color: bool = False) -> str:
     console = Console(color)
-    reports, notes = facts.shown_reports(explanation)
+    reports = explanation.reports
     for number, report in enumerate(reports):
         if number:
             console.gap()
@@ -33,13 +35,13 @@ def explanation_text(explanation: Explanation, color: bool = False) -> str:
         verdict = facts.quiet_verdict(explanation)
         console.write(verdict.title, "good" if verdict.healthy else "warn")
         console.gap()
-        console.write(f"{verdict.summary} {footprint(explanation.ledger, explanation.launch) or ''}")
-    write_warnings(console, explanation.warnings)
+        console.write(verdict.summary)
+    console.bullets(map(wording.warning_text, explanation.warnings), "Warnings")
     if not reports:
         write_ledger(console, explanation.ledger)
         console.rows(facts.launch_rows(explanation.launch), "Setup")
-    console.bullets(notes, "Notes")
-    if reports:
+    console.bullets(explanation.notes, "Notes")
+    if reports and len(console.lines) > _SCREEN_LINES:
         _write_recap(console, reports[0].incident)
     return console.text()
 
@@ -66,10 +68,6 @@ def listing_text(incidents: list[Incident], color: bool = False) -> str:
 def write_provenance(console: Console, provenance: Provenance, notice: str | None = None) -> None:
     if mark := wording.provenance_mark(provenance, notice):
         console.write(f"[{mark[0].upper()}] {mark[1]}", "warn")
-
-
-def write_warnings(console: Console, warnings: list[Forecast]) -> None:
-    console.bullets(map(wording.warning_text, warnings), "Warnings")
 
 
 def write_ledger(console: Console, ledger: Ledger, heading: str = "Where the memory went") -> None:
@@ -128,21 +126,17 @@ def _write_report(console: Console, report: PostMortem) -> None:
     console.rows(facts.event_rows(incident), "Events")
     if incident.evidence:
         console.heading("Evidence")
-    source = None
-    for evidence in incident.evidence:
-        if evidence.source != source:
-            source = evidence.source
-            console.write(source, "dim", indent=2, wrap=False)
-        number = "" if evidence.line is None else evidence.line
-        console.write(evidence.text, label=f"{number:>8} |", label_style="dim", wrap=False)
+    for source, quoted in groupby(incident.evidence, key=lambda evidence: evidence.source):
+        console.write(source, "dim", indent=2, wrap=False)
+        for evidence in quoted:
+            number = "" if evidence.line is None else evidence.line
+            console.write(evidence.text, label=f"{number:>8} |", label_style="dim", wrap=False)
     console.rows(facts.setup_rows(incident), "Setup")
     console.bullets(map(wording.gap_text, incident.not_observed), "Not observed")
 
 
 def _write_recap(console: Console, incident: Incident) -> None:
     """A terminal shows the end of a long report, so the end repeats the verdict."""
-    if len(console) <= _SCREEN_LINES:
-        return
     console.heading("In short")
     write_provenance(console, incident.provenance)
     console.write(f"{incident.title} ({incident.confidence} confidence)", "bad" if incident.fatal else "warn")

@@ -14,7 +14,7 @@ _FIGURES = [field.name for field in fields(Sample) if field.name not in ("time",
 
 
 def thin_samples(timeline: Timeline, limit: int) -> Timeline:
-    """At most `limit` + 1 samples. A gap of two new steps or more stays a gap."""
+    """The timeline with at most `limit` + 1 samples. A gap of two new steps or more stays a gap."""
     samples = sorted(timeline.samples, key=lambda sample: sample.time)
     if len(samples) <= limit:
         return replace(timeline, samples=samples)
@@ -26,7 +26,7 @@ def thin_samples(timeline: Timeline, limit: int) -> Timeline:
 
 
 def trimmed(timeline: Timeline) -> Timeline:
-    """Without what lies outside its range, and without the empty stretch before the recording began."""
+    """The timeline without what lies outside its range, and without the empty stretch before the recording began."""
     start, end = timeline.start, timeline.end
     samples = [sample for sample in timeline.samples if start - timeline.step_seconds < sample.time <= end]
     phases = [span for span in timeline.phases if span.end > start and span.start <= end]

@@ -66,7 +66,7 @@ def percent(share: float | None) -> str:
 
 
 def sentence(text: str) -> str:
-    """With a capital and a full stop. A first word such as `vLLM`, `kubectl` or a flag keeps its case."""
+    """The text with a capital and a full stop. A first word such as `vLLM`, `kubectl` or a flag keeps its case."""
     return _closed(text[0].upper() + text[1:] if _PLAIN_FIRST_WORD.match(text) else text)
 
 
@@ -106,11 +106,9 @@ def incident_time(incident: Incident) -> str | None:
 
 
 def event_time(event: Event) -> str:
-    return (
-        utc(event.time, "%m-%d %H:%M:%S")
-        if event.time is not None
-        else event.stamp or (f"line {event.line}" if event.line else "")
-    )
+    if event.time is not None:
+        return utc(event.time, "%m-%d %H:%M:%S")
+    return event.stamp or (f"line {event.line}" if event.line else "")
 
 
 def outcome(incident: Incident) -> str:
@@ -128,17 +126,12 @@ def is_action(change: Change) -> bool:
     return change.name.startswith("action:")
 
 
-def change_name(change: Change) -> str:
-    if is_action(change):
-        action = change.name.removeprefix("action:")
-        return _ACTIONS.get(action, action.replace("_", " ").capitalize())
-    return change.name.removeprefix("env:")
-
-
 def change_text(change: Change, arrow: str = "->") -> str:
     """'--max-num-seqs 1024 -> 256', 'add --enforce-eager', 'Free the GPU'."""
-    name, before, after = change_name(change), _value(change.from_), _value(change.to)
+    name, before, after = change.name.removeprefix("env:"), _value(change.from_), _value(change.to)
     if is_action(change):
+        action = name.removeprefix("action:")
+        name = _ACTIONS.get(action, action.replace("_", " ").capitalize())
         return name if after is None else f"{name}: {after}" if before is None else f"{name}: {before} {arrow} {after}"
     if change.direction == "unset":
         return f"remove {name}"

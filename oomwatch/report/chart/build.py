@@ -8,7 +8,7 @@ from typing import Any
 from oomwatch.records.incident import Incident
 from oomwatch.records.timeline import IncidentMark, PhaseSpan, Timeline
 from oomwatch.records.units import MIB, format_duration
-from oomwatch.records.vocabulary import PHASES, Provenance
+from oomwatch.records.vocabulary import PHASES
 from oomwatch.report import facts, wording
 from oomwatch.report.chart.failures import with_failure
 from oomwatch.report.chart.geometry import Interval, Scale, Tick, joined, sample_intervals, time_ticks
@@ -41,7 +41,6 @@ class Mark:
 @dataclass(frozen=True, slots=True)
 class Chart:
     caption: str
-    provenance: Provenance
     lanes: list[Lane]
     marks: list[Mark]
     panels: list[Panel]
@@ -52,7 +51,7 @@ class Chart:
 def build_chart(
     timeline: Timeline | None, focus_gpu: int | None = None, incidents: Iterable[Incident] = ()
 ) -> Chart | None:
-    """None where there is nothing to draw. Each failure among `incidents` is drawn with its own figures."""
+    """The chart, or None if there is nothing to draw. Each failure among `incidents` is drawn with its own figures."""
     if timeline is None:
         return None
     timeline = thin_samples(trimmed(timeline), MAX_COLUMNS)
@@ -69,18 +68,17 @@ def build_chart(
     caption = facts.timeline_scope(timeline)
     if timeline.step_seconds > 1 and not timeline.relative:
         caption += f"; the maximum of every {format_duration(timeline.step_seconds)}"
-    lanes, marks, hover = _lanes(timeline), _marks(timeline), _hover(timeline, panels, failures)
-    return Chart(caption, timeline.provenance, lanes, marks, panels, time_ticks(timeline), hover)
+    hover = _hover(timeline, panels, failures)
+    return Chart(caption, _lanes(timeline), _marks(timeline), panels, time_ticks(timeline), hover)
 
 
 def _spans(timeline: Timeline) -> list[PhaseSpan]:
     """The recorded spans, or those that the samples imply where the spans don't reach back as far."""
     recorded = sorted(timeline.phases, key=lambda span: span.start)
     reach = recorded[0].start if recorded else timeline.end
-    implied = zip(timeline.samples, sample_intervals(timeline), strict=True)
-    return [
-        PhaseSpan(start, min(end, reach), sample.phase) for sample, (start, end) in implied if start < reach
-    ] + recorded
+    covered = zip(timeline.samples, sample_intervals(timeline), strict=True)
+    implied = [PhaseSpan(start, min(end, reach), sample.phase) for sample, (start, end) in covered if start < reach]
+    return implied + recorded
 
 
 def _lanes(timeline: Timeline) -> list[Lane]:
@@ -110,7 +108,7 @@ def _bands(intervals: list[Interval], scale: Scale) -> str:
 
 
 def _marks(timeline: Timeline) -> list[Mark]:
-    """Of incidents that would be drawn on top of each other, the newest."""
+    """A mark for each incident. Where marks would cover each other, only the newest is drawn."""
     scale = Scale(timeline.start, timeline.end)
     marks: list[Mark] = []
     for incident in sorted(timeline.incidents, key=lambda incident: -(incident.time or 0)):
@@ -124,7 +122,7 @@ def _marks(timeline: Timeline) -> list[Mark]:
 
 
 def _hover(timeline: Timeline, panels: list[Panel], failures: dict[float, Incident]) -> dict[str, Any]:
-    """Times are seconds from `start`, and sizes are MiB."""
+    """What the hover box shows. Times are seconds from `start`, and sizes are MiB."""
     start = timeline.start
     notes = [(peak.time, facts.peak_text(peak)) for peak in facts.distinct_peaks(timeline)[-_MAX_NOTES:]]
     notes += [(mark.time, mark.title) for mark in timeline.incidents[-_MAX_NOTES:] if mark.time is not None]

@@ -24,11 +24,11 @@ class Scale:
     high: float
 
     def across(self, value: float) -> float:
-        """From the left, held within the plot."""
+        """The position from the left, held within the plot."""
         return round(min(max((value - self.low) / ((self.high - self.low) or 1), 0), 1) * 100, 2)
 
     def down(self, value: float) -> float:
-        """From the top."""
+        """The position from the top."""
         return round(100 - self.across(value), 1)
 
 
@@ -48,11 +48,11 @@ def sample_intervals(timeline: Timeline) -> list[Interval]:
     ]
 
 
-def joined(intervals: Sequence[Interval], slack: float = 0) -> list[Interval]:
-    """Sorted, with those made one that lie no more than `slack` apart."""
+def joined(intervals: Sequence[Interval]) -> list[Interval]:
+    """The intervals in order. Those that touch or overlap become one."""
     result: list[Interval] = []
     for start, end in sorted(intervals):
-        if result and start <= result[-1][1] + slack:
+        if result and start <= result[-1][1]:
             result[-1] = (result[-1][0], max(end, result[-1][1]))
         else:
             result.append((start, end))
@@ -105,7 +105,7 @@ def roomiest_spot(
 
 
 def round_up(value: float, unit: int = 1) -> int:
-    """The next figure whose half is round too."""
+    """The next round figure whose half is round too."""
     power = 10 ** max(math.floor(math.log10(max(value / unit, 1))), 0)
     return int(next(factor * power for factor in (1, 2, 4, 6, 8, 10) if factor * power * unit >= value) * unit)
 

@@ -20,7 +20,7 @@ LAYERS = {
 
 @dataclass(frozen=True, slots=True)
 class Layer:
-    """By sample. None where the GPU wasn't read, and in `sizes` also where the layer is absent."""
+    """One owner's part, by sample. A value is None where the GPU wasn't read; a size also where the part is absent."""
 
     style: str
     sizes: list[int | None]

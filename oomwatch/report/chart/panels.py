@@ -29,7 +29,7 @@ _TRACED_SECONDS = 900
 
 
 class Device(NamedTuple):
-    """MIG devices share their parent's index."""
+    """A GPU. The UUID tells MIG devices apart, since they share their parent's number."""
 
     number: int
     uuid: str
@@ -47,7 +47,7 @@ class Series:
 
 @dataclass(frozen=True, slots=True)
 class LayerName:
-    """Written into its layer, which then needs neither colour nor legend."""
+    """A name written into its layer, which then needs neither colour nor legend."""
 
     style: str
     text: str
@@ -119,8 +119,7 @@ class Panels:
         used, capacity, scale = self._used(gpu), self._capacity(gpu), self._scale(gpu)
         panel = Panel(self._name(gpu), f"peak {size_of(greatest(used), capacity)}", "strip")
         # Each layer is filled down to zero, and the lower ones are painted over it.
-        panel.areas = [(layer.style, self._area(layer.tops, scale)) for layer in reversed(layers)]
-        panel.lines = [("edge", self._line(used, scale)), *self._limit(capacity, scale)]
+        self._draw(panel, scale, {layer.style: layer.tops for layer in reversed(layers)}, used, capacity)
         panel.series = [Series(f"{panel.title} in use", "bytes", used)]
         return panel
 
@@ -162,8 +161,7 @@ class Panels:
         least = size(max(self._least_free(gpu), 0))
         panel = Panel(f"Close-up: the top {size(depth)} of {self._name(gpu)}", f"{least} free at the peak", "medium")
         panel.ticks = [Tick(0, "full"), Tick(50, f"-{size(depth / 2)}"), Tick(100, f"-{size(depth)}")]
-        panel.areas = [("in_use", self._area(shown, scale))]
-        panel.lines = [("edge", self._line(shown, scale)), *self._limit(capacity, scale)]
+        self._draw(panel, scale, {"in_use": shown}, shown, capacity)
         if trace := self._trace(gpu, scale):
             panel.lines.append(("trace", trace))
             panel.legend = [("in_use", "Each step's maximum"), ("trace", "Every reading")]
@@ -171,7 +169,7 @@ class Panels:
         return panel
 
     def _trace(self, gpu: Device, scale: Scale) -> str:
-        """Only where use fell again: a rise that stays is already what the samples show."""
+        """A line through every reading, drawn only where use fell again. The samples already show a rise that stays."""
         if self._time.high - self._time.low > _TRACED_SECONDS:
             return ""
         traces = (trace.points for trace in self._timeline.traces if trace.uuid == gpu.uuid)
@@ -189,7 +187,7 @@ class Panels:
         pool, scale = greatest(sample.kv_pool_bytes for sample in self._samples), Scale(0, 1)
         note = f"peak {percent(most)}" + (f" of {size(pool)}" if pool else "")
         panel = Panel("KV pool in use", note, "short" if self._gpus else "medium", [Tick(0, "100%"), Tick(100, "0")])
-        panel.areas, panel.lines = [("kv_used", self._area(usage, scale))], [("edge", self._line(usage, scale))]
+        self._draw(panel, scale, {"kv_used": usage}, usage, limit=None)
         panel.peaks, panel.series = self._peaks("kv", scale), [Series("KV pool in use", "share", usage)]
         return panel
 
@@ -204,8 +202,7 @@ class Panels:
         scale = Scale(0, max(near_limit, most) if near_limit else round_up_bytes(most * 1.5))
         panel = Panel("Host memory", f"peak {size_of(most, limit)}", "short" if self._gpus else "medium")
         panel.ticks = [Tick(0, size(scale.high)), Tick(100, "0")]
-        panel.areas = [("in_use", self._area(used, scale))]
-        panel.lines = [("edge", self._line(used, scale)), *self._limit(near_limit, scale)]
+        self._draw(panel, scale, {"in_use": used}, used, near_limit)
         panel.peaks, panel.series = self._peaks("host", scale), [Series("Host memory", "bytes", used)]
         return panel
 
@@ -222,8 +219,7 @@ class Panels:
         peaks = ((greatest(running), "running"), (greatest(waiting), "waiting"))
         note = "peak " + ", ".join(f"{count:,} {what}" for count, what in peaks if count is not None)
         panel = Panel("Requests", note, "short", [Tick(0, f"{scale.high:,}"), Tick(100, "0")])
-        panel.areas = [("waiting", self._area(both, scale)), ("running", self._area(running, scale))]
-        panel.lines = [("edge", self._line(both, scale))]
+        self._draw(panel, scale, {"waiting": both, "running": running}, both, limit=None)
         panel.legend = [("running", "Running"), ("waiting", "Waiting")]
         panel.series = [Series("Running", "count", running, "running"), Series("Waiting", "count", waiting, "waiting")]
         return panel
@@ -234,14 +230,11 @@ class Panels:
             peaks = [peak for peak in peaks if peak.gpu == gpu.number and peak.uuid in (None, gpu.uuid)]
         return place_peaks(peaks, self._time, scale, labelled)
 
-    def _area(self, values: Values, scale: Scale) -> str:
-        return step_path(self._columns, values, scale, filled=True)
-
-    def _line(self, values: Values, scale: Scale) -> str:
-        return step_path(self._columns, values, scale, filled=False)
-
-    def _limit(self, limit: int | None, scale: Scale) -> list[tuple[str, str]]:
-        return [("limit", f"M0 {scale.down(limit):g}H100")] if limit else []
+    def _draw(self, panel: Panel, scale: Scale, areas: dict[str, Values], top: Values, limit: int | None) -> None:
+        panel.areas = [(style, step_path(self._columns, values, scale, filled=True)) for style, values in areas.items()]
+        panel.lines = [("edge", step_path(self._columns, top, scale, filled=False))]
+        if limit:
+            panel.lines.append(("limit", f"M0 {scale.down(limit):g}H100"))
 
 
 def _layer_series(layer: Layer) -> Series:

@@ -18,12 +18,12 @@ class PeakMark:
 
     @property
     def label_leads(self) -> bool:
-        """Left of the mark, where a rising staircase leaves room, unless the plot's edge is there."""
+        """The label is left of the mark, where a rising staircase leaves room, unless the plot's edge is there."""
         return self.x > _LABEL_WIDTH
 
     @property
     def label_hangs(self) -> bool:
-        """Below the mark, where the plot's top is too near."""
+        """The label is below the mark if the plot's top is too near."""
         return self.y <= _LABEL_HEIGHT
 
     def label_corner(self) -> tuple[float, float]:
