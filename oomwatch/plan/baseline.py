@@ -32,9 +32,9 @@ _SHORTAGES: dict[Cause, Shortage] = {
 def baseline_of_incident(incident: Incident) -> tuple[Facts, Cause | None]:
     """Return the start's facts, and what ended it."""
     facts = facts_of_ledger(incident.launch, incident.ledger, incident.phase not in ("load", "unknown"))
-    return (
-        (replace(facts, shortage=_SHORTAGES.get(incident.cause)), incident.cause) if incident.fatal else (facts, None)
-    )
+    if not incident.fatal:
+        return facts, None
+    return replace(facts, shortage=_SHORTAGES.get(incident.cause)), incident.cause
 
 
 def baseline_of_runs(runs: list[Run]) -> tuple[Facts, Cause | None]:

@@ -10,7 +10,7 @@ from oomwatch.memory.activations import first_start_bytes
 from oomwatch.memory.model import MemoryModel
 from oomwatch.memory.parts import has_unknown_method
 from oomwatch.memory.setup import Setup
-from oomwatch.records.units import MIB, format_bytes
+from oomwatch.records.units import GIB, MIB, format_bytes
 
 _WORTH_A_NOTE_BYTES = 128 * MIB
 _NO_GPU_MEMORY = {
@@ -87,4 +87,4 @@ def _compilation_notes(model: MemoryModel) -> list[str]:
 
 
 def _like_an_h100(setup: Setup) -> bool:
-    return setup.large_gpu and (setup.total_bytes or 0) < 160 * 2**30
+    return setup.large_gpu and (setup.total_bytes or 0) < 160 * GIB

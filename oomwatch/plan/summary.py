@@ -14,24 +14,20 @@ _AFTER_THE_POOL = {
 
 
 def summarize(model: MemoryModel, check: Check) -> str:
-    sentences = [_arithmetic(model, check)]
-    peak = check_of(model, "serving")
-    if check.passes and model.setup.total_bytes is None:
-        sentences.append("Whether the rest fits depends on the GPU: give --gpu-memory.")
-    elif check.passes and peak and peak.margin_bytes < 0:
+    text = _arithmetic(model, check)
+    if not check.passes:
+        if _second_start_may_pass(model, check):
+            text += " The first start may fail and a second, with its kernels compiled, succeed."
+        if check.cause == "context_exceeds_kv" and model.setup.stand_in:
+            text += " A model with sliding windows needs less for a long context; only its config would tell."
+        return text
+    if model.setup.total_bytes is None:
+        return f"{text} Whether the rest fits depends on the GPU: give --gpu-memory."
+    if (peak := check_of(model, "serving")) and peak.margin_bytes < 0:
         load = "the load that ended the measured server" if "serving" in model.precedents else "a full batch"
         short = format_bytes(-peak.margin_bytes)
-        sentences = [
-            _capacity(model),
-            f"That leaves {short} too little for {load}: expect it to run out while serving.",
-        ]
-    elif check.passes:
-        sentences = [_capacity(model), f"Start-up's tightest step: {sentences[0][0].lower()}{sentences[0][1:]}"]
-    elif check.passes is None and check.margin_bytes < 0 and check.cause in ("no_kv_budget", "context_exceeds_kv"):
-        sentences += _second_start(model, check)
-    if check.cause == "context_exceeds_kv" and not check.passes and model.setup.stand_in:
-        sentences.append("A model with sliding windows needs less for a long context; only its config would tell.")
-    return " ".join(sentences)
+        return f"{_capacity(model)} That leaves {short} too little for {load}: expect it to run out while serving."
+    return f"{_capacity(model)} Start-up's tightest step: {text[0].lower()}{text[1:]}"
 
 
 def _capacity(model: MemoryModel) -> str:
@@ -40,9 +36,10 @@ def _capacity(model: MemoryModel) -> str:
     return f"The KV pool gets {format_bytes(rank.pool.size)}, enough for {requests:,.1f} requests of {length:,} tokens."
 
 
-def _second_start(model: MemoryModel, check: Check) -> list[str]:
+def _second_start_may_pass(model: MemoryModel, check: Check) -> bool:
     gain = min(check.slack_bytes, first_start_bytes(model.setup, check.rank.layers))
-    return ["The first start may fail and a second, with its kernels compiled, succeed."] * (gain > -check.margin_bytes)
+    pool_in_doubt = check.passes is None and check.cause in ("no_kv_budget", "context_exceeds_kv")
+    return pool_in_doubt and 0 < -check.margin_bytes < gain
 
 
 def _arithmetic(model: MemoryModel, check: Check) -> str:
