@@ -22,8 +22,6 @@ class Server:
     env: dict[str, str] = field(default_factory=dict)
     # Its command as it was typed, with its secrets.
     typed: list[str] | None = field(default=None, repr=False)
-    # Its engine is a process of its own, whose exit will be noticed.
-    engine_watched: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +43,8 @@ class Target:
     searched: bool = False
     server: Server | None = None
     departure: Departure | None = None
+    # The engine is a process of its own, whose exit will be noticed and counted.
+    engine_watched: bool = False
     engine_exits: int = 0
     # From the metrics source: vLLM answers, and the start of its process as it exports it.
     answering: bool = False

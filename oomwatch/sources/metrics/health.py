@@ -5,8 +5,8 @@ import math
 from oomwatch.records.observation import EngineMetrics
 from oomwatch.sources.target import Target
 
-# Seconds without any metric moving before it is asked: with requests running or an engine known to be dead;
-# when idle; when idle and the engine's exit would be noticed anyway.
+# /health is asked after no metric has changed for this long: with requests running, or with a dead engine;
+# on an idle server; and on an idle server whose engine's exit would be noticed anyway.
 STUCK_SECONDS, IDLE_SECONDS, WATCHED_IDLE_SECONDS = 2.0, 4.0, 10.0
 # The server takes a moment to learn that its engine is gone.
 AFTER_EXIT_SECONDS = 3.0
@@ -25,13 +25,12 @@ class HealthCheck:
         self._engines = engines
         if self._engine_exits != self._target.engine_exits:
             self._engine_exits, self._exit_seen = self._target.engine_exits, now
-        server = self._target.server
         if now - self._exit_seen < AFTER_EXIT_SECONDS:
             patience = 0.0
         elif not self.healthy or any(engine.running or engine.waiting for engine in engines):
             patience = STUCK_SECONDS
         else:
-            patience = WATCHED_IDLE_SECONDS if server and server.engine_watched else IDLE_SECONDS
+            patience = WATCHED_IDLE_SECONDS if self._target.engine_watched else IDLE_SECONDS
         return now - self._sign_of_life >= patience
 
     def record(self, status: int | None, now: float) -> None:

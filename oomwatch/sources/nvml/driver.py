@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 import functools
 from collections.abc import Iterator
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import pynvml
 from pynvml import NVMLError
@@ -25,10 +25,8 @@ _REMEDIES = {
     pynvml.NVML_ERROR_UNKNOWN: "A container can lose its GPUs when systemd reloads. Create the container again.",
 }
 
-
-class Holder(NamedTuple):
-    pid: int
-    used_bytes: int | None
+# A PID, and the bytes that it holds if the driver tells.
+Holder = tuple[int, int | None]
 
 
 def explain(error: Any, subject: str = "NVML") -> Unavailable:
@@ -65,7 +63,7 @@ class Device:
             self.note = "oomwatch has no permission to read this GPU's memory"
         elif not self.has_memory:
             self.note = "this GPU reports no memory; it may share the host's"
-        # For the hot loop, where pynvml's wrapper costs half as much again. `sample` sets `sampled` and returns 0.
+        # The hot loop avoids pynvml's wrapper, which costs 50% more. `sample` sets `sampled`, and returns 0 if it did.
         memory = pynvml.c_nvmlMemory_v2_t(self._version) if self._version else pynvml.c_nvmlMemory_t()
         function = ctypes.CDLL(_LIBRARY)["nvmlDeviceGetMemoryInfo_v2" if self._version else "nvmlDeviceGetMemoryInfo"]
         self.sample = functools.partial(function, handle, ctypes.byref(memory))
@@ -82,7 +80,7 @@ class Device:
             for version in ("v3", "v2"):
                 with contextlib.suppress(pynvml.NVMLError_FunctionNotFound):
                     rows = getattr(pynvml, f"nvmlDeviceGet{kind}RunningProcesses_{version}")(self.handle)
-                    return [Holder(row.pid, row.usedGpuMemory) for row in rows]
+                    return [(row.pid, row.usedGpuMemory) for row in rows]
         return None
 
     def utilization(self) -> float | None:

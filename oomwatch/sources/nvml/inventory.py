@@ -7,7 +7,7 @@ from pynvml import NVMLError
 
 from oomwatch.records.machine import GpuProcess, GpuState
 from oomwatch.sources.nvml.driver import Device, Driver, Holder, explain
-from oomwatch.sources.nvml.owners import Owners, split_use
+from oomwatch.sources.nvml.owners import split_use
 
 # Graphics and MPS lists are read when the use has changed or they were not empty, and every so often anyway.
 OTHER_LISTS_EVERY = 5
@@ -21,20 +21,46 @@ class Gpu:
     error: Any = None
     # The least use since a rise was last acted on.
     floor: int = 0
-    # None where the driver doesn't tell.
-    holders: list[Holder] | None = None
+    lists_processes: bool = False
+    # All its processes, and the graphics and MPS clients among them.
+    holders: list[Holder] = field(default_factory=list)
     other_holders: list[Holder] = field(default_factory=list)
     used_when_listed: int | None = None
     listings: int = 0
     utilization: float | None = None
+
+    def list_processes(self) -> None:
+        changed = self.used != self.used_when_listed or self.used is None
+        computing = self.device.holders("Compute")
+        if changed or self.other_holders or self.listings % OTHER_LISTS_EVERY == 0:
+            self.other_holders = (self.device.holders("Graphics") or []) + (self.device.holders("MPSCompute") or [])
+        self.lists_processes, self.holders = computing is not None, (computing or []) + self.other_holders
+        self.used_when_listed = self.used
+        self.listings += 1
+
+    def state(self, processes: list[GpuProcess], *, vllm_is_visible: bool) -> GpuState:
+        device = self.device
+        state = GpuState(device.index, device.uuid, device.name, watched=self.watched, note=device.note)
+        if self.error:
+            state.note = explain(self.error).reason
+            return state
+        if device.has_memory:
+            state.total_bytes, state.used_bytes = device.total_bytes, self.used
+        state.utilization, state.processes = self.utilization, processes
+        if not self.lists_processes:
+            state.note = state.note or "the driver doesn't list this GPU's processes"
+        elif self.used != self.used_when_listed:
+            state.note = state.note or "this GPU's use has changed since its processes were listed"
+        else:
+            split_use(state, vllm_is_visible=vllm_is_visible)
+        return state
 
 
 class Inventory:
     def __init__(self) -> None:
         self.driver = Driver()
         self.gpus: list[Gpu] = []
-        self.devices: list[Device] = []
-        # By index, why a GPU that has never been readable isn't.
+        # By index, the error of each GPU that has never been readable.
         self.unopened: dict[int, Any] = {}
 
     def enumerate(self) -> None:
@@ -55,35 +81,3 @@ class Inventory:
                 gpu.error = self.unopened.pop(gpu.device.index, gpu.error)
                 gpus.append(gpu)
         self.gpus = sorted(gpus, key=lambda gpu: gpu.device.index)
-        self.devices = [gpu.device for gpu in self.gpus]
-
-    def list_processes(self, gpu: Gpu) -> None:
-        changed = gpu.used != gpu.used_when_listed or gpu.used is None
-        gpu.holders = gpu.device.holders("Compute")
-        if changed or gpu.other_holders or gpu.listings % OTHER_LISTS_EVERY == 0:
-            gpu.other_holders = (gpu.device.holders("Graphics") or []) + (gpu.device.holders("MPSCompute") or [])
-        gpu.used_when_listed = gpu.used
-        gpu.listings += 1
-
-    def processes(self, gpu: Gpu, owners: Owners) -> list[GpuProcess]:
-        return [] if gpu.error else owners.processes((gpu.holders or []) + gpu.other_holders)
-
-    def state(self, gpu: Gpu, processes: list[GpuProcess], *, vllm_is_visible: bool) -> GpuState:
-        device = gpu.device
-        state = GpuState(device.index, device.uuid, device.name, watched=gpu.watched, note=device.note)
-        if gpu.error:
-            state.note = explain(gpu.error).reason
-            return state
-        if device.has_memory:
-            state.total_bytes, state.used_bytes = device.total_bytes, gpu.used
-        state.utilization, state.processes = gpu.utilization, processes
-        if gpu.holders is None:
-            state.note = state.note or "the driver doesn't list this GPU's processes"
-        elif gpu.used != gpu.used_when_listed:
-            state.note = state.note or "this GPU's use has changed since its processes were listed"
-        else:
-            split_use(state, vllm_is_visible=vllm_is_visible)
-        return state
-
-    def unopened_states(self) -> list[GpuState]:
-        return [GpuState(index, watched=False, note=explain(error).reason) for index, error in self.unopened.items()]

@@ -1,4 +1,4 @@
-"""Whose each process on a GPU is, and so how the GPU's use splits."""
+"""Who owns each process on a GPU, and how much of the GPU's use each owner has."""
 
 import time
 from dataclasses import dataclass
@@ -10,7 +10,6 @@ from oomwatch.sources.nvml.driver import Holder
 from oomwatch.sources.process import procfs
 from oomwatch.sources.process.ancestry import is_orphan, is_ray, lineage, server_in
 from oomwatch.sources.process.discovery import in_pod
-from oomwatch.sources.process.procfs import Process
 from oomwatch.sources.process.table import Entry
 from oomwatch.sources.target import Target
 
@@ -58,28 +57,30 @@ class Owners:
         processes = []
         for pid, used in sizes.items():
             placement = self.place(pid)
-            # The driver that names a thread gives it 0 bytes.
+            # A driver that lists a thread in place of its process gives it 0 bytes, which is no figure.
             size = None if placement.pid and not used else used
             processes.append(GpuProcess(placement.pid or pid, placement.owner, placement.name, size))
         return processes
 
+    def has_rival(self, processes: list[GpuProcess]) -> bool:
+        return any(each.owner == "other" and self.place(each.pid).rival for each in processes)
+
     def _place(self, listed_pid: int, before: Placement | None) -> Placement:
         pid = procfs.thread_group(listed_pid)
-        process = procfs.process(pid)
-        if process is None:
+        line = lineage(pid)
+        if not line:
             still_ours = before and before.owner == "vllm" and (self._target.server or self._target.just_departed())
             return before if before and still_ours else Placement("unknown")
-        line = lineage(process)
         owner = self._owner(line)
         is_vllm = any(entry.is_vllm for entry in line)
-        if owner == "other" and not (self.pids_are_ours or is_vllm or self._uses_a_gpu(process)):
+        if owner == "other" and not (self.pids_are_ours or is_vllm or _uses_a_gpu(pid)):
             return Placement("unknown")
         rival = owner == "other" and is_vllm and not procfs.shares_our_network(pid)
-        return Placement(owner, display_name(line[0].argv, process.name), pid if pid != listed_pid else None, rival)
+        return Placement(owner, display_name(line[0].argv, line[0].name), pid if pid != listed_pid else None, rival)
 
     def _owner(self, line: list[Entry]) -> Owner:
         server, departure = self._target.server, self._target.departure
-        keys = {entry.process.key for entry in line}
+        keys = {entry.key for entry in line}
         if departure and keys & departure.members:
             return "vllm" if self._target.just_departed() else "leftover"
         if server and (server.pid, server.start) in keys:
@@ -94,12 +95,13 @@ class Owners:
         if is_ray(its_server):
             return "unknown"
         # With no server of our own yet, this one may be about to be found.
-        ran_beside_ours = departure is not None and its_server.process.start < departure.ticks
-        in_another_pod = in_pod() and not procfs.shares_our_network(its_server.process.pid)
+        ran_beside_ours = departure is not None and its_server.start < departure.ticks
+        in_another_pod = in_pod() and not procfs.shares_our_network(its_server.pid)
         return "other" if server or ran_beside_ours or in_another_pod else "unknown"
 
-    def _uses_a_gpu(self, process: Process) -> bool:
-        return any(path.startswith("/dev/nvidia") for path in procfs.open_files(process.pid))
+
+def _uses_a_gpu(pid: int) -> bool:
+    return any(path.startswith("/dev/nvidia") for path in procfs.open_files(pid))
 
 
 def split_use(state: GpuState, *, vllm_is_visible: bool) -> None:

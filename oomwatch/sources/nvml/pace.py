@@ -15,7 +15,7 @@ class Pace:
         self._most = most_seconds
         self.quick_seconds = least_seconds * DUTY
         self._slow: deque[float] = deque(maxlen=3)
-        # Whether to call `begin` and `end`. While readings are quick, even that is saved.
+        # The last reading was slow. Until one is, the hot loop may skip `begin` and `end`.
         self.suspicious = False
         self._others_before = 0.0
 

@@ -1,5 +1,6 @@
 """Which GPUs are vLLM's."""
 
+import functools
 import re
 from collections.abc import Sequence
 
@@ -17,10 +18,9 @@ class Selection:
         for gpu_id in self.given:
             if not _GPU_ID.fullmatch(gpu_id):
                 raise UserError(f"--gpu: {gpu_id[:60]!r} is neither an index nor a UUID, as nvidia-smi -L shows them")
-        # The GPUs on which a server has been seen, kept after its exit until the next is seen on some.
+        # The GPUs on which a server has been seen, and which server. They are kept until the next is seen on a GPU.
         self._known: set[str] = set()
         self._known_for: tuple[int, int] | None = None
-        self._allowed: tuple[object, set[str]] = (None, set())
 
     def unmatched(self, devices: list[Device]) -> list[str]:
         return [gpu_id for gpu_id in self.given if not _named(devices, [gpu_id])]
@@ -31,30 +31,31 @@ class Selection:
         """The UUIDs to watch, given those on which vLLM, or another container's vLLM, is now."""
         if self.given:
             return _named(devices, self.given)
-        if with_vllm:
-            if server and (server.pid, server.start) != self._known_for:
+        if server and (server.pid, server.start) != self._known_for:
+            if with_vllm:
                 self._known, self._known_for = set(), (server.pid, server.start)
-            self._known |= with_vllm
+            elif allowed := _allowed_by_env(devices, server):
+                return allowed
+        self._known |= with_vllm
         every = {device.uuid for device in devices}
-        is_new = server is not None and (server.pid, server.start) != self._known_for
-        allowed = self._allowed_by_env(devices, server) if server and is_new else set()
-        return allowed or (self._known & every) or (every - with_rival) or every
+        return (self._known & every) or (every - with_rival) or every
 
-    def _allowed_by_env(self, devices: list[Device], server: Server) -> set[str]:
-        if self._allowed[0] != (server, devices):
-            self._allowed = ((server, devices), self._read_env(devices, server))
-        return self._allowed[1]
 
-    def _read_env(self, devices: list[Device], server: Server) -> set[str]:
-        """Empty where the server's environment doesn't say for certain."""
-        cuda, container = (server.env.get(f"{name}_VISIBLE_DEVICES", "").split(",") for name in ("CUDA", "NVIDIA"))
-        # CUDA numbers only the GPUs in its own container, and puts the fastest first.
-        by_bus = server.env.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID" or len({each.name for each in devices}) == 1
-        same_numbers = by_bus and procfs.shares_our_mount(server.pid, "/dev")
-        for ids, numbers_hold in ((cuda, same_numbers), (container, False)):
-            if all(_GPU_ID.fullmatch(gpu_id) and (numbers_hold or not gpu_id.isdigit()) for gpu_id in ids):
-                return _named(devices, ids)
-        return set()
+def _allowed_by_env(devices: list[Device], server: Server) -> set[str]:
+    """Empty where the server's environment doesn't say for certain."""
+    cuda, container = (server.env.get(f"{name}_VISIBLE_DEVICES", "").split(",") for name in ("CUDA", "NVIDIA"))
+    # CUDA numbers only the GPUs in its own container, and puts the fastest first.
+    by_bus = server.env.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID" or len({each.name for each in devices}) == 1
+    same_numbers = by_bus and _shares_our_devices((server.pid, server.start))
+    for ids, numbers_hold in ((cuda, same_numbers), (container, False)):
+        if all(_GPU_ID.fullmatch(gpu_id) and (numbers_hold or not gpu_id.isdigit()) for gpu_id in ids):
+            return _named(devices, ids)
+    return set()
+
+
+@functools.lru_cache(maxsize=1)
+def _shares_our_devices(key: tuple[int, int]) -> bool:
+    return procfs.shares_our_mount(key[0], "/dev")
 
 
 def _named(devices: list[Device], gpu_ids: list[str]) -> set[str]:

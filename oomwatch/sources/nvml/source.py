@@ -1,4 +1,4 @@
-"""Samples the memory of vLLM's GPUs 50 times a second, and surveys all GPUs and their processes once."""
+"""Samples the memory of vLLM's GPUs 50 times a second, and surveys all GPUs and their processes once a second."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -6,6 +6,7 @@ from time import monotonic
 
 from pynvml import NVML_ERROR_GPU_IS_LOST, NVMLError
 
+from oomwatch.records.machine import GpuState
 from oomwatch.records.observation import GpuSurvey, GpuUse, Xid
 from oomwatch.records.units import MIB
 from oomwatch.records.vocabulary import SourceName
@@ -20,7 +21,7 @@ from oomwatch.sources.target import Target
 SAMPLE_SECONDS, SURVEY_SECONDS = 0.02, 1.0
 SLOWEST_SAMPLE_SECONDS, SLOWEST_LISTING_SECONDS = 1.0, 30.0
 ENUMERATE_SECONDS = 60.0
-# After a rise of this size the processes are listed at once, to tell whose it was, but no oftener than this.
+# After a rise of RISE_BYTES the processes are listed at once, to tell whose it was. PROMPT_SECONDS is the least gap.
 RISE_BYTES, PROMPT_SECONDS = 64 * MIB, 0.25
 
 
@@ -40,7 +41,7 @@ class NvmlSource:
         self._sampled: list[Gpu] = []
         self._trouble: Unavailable | None = None
         self._sampled_at = self._enumerated_at = self._listed_at = self._prompted_at = -math.inf
-        # When the next regular survey is due, and the next of any kind.
+        # When the next regular survey is due, and the next survey at all: a rise can bring that forward.
         self._regular_at = self._survey_at = -math.inf
 
     def poll(self, emit: Emit) -> float:
@@ -96,12 +97,10 @@ class NvmlSource:
         inventory = self._open(now)
         if not regular:
             self._prompted_at = now
-            self._list(
-                [gpu for gpu in inventory.gpus if gpu.used != gpu.used_when_listed], inventory, self._prompting, emit
-            )
+            self._list([gpu for gpu in inventory.gpus if gpu.used != gpu.used_when_listed], self._prompting, emit)
         elif now >= self._listed_at + self._listing.interval - SAMPLE_SECONDS:
             self._listed_at = now
-            self._list(inventory.gpus, inventory, self._listing, emit)
+            self._list(inventory.gpus, self._listing, emit)
             for gpu in inventory.gpus:
                 gpu.utilization = None if gpu.error else gpu.device.utilization()
         else:
@@ -137,14 +136,14 @@ class NvmlSource:
         self._enumerated_at = self._listed_at = self._regular_at = self._survey_at = -math.inf
         return trouble
 
-    def _list(self, gpus: list[Gpu], inventory: Inventory, pace: Pace, emit: Emit) -> None:
+    def _list(self, gpus: list[Gpu], pace: Pace, emit: Emit) -> None:
         began = monotonic()
         pace.begin()
         for gpu in gpus:
             self._read(gpu, emit)
             # A list explains the use only if that was the same before and after it.
             for _ in range(0 if gpu.error else 2):
-                inventory.list_processes(gpu)
+                gpu.list_processes()
                 self._read(gpu, emit)
                 if gpu.used == gpu.used_when_listed:
                     break
@@ -155,32 +154,28 @@ class NvmlSource:
 
     def _report(self, inventory: Inventory, emit: Emit) -> None:
         server, owners = self._target.server, self._owners
-        listed = [(gpu, inventory.processes(gpu, owners)) for gpu in inventory.gpus]
-        with_vllm = {gpu.device.uuid for gpu, processes in listed for each in processes if each.owner == "vllm"}
-        with_rival = {
-            gpu.device.uuid
-            for gpu, processes in listed
-            for each in processes
-            if each.owner == "other" and owners.place(each.pid).rival
-        }
-        watched = self._selection.choose(inventory.devices, server, with_vllm, with_rival)
+        listed = {gpu.device: [] if gpu.error else owners.processes(gpu.holders) for gpu in inventory.gpus}
+        with_vllm = {device.uuid for device in listed if any(each.owner == "vllm" for each in listed[device])}
+        with_rival = {device.uuid for device in listed if owners.has_rival(listed[device])}
+        watched = self._selection.choose(list(listed), server, with_vllm, with_rival)
         for gpu in inventory.gpus:
             if not gpu.watched:
                 gpu.floor = gpu.used or 0
             gpu.watched = gpu.device.uuid in watched
         self._sampled = [gpu for gpu in inventory.gpus if gpu.watched and gpu.device.has_memory and not gpu.error]
         visible = owners.pids_are_ours and (server is not None or not self._target.answering)
-        states = [inventory.state(gpu, processes, vllm_is_visible=visible) for gpu, processes in listed]
-        emit(GpuSurvey(self._clock(), states + inventory.unopened_states(), inventory.driver.version))
+        states = [gpu.state(listed[gpu.device], vllm_is_visible=visible) for gpu in inventory.gpus]
+        for index, error in inventory.unopened.items():
+            states.append(GpuState(index, watched=False, note=explain(error).reason))
+        emit(GpuSurvey(self._clock(), states, inventory.driver.version))
 
     def _find_trouble(self, inventory: Inventory) -> Unavailable | None:
         errors = {gpu.device.index: gpu.error for gpu in inventory.gpus if gpu.error} | inventory.unopened
         if all(gpu.error for gpu in inventory.gpus):
             raise self._close(explain(next(iter(errors.values()))))
-        if unmatched := self._selection.unmatched(inventory.devices):
-            return Unavailable(
-                f"NVML shows no readable GPU {unmatched[0]}", "Give --gpu an index or UUID from nvidia-smi -L."
-            )
+        if unmatched := self._selection.unmatched([gpu.device for gpu in inventory.gpus]):
+            remedy = "Give --gpu an index or UUID from nvidia-smi -L."
+            return Unavailable(f"NVML shows no readable GPU {unmatched[0]}", remedy)
         watched = {gpu.device.index for gpu in inventory.gpus if gpu.watched}
         for index, error in errors.items():
             if index in watched or (error.value == NVML_ERROR_GPU_IS_LOST and not self._selection.given):

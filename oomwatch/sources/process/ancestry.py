@@ -2,10 +2,10 @@
 
 import os
 import re
+from collections.abc import Callable
 
 from oomwatch.engine.processes import is_oomwatch, is_python
 from oomwatch.sources.process import procfs
-from oomwatch.sources.process.procfs import Process
 from oomwatch.sources.process.table import Entry, describe
 
 _MAX_DEPTH = 64
@@ -13,13 +13,19 @@ _MAX_DEPTH = 64
 _REAPERS = re.compile(r"systemd|init|(docker|dumb|podman)-init|tini(-static)?|catatonit|conmon|containerd-shim")
 
 
-def lineage(process: Process) -> list[Entry]:
-    """The process, then its ancestors."""
-    line = [process]
+def _read_now(pid: int) -> Entry | None:
+    process = procfs.process(pid)
+    return describe(process) if process else None
+
+
+def lineage(pid: int, look_up: Callable[[int], Entry | None] = _read_now) -> list[Entry]:
+    """The process, then its ancestors. Empty if it is gone."""
+    line: list[Entry] = []
     # A parent that is younger than its child has taken the PID of the true one.
-    while (parent := procfs.process(line[-1].parent)) and parent.start <= line[-1].start and len(line) < _MAX_DEPTH:
-        line.append(parent)
-    return [describe(each, procfs.argv(each.pid)) for each in line]
+    while (entry := look_up(pid)) and (not line or entry.start <= line[-1].start) and len(line) < _MAX_DEPTH:
+        line.append(entry)
+        pid = entry.parent
+    return line
 
 
 def server_in(line: list[Entry]) -> Entry | None:
@@ -36,7 +42,7 @@ def server_in(line: list[Entry]) -> Entry | None:
 
 def is_ray(entry: Entry) -> bool:
     """Ray's actors are children of the cluster, not of the server that they work for."""
-    return entry.process.name == "raylet"
+    return entry.name == "raylet"
 
 
 def is_orphan(line: list[Entry]) -> bool:
@@ -47,7 +53,6 @@ def is_orphan(line: list[Entry]) -> bool:
 
 
 def _takes_orphans(entry: Entry) -> bool:
-    process = entry.process
-    if process.pid == os.getpid() or is_oomwatch(entry.argv) or _REAPERS.fullmatch(process.name):
+    if entry.pid == os.getpid() or is_oomwatch(entry.argv) or _REAPERS.fullmatch(entry.name):
         return True
-    return process.pid == 1 and (not is_python(entry.argv) or process.name == "supervisord")
+    return entry.pid == 1 and (not is_python(entry.argv) or entry.name == "supervisord")

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import os
 import socket
-from dataclasses import dataclass
 
 import psutil
 
@@ -14,7 +13,7 @@ from oomwatch.net.client import is_loopback
 from oomwatch.records.errors import UserError
 from oomwatch.sources.address import Address, address_of
 from oomwatch.sources.process import procfs
-from oomwatch.sources.process.ancestry import is_ray, server_in
+from oomwatch.sources.process.ancestry import is_ray, lineage, server_in
 from oomwatch.sources.process.procfs import TICKS_PER_SECOND
 from oomwatch.sources.process.table import Entry, ProcessTable
 from oomwatch.sources.source import Unavailable
@@ -22,21 +21,6 @@ from oomwatch.sources.target import Target
 from oomwatch.sources.vllm_config import with_config_file
 
 CONTAINER_CLIENTS = ("docker", "docker-compose", "podman", "nerdctl")
-
-
-@dataclass(frozen=True, slots=True)
-class Candidate:
-    entry: Entry
-    # None for an application that embeds vLLM, or a headless server.
-    address: Address | None
-
-    @property
-    def pid(self) -> int:
-        return self.entry.process.pid
-
-    @property
-    def port(self) -> int | None:
-        return self.address.port if self.address and not self.address.unix_socket else None
 
 
 def _declared_address(key: tuple[int, int], arguments: tuple[str, ...]) -> Address | None:
@@ -54,134 +38,131 @@ class Discovery:
         self._address, self._target, self._table = address, target, table
         # vLLM reads its config file once, and so do we.
         self._declared_address = functools.lru_cache(maxsize=64)(_declared_address)
-        # The server that was watched last, and the process given by --pid if it has exited.
-        self._previous: Candidate | None = None
+        # The server that was watched last, and where it listened.
+        self._previous: Entry | None = None
+        self._previous_address: Address | None = None
+        # The process that --pid named.
         self.given: Entry | None = None
 
     def adopt(self, server: Entry) -> Address | None:
         """Remember it, to know its successor by, and return where it listens."""
-        self._previous = self._candidate(server)
-        return self._previous.address
+        self._previous, self._previous_address = server, self._address_of(server)
+        return self._previous_address
 
     def find(self) -> Entry | None:
         """The server, or the root of its tree. Unavailable if there are several and nothing tells which."""
         self._table.refresh_for_search()
-        candidates = self._candidates()
+        servers = self._servers_of(self._table.living())
         if self._address:
-            found = self._serving(self._address, candidates)
-        elif self._previous or self.given:
-            found = self._successors(candidates)
+            found = self._serving(self._address, servers)
+        elif self._previous:
+            found = self._successors(self._previous, servers)
         else:
-            found = [each for each in candidates if procfs.shares_our_network(each.pid)]
-            found = found or ([] if in_pod() else candidates)
-            if len(found) > 1:
-                found = [each for each in found if each.port == DEFAULT_PORT] or found
+            found = _nearby(servers) or ([] if in_pod() else servers)
+            found = [each for each in found if self._port_of(each) == DEFAULT_PORT] or found
         if len(found) > 1:
-            listed = ", ".join(f"PID {each.pid} on port {each.port or 'unknown'}" for each in found[:8])
+            listed = ", ".join(f"PID {each.pid} on port {self._port_of(each) or 'unknown'}" for each in found[:8])
             raise Unavailable(f"several vLLM servers are running: {listed}", "Choose one with --vllm-url or --pid.")
-        return found[0].entry if found else self._rerun(candidates)
+        return found[0] if found else self._rerun()
 
-    def _candidate(self, entry: Entry) -> Candidate:
-        if entry.arguments is None:
-            return Candidate(entry, None)
-        return Candidate(entry, self._declared_address(entry.process.key, tuple(entry.arguments)))
+    def under(self, root: Entry) -> Entry | None:
+        """The server that a launcher has started. Of several, the URL tells which."""
+        tree = [root, *self._table.descendants(root)]
+        servers = self._servers_in(tree)
+        if not servers and any(each.name in CONTAINER_CLIENTS and not self._has_departed(each) for each in tree):
+            # A container's processes are children of its runtime, not of the command that asked for it.
+            self._table.refresh_for_search()
+            servers = [each for each in self._servers_of(self._table.living()) if each.start >= root.start]
+            servers = self._serving(self._address, servers) if self._address else servers[: len(servers) == 1]
+        if address := self._address:
+            matching = [each for each in servers if self._port_of(each) in (address.port, None)]
+            servers = self._serving(address, servers) or matching
+        elif before := self._previous_address:
+            servers = [each for each in servers if _same_port(self._address_of(each), before) or self._is_new(each)]
+        return servers[0] if servers else None
 
-    def _candidates(self) -> list[Candidate]:
-        servers: dict[int, Entry] = {}
-        for entry in self._table.living():
-            server = server_in(self._table.lineage(entry)) if entry.is_vllm else None
-            if server and not is_ray(server) and not self._has_departed(entry):
-                servers[server.process.pid] = server
-        return [self._candidate(entry) for entry in sorted(servers.values(), key=lambda entry: entry.process.start)]
+    def _servers_of(self, entries: list[Entry]) -> list[Entry]:
+        """The servers that these processes are or work for, oldest first."""
+        ours = [each for each in entries if each.is_vllm and not self._has_departed(each)]
+        found = (server_in(lineage(each.pid, self._table.entries.get)) for each in ours)
+        servers = {each.pid: each for each in found if each and not is_ray(each)}
+        return sorted(servers.values(), key=lambda each: each.start)
 
-    def _has_departed(self, entry: Entry) -> bool:
-        departure = self._target.departure
-        return departure is not None and entry.process.key in departure.members
+    def _servers_in(self, tree: list[Entry]) -> list[Entry]:
+        pids = {each.pid for each in tree}
+        return [each for each in self._servers_of(tree) if each.pid in pids]
 
-    def _serving(self, address: Address, candidates: list[Candidate]) -> list[Candidate]:
+    def _address_of(self, server: Entry) -> Address | None:
+        """None for an application that embeds vLLM, or a headless server."""
+        return None if server.arguments is None else self._declared_address(server.key, tuple(server.arguments))
+
+    def _port_of(self, server: Entry) -> int | None:
+        address = self._address_of(server)
+        return address.port if address and not address.unix_socket else None
+
+    def _serving(self, address: Address, servers: list[Entry]) -> list[Entry]:
         """Those that answer at the address, or will."""
         started = self._target.answering_started
+        on_port = [each for each in servers if self._port_of(each) == address.port]
         # The start time that a server exports names its process even through a port mapping or a proxy.
         if started is not None:
             ticks = (started - psutil.boot_time()) * TICKS_PER_SECOND
-            exact = [each for each in candidates if abs(each.entry.process.start - ticks) < 0.5]
-            if exact := [each for each in exact if len(exact) == 1 or each.port == address.port]:
+            exact = [each for each in servers if abs(each.start - ticks) < 0.5]
+            if exact := [each for each in exact if len(exact) == 1 or each in on_port]:
                 return exact
-        nearby = [each for each in candidates if procfs.shares_our_network(each.pid)]
+        nearby = _nearby(servers)
         if nearby and _is_this_machine(address):
             sockets = procfs.listeners(nearby[0].pid, address.port)
             holders = [each for each in nearby if sockets and sockets & procfs.open_files(each.pid)]
             # Of two that ask for one port, the later will fail to get it.
-            if found := holders or [each for each in nearby if each.port == address.port]:
+            if found := holders or [each for each in nearby if each in on_port]:
                 return found[:1]
-        if is_loopback(address.host) and in_pod():
+        if started is not None or (is_loopback(address.host) and in_pod()):
             return []
-        # In another container. Until it answers, its port is all there is to go by; and if it
-        # listens while the address refuses, or answers with another start time, it is not the one.
-        unproven = self._target.answering and started is None
-        elsewhere = [each for each in candidates if each not in nearby and each.port == address.port]
-        return [
-            each for each in elsewhere if started is None and bool(procfs.listeners(each.pid, address.port)) == unproven
-        ]
+        # It may be in another container, with only its port to go by. It must listen if, and only if, the URL answers.
+        elsewhere = [each for each in on_port if each not in nearby]
+        return [each for each in elsewhere if bool(procfs.listeners(each.pid, address.port)) == self._target.answering]
 
-    def _successors(self, candidates: list[Candidate]) -> list[Candidate]:
+    def _successors(self, previous: Entry, servers: list[Entry]) -> list[Entry]:
         """Without a URL: the same port, or for an application the same command line."""
-        previous = self._previous
-        if previous is None:
-            return []
-        newer = [each for each in candidates if each.entry.process.start > previous.entry.process.start]
-        if previous.address is None:
-            return [each for each in newer if each.entry.argv == previous.entry.argv]
-        same_port = [each for each in newer if _same_port(each.address, previous.address)]
-        return [each for each in same_port if procfs.shares_our_network(each.pid)] or [
-            each for each in same_port if each.entry.argv == previous.entry.argv and not in_pod()
-        ]
+        newer = [each for each in servers if each.start > previous.start]
+        if self._previous_address is None:
+            return [each for each in newer if each.argv == previous.argv]
+        same_port = [each for each in newer if _same_port(self._address_of(each), self._previous_address)]
+        return _nearby(same_port) or [each for each in same_port if each.argv == previous.argv and not in_pod()]
 
-    def _rerun(self, candidates: list[Candidate]) -> Entry | None:
+    def _rerun(self) -> Entry | None:
         """A script or application that was given by its PID and has been started again."""
-        given = self.given
+        given, wanted = self.given, self._address or self._previous_address
         if given is None or given.arguments is not None or len(given.argv) < 2:
             return None
-        wanted = self._address or (self._previous.address if self._previous else None)
         for entry in self._table.living():
-            is_new = entry.process.start > given.process.start and self._is_new(entry)
+            is_new = entry.start > given.start and self._is_new(entry)
             if entry.argv != given.argv or not is_new or self._has_departed(entry):
                 continue
-            tree = {entry.process.pid, *(each.process.pid for each in self._table.descendants(entry.process))}
-            inside = [each for each in candidates if each.pid in tree]
-            if any(wanted and each.address and not _same_port(each.address, wanted) for each in inside):
+            addresses = [self._address_of(each) for each in self._servers_in([entry, *self._table.descendants(entry)])]
+            if wanted and any(each and not _same_port(each, wanted) for each in addresses):
                 continue
-            if inside or entry.process.parent == given.process.parent:
+            if addresses or entry.parent == given.parent:
                 return entry
         return None
 
-    def under(self, root: Entry) -> Entry | None:
-        """The server that a launcher has started. Of several, the URL tells which."""
-        entries = [each for each in self._table.descendants(root.process) if not self._has_departed(each)]
-        lines = [self._table.lineage(entry) for entry in entries if entry.is_vllm]
-        below = {entry.process.pid for entry in entries} | {root.process.pid}
-        found = {each.process.pid: each for each in map(server_in, lines) if each and each.process.pid in below}
-        servers = [self._candidate(entry) for entry in found.values() if not is_ray(entry)]
-        if not servers and any(each.process.name in CONTAINER_CLIENTS for each in (root, *entries)):
-            # A container's processes are children of its runtime, not of the command that asked for it.
-            self._table.refresh_for_search()
-            servers = [each for each in self._candidates() if each.entry.process.start >= root.process.start]
-            servers = self._serving(self._address, servers) if self._address else servers[: len(servers) == 1]
-        if address := self._address:
-            matching = [each for each in servers if each.port in (address.port, None)]
-            servers = self._serving(address, servers) or matching
-        elif before := self._previous.address if self._previous else None:
-            servers = [each for each in servers if _same_port(each.address, before) or self._is_new(each.entry)]
-        return servers[0].entry if servers else None
+    def _has_departed(self, entry: Entry) -> bool:
+        departure = self._target.departure
+        return departure is not None and entry.key in departure.members
 
     def _is_new(self, entry: Entry) -> bool:
-        """One that ran beside the last server is its sibling. The margin is for an exit that was noticed late."""
+        """It started after the last server's exit. The margin is for an exit that was noticed late."""
         departure = self._target.departure
-        return departure is not None and entry.process.start > departure.ticks - 2 * TICKS_PER_SECOND
+        return departure is not None and entry.start > departure.ticks - 2 * TICKS_PER_SECOND
 
 
-def _same_port(one: Address | None, other: Address | None) -> bool:
-    return one is not None and other is not None and (one.port, one.unix_socket) == (other.port, other.unix_socket)
+def _nearby(servers: list[Entry]) -> list[Entry]:
+    return [each for each in servers if procfs.shares_our_network(each.pid)]
+
+
+def _same_port(one: Address | None, other: Address) -> bool:
+    return one is not None and (one.port, one.unix_socket) == (other.port, other.unix_socket)
 
 
 def in_pod() -> bool:

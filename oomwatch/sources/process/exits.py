@@ -1,4 +1,4 @@
-"""Learns of a process's exit at once, and of its status where the kernel tells others than the parent."""
+"""Learns of a process's exit at once. Its status is known only where the kernel tells it to a non-parent."""
 
 import contextlib
 import fcntl
@@ -43,8 +43,9 @@ class ExitWatch:
 
     def status(self, process: Process) -> int | None:
         """The exit status or minus the signal, of a process that has exited."""
-        zombie = procfs.process(process.pid)
-        if zombie and zombie.key == process.key and (zombie.wait_status or _is_ours(zombie)):
+        zombie = procfs.current(process.key)
+        # A status of 0 may be a withheld one. It is true only if we may inspect the process, and it is still there.
+        if zombie and (zombie.wait_status or (procfs.may_inspect(zombie.pid) and procfs.current(zombie.key))):
             return os.waitstatus_to_exitcode(zombie.wait_status)
         with contextlib.suppress(OSError, KeyError):
             mask, wait_status = _INFO.unpack(
@@ -53,8 +54,3 @@ class ExitWatch:
             if mask & _INFO_EXIT:
                 return os.waitstatus_to_exitcode(wait_status)
         return None
-
-
-def _is_ours(zombie: Process) -> bool:
-    """Whether its status of 0 is true rather than withheld."""
-    return procfs.may_inspect(zombie.pid) and procfs.process(zombie.pid) is not None

@@ -8,27 +8,23 @@ import psutil
 
 from oomwatch.records.machine import HostState
 from oomwatch.sources.process import procfs
-from oomwatch.sources.process.cgroup import MOUNT, Cgroup, find_cgroup
+from oomwatch.sources.process.cgroup import Cgroup, find_cgroup
 from oomwatch.sources.process.procfs import Process
 
 SHM = "/dev/shm"
 # A container's runtime or systemd may move a process to its cgroup after it has started.
 RELOCATE_SECONDS = 30
-# The count of OOM kills rises before the victim has freed its memory and exited.
-KILL_TO_EXIT_SECONDS = 10
 NO_PROCESS = "vLLM's process is not known"
 NO_ACCESS = "can't be read: run oomwatch as vLLM's user, or with the SYS_PTRACE capability"
 _FIELDS = ("cgroup_used_bytes", "cgroup_limit_bytes", "cgroup_oom_kills", "tree_bytes", "shm_used_bytes")
 
 
 class Host:
-    def __init__(self, cgroup_mount: str = MOUNT) -> None:
-        self._mount = cgroup_mount
+    def __init__(self) -> None:
         self._cgroup: Cgroup | None = None
         self._shm: str | None = None
         self._followed: tuple[tuple[int, int], str] | None = None
-        self._located_at = self._killed_at = -math.inf
-        self._oom_kills: int | None = None
+        self._located_at = -math.inf
 
     def read(self, server: Process | None, tree_bytes: int | None) -> HostState:
         """Without a server, the last one's cgroup is read for as long as it exists."""
@@ -43,25 +39,15 @@ class Host:
                     usage = psutil.disk_usage(self._shm)
                     host.shm_used_bytes, host.shm_total_bytes = usage.used, usage.total
         if self._cgroup:
-            cgroup = self._cgroup.read()
-            host.cgroup_used_bytes, host.cgroup_limit_bytes = cgroup.used_bytes, cgroup.limit_bytes
-            host.cgroup_oom_kills = self._count_kills(cgroup.oom_kills)
+            host.cgroup_used_bytes, host.cgroup_limit_bytes = self._cgroup.used_and_limit()
+            host.cgroup_oom_kills = self._cgroup.oom_kills()
         for name in (*_FIELDS, "shm_total_bytes"):
             if getattr(host, name) is None:
                 host.unknown[name] = self._why_unknown(name, host) if server else NO_PROCESS
         return host
 
     def oom_killed_lately(self) -> bool:
-        if self._cgroup:
-            self._count_kills(self._cgroup.oom_kills())
-        return time.monotonic() - self._killed_at < KILL_TO_EXIT_SECONDS
-
-    def _count_kills(self, count: int | None) -> int | None:
-        if count is not None:
-            if self._oom_kills is not None and count > self._oom_kills:
-                self._killed_at = time.monotonic()
-            self._oom_kills = count
-        return count
+        return self._cgroup is not None and self._cgroup.killed_lately()
 
     def _locate(self, server: Process) -> None:
         now = time.monotonic()
@@ -75,8 +61,7 @@ class Host:
             return
         if self._cgroup:
             self._cgroup.close()
-        self._followed, self._oom_kills, self._killed_at = followed, None, -math.inf
-        self._cgroup = find_cgroup(server.pid, self._mount)
+        self._followed, self._cgroup = followed, find_cgroup(server.pid)
         if procfs.may_inspect(server.pid):
             self._shm = procfs.path(server.pid, f"root{SHM}")
         else:

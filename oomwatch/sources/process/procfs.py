@@ -1,14 +1,14 @@
 """What /proc says of processes. What can't be read is None or empty.
 
-psutil is used where it serves. It has nothing on threads, namespaces or other networks, and not all of `Process`.
+psutil is used where it can be. It doesn't tell of namespaces, other networks, a thread's process or an exit status.
 """
 
 import contextlib
 import glob
 import os
 import time
+from dataclasses import dataclass
 from itertools import islice
-from typing import NamedTuple
 
 import psutil
 
@@ -20,7 +20,8 @@ _HOST_PID_NAMESPACE = "pid:[4026531836]"
 _LISTENING = "0A"
 
 
-class Process(NamedTuple):
+@dataclass
+class Process:
     pid: int
     parent: int
     # In clock ticks since boot. psutil's start time moves when the clock is set, which would look like an exit.
@@ -77,9 +78,10 @@ def process(pid: int) -> Process | None:
     )
 
 
-def is_alive(known: Process) -> bool:
-    now = process(known.pid)
-    return now is not None and now.key == known.key and not now.exited
+def current(key: tuple[int, int]) -> Process | None:
+    """The process with this key as it is now, even as a zombie."""
+    now = process(key[0])
+    return now if now and now.key == key else None
 
 
 def argv(pid: int) -> list[str]:

@@ -2,7 +2,6 @@
 
 import signal
 import time
-from dataclasses import replace
 
 import psutil
 
@@ -13,7 +12,6 @@ from oomwatch.records.vocabulary import SourceName
 from oomwatch.sources.address import Address
 from oomwatch.sources.process import procfs
 from oomwatch.sources.process.ancestry import lineage, server_in
-from oomwatch.sources.process.cgroup import MOUNT
 from oomwatch.sources.process.discovery import Discovery
 from oomwatch.sources.process.exits import ExitWatch
 from oomwatch.sources.process.host import Host
@@ -36,20 +34,21 @@ class ProcessSource:
     name: SourceName = "process"
     deadline_seconds = 4.0
 
-    def __init__(
-        self, pid: int | None, address: Address | None, target: Target, clock: Clock, cgroup_mount: str = MOUNT
-    ) -> None:
+    def __init__(self, pid: int | None, address: Address | None, target: Target, clock: Clock) -> None:
         self._address, self._target, self._clock = address, target, clock
-        self._host, self._table, self._exits = Host(cgroup_mount), ProcessTable(), ExitWatch()
+        self._host, self._table, self._exits = Host(), ProcessTable(), ExitWatch()
         self._discovery = Discovery(address, target, self._table)
         self._tree: Tree | None = None
         self._quiet_polls = 0
         # The process under which the server is looked for: a shell, a script or an application.
         self._root: Entry | None = None
         self._missing_pid = pid
-        if pid is not None and (given := self._given_process(pid)):
-            self._root = self._discovery.given = given
-            self._follow(given)
+        # A process that is gone is no error: oomwatch may have been restarted after the crash.
+        line = lineage(procfs.thread_group(pid)) if pid is not None else []
+        if line and not line[0].exited:
+            # nvidia-smi shows the engine's PID, so that is often the one at hand.
+            self._root = self._discovery.given = (server_in(line) if line[0].titled else None) or line[0]
+            self._follow(self._root)
 
     def wait(self, seconds: float) -> None:
         self._exits.wait(seconds)
@@ -62,7 +61,9 @@ class ProcessSource:
                 self._search()
         finally:
             self._target.searched = True
-            emit(self._survey())
+            survey = self._survey()
+            self._target.engine_watched = any(member.role in ("engine", "worker") for member in survey.members)
+            emit(survey)
         if self._tree:
             return INTERVAL_SECONDS
         if self._target.answering and not self._target.just_departed():
@@ -73,24 +74,15 @@ class ProcessSource:
             raise Unavailable("vLLM has exited, and no new server has started", state="waiting")
         raise Unavailable("no vLLM process was found", SHARE_PIDS, "waiting")
 
-    def _given_process(self, pid: int) -> Entry | None:
-        """One that is gone is no error: oomwatch may have been restarted after the crash."""
-        process = procfs.process(procfs.thread_group(pid))
-        if process is None or process.exited:
-            return None
-        line = lineage(process)
-        # nvidia-smi shows the engine's PID, so that is often the one at hand.
-        return (server_in(line) if line[0].titled else None) or line[0]
-
     def _search(self) -> None:
-        if self._root and procfs.is_alive(self._root.process):
+        if self._root and (root := procfs.current(self._root.key)) and not root.exited:
             self._table.refresh_for_search()
             found = self._discovery.under(self._root)
         elif self._missing_pid is not None and self._address is None:
             return
         else:
             self._root = found = self._discovery.find()
-        if found and (found := self._table.read(found.process.pid)):
+        if found and (found := self._table.read(found.pid)):
             self._grow(self._follow(found))
 
     def _follow(self, server: Entry) -> Tree:
@@ -103,18 +95,17 @@ class ProcessSource:
         return self._tree
 
     def _publish(self, server: Entry) -> None:
-        process, address = server.process, self._discovery.adopt(server)
-        started = psutil.boot_time() + process.start / TICKS_PER_SECOND
-        env = procfs.environment(process.pid)
+        address, env = self._discovery.adopt(server), procfs.environment(server.pid)
+        started = psutil.boot_time() + server.start / TICKS_PER_SECOND
         typed = as_typed(server.argv, self._target.command, env.get("PATH")) or None
-        self._target.server = Server(process.pid, process.start, started, address, memory_env(env), typed)
+        self._target.server = Server(server.pid, server.start, started, address, memory_env(env), typed)
 
     def _read_tree(self, tree: Tree, emit: Emit) -> None:
         before = tree.server
         exited = tree.read()
         for member, status in exited:
             self._report_exit(member, status, emit)
-        if before.process.pid not in tree.entries:
+        if before.pid not in tree.entries:
             self._depart(tree)
             return
         if tree.server.argv != before.argv:
@@ -129,12 +120,8 @@ class ProcessSource:
             self._quiet_polls = 0
         # A launcher stands for the server until the server itself appears.
         server = self._discovery.under(tree.server) if tree.server.arguments is None else None
-        if server and server.process.pid != tree.server.process.pid:
-            tree = self._follow(server)
-            tree.grow()
-        watched = any(member.role in ("engine", "worker") for member in tree.members.values())
-        if self._target.server and self._target.server.engine_watched != watched:
-            self._target.server = replace(self._target.server, engine_watched=watched)
+        if server and server.pid != tree.server.pid:
+            self._follow(server).grow()
 
     def _report_exit(self, member: Member, status: int | None, emit: Emit) -> None:
         # Helpers come and go by the hundred while kernels compile, and their statuses are seldom known.
@@ -150,8 +137,8 @@ class ProcessSource:
     def _depart(self, tree: Tree) -> None:
         tree.close()
         earlier = self._target.departure.members if self._target.departure else frozenset()
-        remaining = {key for key in earlier if (process := procfs.process(key[0])) and process.key == key}
-        remaining |= {tree.server.process.key, *(entry.process.key for entry in tree.entries.values())}
+        remaining = {key for key in earlier if procfs.current(key)}
+        remaining |= {tree.server.key, *(entry.key for entry in tree.entries.values())}
         self._target.departure = Departure(time.monotonic(), procfs.ticks_since_boot(), frozenset(remaining))
         self._tree = self._target.server = None
 
@@ -159,7 +146,7 @@ class ProcessSource:
         tree, server = self._tree, self._target.server
         if tree is None or server is None:
             return ProcessSurvey(self._clock(), None, host=self._host.read(None, None))
-        tree_bytes = sum(entry.process.resident_bytes for entry in tree.entries.values())
+        tree_bytes = sum(entry.resident_bytes for entry in tree.entries.values())
         return ProcessSurvey(
             self._clock(),
             tree.first.pid,
@@ -167,6 +154,6 @@ class ProcessSource:
             tree.server.argv or None,
             server.env,
             list(tree.members.values()),
-            self._host.read(tree.server.process, tree_bytes),
+            self._host.read(tree.server, tree_bytes),
             server.typed,
         )

@@ -16,12 +16,14 @@ YOUNG_SECONDS = 30
 OLD_EVERY = 10
 
 
-@dataclass(frozen=True, slots=True)
-class Entry:
-    process: Process
+@dataclass
+class Entry(Process):
+    """A process with its command line."""
+
     argv: list[str]
-    # Where it is a vLLM server.
+    # None unless it is a vLLM server.
     arguments: list[str] | None
+    # The role that its title gives it, such as VLLM::EngineCore.
     titled: Role | None
 
     @property
@@ -29,8 +31,9 @@ class Entry:
         return self.arguments is not None or self.titled is not None
 
 
-def describe(process: Process, argv: list[str]) -> Entry:
-    return Entry(process, argv, server_arguments(argv), titled_role(argv))
+def describe(process: Process) -> Entry:
+    argv = [] if process.in_kernel else procfs.argv(process.pid)
+    return Entry(**vars(process), argv=argv, arguments=server_arguments(argv), titled=titled_role(argv))
 
 
 class ProcessTable:
@@ -47,11 +50,11 @@ class ProcessTable:
             self.read(pid)
 
     def refresh_for_search(self) -> None:
-        """Also read again those that may have become vLLM: the young and vLLM's each time, the rest in turn."""
+        """Also look for processes that have become vLLM. Young ones are read every time, and old ones take turns."""
         self._rounds += 1
         for pid, entry in list(self.entries.items()):
-            turn = pid % OLD_EVERY == self._rounds % OLD_EVERY and not entry.process.in_kernel
-            if turn or entry.is_vllm or (entry.argv and entry.process.age < YOUNG_SECONDS):
+            turn = pid % OLD_EVERY == self._rounds % OLD_EVERY and not entry.in_kernel
+            if turn or entry.is_vllm or (entry.argv and entry.age < YOUNG_SECONDS):
                 self.read(pid)
         self.refresh()
 
@@ -60,34 +63,25 @@ class ProcessTable:
         process, known = procfs.process(pid), self.entries.pop(pid, None)
         if process is None:
             return None
-        if known and (known.process.start != process.start or known.process.name != process.name):
-            known = None
         # Reading a command line takes the process's memory lock, so a settled one is left alone.
-        if known and process.age > YOUNG_SECONDS:
-            entry = Entry(process, known.argv, known.arguments, known.titled)
+        if known and (known.start, known.name) == (process.start, process.name) and process.age > YOUNG_SECONDS:
+            entry = Entry(**vars(process), argv=known.argv, arguments=known.arguments, titled=known.titled)
         else:
-            entry = describe(process, [] if process.in_kernel else procfs.argv(pid))
+            entry = describe(process)
         self.entries[pid] = entry
         return None if process.exited else entry
 
     def living(self) -> list[Entry]:
-        return [entry for entry in self.entries.values() if not entry.process.exited]
-
-    def lineage(self, entry: Entry) -> list[Entry]:
-        """The process, then its ancestors, as last read."""
-        line = [entry]
-        while (parent := self.entries.get(line[-1].process.parent)) and parent not in line:
-            line.append(parent)
-        return line
+        return [entry for entry in self.entries.values() if not entry.exited]
 
     def descendants(self, root: Process) -> Iterator[Entry]:
         """Parents before their children."""
         children = defaultdict(list)
         for entry in self.living():
-            children[entry.process.parent].append(entry)
+            children[entry.parent].append(entry)
         queue = [root]
         for parent in queue:
-            for child in sorted(children.pop(parent.pid, []), key=lambda entry: entry.process.start):
-                if child.process.start >= parent.start:
-                    queue.append(child.process)
+            for child in sorted(children.pop(parent.pid, []), key=lambda entry: entry.start):
+                if child.start >= parent.start:
+                    queue.append(child)
                     yield child

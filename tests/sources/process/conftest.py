@@ -5,6 +5,7 @@ import pytest
 
 from oomwatch.records.observation import ProcessExit
 from oomwatch.sources.address import parse_url
+from oomwatch.sources.process import cgroup
 from oomwatch.sources.process.source import ProcessSource
 from oomwatch.sources.source import Unavailable
 from oomwatch.sources.target import Target
@@ -14,10 +15,10 @@ from tests.support.proc import FakeProc
 class Watcher:
     """The process source, polled by hand. It never connects to its URL."""
 
-    def __init__(self, cgroup_mount, pid, url):
+    def __init__(self, pid, url):
         self.target = Target()
         address = parse_url(url) if url else None
-        self.source = ProcessSource(pid, address, self.target, time.monotonic, str(cgroup_mount))
+        self.source = ProcessSource(pid, address, self.target, time.monotonic)
         self.exits, self.trouble = [], None
 
     def poll(self):
@@ -47,6 +48,7 @@ def proc(tmp_path, monkeypatch):
 def watch(proc, tmp_path, monkeypatch):
     def start(pid=None, url=None, root=proc.root):
         monkeypatch.setattr(psutil, "PROCFS_PATH", str(root))
-        return Watcher(tmp_path / "cgroup", pid, url)
+        monkeypatch.setattr(cgroup, "MOUNT", str(tmp_path / "cgroup"))
+        return Watcher(pid, url)
 
     return start

@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from oomwatch.records.units import GIB
-from oomwatch.sources.process import procfs
+from oomwatch.sources.process import cgroup, procfs
 
 
 def write_files(folder, files):
@@ -57,7 +57,7 @@ def test_a_sidecars_own_cgroup_is_never_taken_for_vllms(proc, watch, watcher, tm
     cgroup_v2(tmp_path / "cgroup", pids="7\n1000", limit=GIB)
     survey = watcher.poll()
     assert figures(survey) == (None, None, None) and "SYS_PTRACE" in survey.host.unknown["cgroup_used_bytes"]
-    cgroup_v2(proc.root / "100/root/sys/fs/cgroup")
+    cgroup_v2(proc.root / f"100/root{cgroup.MOUNT}")
     assert figures(watch(pid=100).poll()) == (6 * GIB, 16 * GIB, 0)
 
 
@@ -77,10 +77,10 @@ def test_an_oom_kill_needs_a_new_count_and_a_fitting_status(proc, watcher, tmp_p
 
 def test_a_cgroup_reached_through_the_process_is_read_after_it_is_gone(proc, watcher, tmp_path):
     proc.write(100, "cgroup", "0::/../vllm\n")
-    cgroup_v2(tmp_path / "container/sys/fs/cgroup")
+    cgroup_v2(tmp_path / f"container{cgroup.MOUNT}")
     (proc.root / "100/root").symlink_to(tmp_path / "container")
     watcher.poll()
-    cgroup_v2(tmp_path / "container/sys/fs/cgroup", kills=1)
+    cgroup_v2(tmp_path / f"container{cgroup.MOUNT}", kills=1)
     proc.end(101, 100)
     assert figures(watcher.poll())[2] == 1 and all(each.oom_killed for each in watcher.exits)
     shutil.rmtree(tmp_path / "container")
