@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from oomwatch.engine.logs.blocks import MAX_LINE_BYTES
 from oomwatch.sources.kubernetes.position import Overlap, Position
-from oomwatch.sources.kubernetes.stream import MAX_LINE_BYTES
 
 
 def test_waits_for_the_container_and_then_follows_on_one_connection(cluster, new_sidecar):
@@ -136,11 +136,12 @@ def test_an_unreadable_log_holds_back_neither_the_termination_nor_the_next_run(c
     assert sidecar.story == "first\n<exit 137>\nsecond run\n"
 
 
-def test_an_endless_line_is_cut_and_the_next_one_is_whole(cluster, sidecar):
-    cluster.write("x" * (2 * MAX_LINE_BYTES) + "\nafter\n")
+def test_an_endless_line_keeps_both_ends_and_the_next_one_is_whole(cluster, sidecar):
+    cluster.write("start " + "x" * (16 * MAX_LINE_BYTES) + " figures\nafter\n")
     sidecar.until(lambda: sidecar.chunks[-1].data.endswith(b"after\n"))
     _, long_line, last_line = sidecar.story.splitlines()
     assert MAX_LINE_BYTES - 40 < len(long_line) <= MAX_LINE_BYTES
+    assert long_line.startswith("start ") and long_line.endswith(" figures")
     assert last_line == "after"
 
 
