@@ -10,7 +10,6 @@ from pathlib import Path
 from oomwatch.engine.cards import MULTIPROCESSORS, Card
 from oomwatch.gpusim.build import PLUGIN, build, cache_folder
 from oomwatch.gpusim.installation import Installation
-from oomwatch.records.errors import UserError
 from oomwatch.records.units import GIB, MIB
 
 # As in gpusim.h.
@@ -20,7 +19,7 @@ _COMPUTE_SHARE, _BANDWIDTH_SHARE = 0.65, 0.9
 _DEFAULTS = {
     # FlashInfer builds its sampler with a full CUDA toolkit. This is the path that vLLM takes without one.
     "VLLM_USE_FLASHINFER_SAMPLER": "0",
-    # A simulated server is nobody's business but this machine's.
+    # A simulated server sends no usage reports, and stays on loopback.
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
     "VLLM_HOST_IP": "127.0.0.1",
@@ -43,8 +42,6 @@ def simulate(
     installation: Installation, card: Card, count: int = 1, pid_offset: int = 0, base: Mapping[str, str] = os.environ
 ) -> Iterator[Simulation]:
     """Yield a machine whose GPUs are empty. NVML adds `pid_offset` to process ids, as if seen from a container."""
-    if not 1 <= count <= MAX_GPUS:
-        raise UserError(f"there can be 1 to {MAX_GPUS} simulated GPUs, not {count}")
     libraries = build(installation)
     with tempfile.TemporaryDirectory(prefix="gpusim-") as name:
         files = {f"GPUSIM_{file.upper()}": Path(name, file) for file in ("faults", "ledger", "nvml_state")}

@@ -57,7 +57,7 @@ def parse_url(url: str) -> Address:
 
 
 def address_of(flags: dict[str, str]) -> Address | None:
-    """Where a server with these flags listens. A headless one doesn't: its engines serve another node."""
+    """Where a server with these flags listens. None for a headless one, whose engines serve another node."""
     if flags.get("--headless") == "true":
         return None
     text = flags.get("--port", "")

@@ -1,10 +1,10 @@
 """Follows vLLM's log file through rotation, truncation and deletion."""
 
 import contextlib
+import glob
 import logging
 import os
 import stat
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -20,8 +20,8 @@ logger = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.25
 CHUNK_BYTES = 128 * 1024
-# A writer that never reopens its log goes on writing to the old file. But holding a deleted file holds its disk
-# space, so it is let go after this long without a line: sooner, if the lines have gone to a newer file since.
+# A writer that never reopens its log goes on writing to the old file. But an open file keeps its disk space, so a
+# deleted one is closed after this long without a line. That happens sooner if a newer file gets the lines now.
 RELEASE_AFTER_SECONDS, RELEASE_REPLACED_AFTER_SECONDS = 3600, 60
 MAX_OLD_FILES = 4
 NEEDS_A_FILE = "Give --log a regular file: reading a pipe or a terminal would take lines away from its reader."
@@ -33,7 +33,7 @@ class OpenLog:
     identity: tuple[int, int]
     last_read: float
     position: Position = field(default_factory=Position)
-    # Offsets up to which the file was there before the daemon, and was read by an earlier daemon.
+    # The end of what it held when the daemon started, and of what an earlier daemon has read.
     backlog_end: int = 0
     seen_end: int = 0
     gaps: list[tuple[int, int]] = field(default_factory=list)
@@ -92,7 +92,7 @@ class LogFileSource:
             return Unavailable(f"can't open {self._path}: {error.strerror}", remedy, retry_seconds=POLL_SECONDS)
         return None
 
-    def _open(self, path: Path) -> OpenLog:
+    def _open(self, path: Path | str) -> OpenLog:
         descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
         return OpenLog(descriptor, _identity(os.fstat(descriptor)), self._clock())
 
@@ -116,19 +116,14 @@ class LogFileSource:
 
     def _find_rotated(self, position: Position) -> OpenLog | None:
         """The renamed or copied log that holds `position`: vllm.log.1, vllm-20260101.log and the like."""
-        for path in self._siblings():
+        paths = glob.glob(glob.escape(str(self._path.with_suffix(""))) + "*")
+        for path in (each for each in paths if each != str(self._path) and os.path.isfile(each)):
             with contextlib.suppress(OSError):
                 file = self._open(path)
                 if position.is_in(file.descriptor) and all(file.identity != known.identity for known in self._files):
                     return file
                 os.close(file.descriptor)
         return None
-
-    def _siblings(self) -> Iterator[Path]:
-        with contextlib.suppress(OSError), os.scandir(self._path.parent) as entries:
-            for entry in entries:
-                if entry.name.startswith(self._path.stem) and entry.name != self._path.name and entry.is_file():
-                    yield Path(entry.path)
 
     def _read_next(self, emit: Emit) -> bool:
         """Send one chunk of the oldest file that has one, and say whether more may be waiting."""

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import threading
 from collections.abc import Callable
+from dataclasses import replace
 
 from oomwatch.records.observation import Observation, SourceState
 from oomwatch.records.vocabulary import SourceName
@@ -100,7 +101,7 @@ class SourceRunner(Wakeup):
     def _explain(self, error: Exception) -> Unavailable:
         if isinstance(error, Unavailable):
             # A copy, which doesn't keep the frames of the failed poll and their buffers alive.
-            return Unavailable(error.reason, error.remedy, error.state, error.retry_seconds)
+            return replace(error)
         if type(error) not in self._logged:
             self._logged.add(type(error))
             logger.error("The %s source failed unexpectedly", self.source.name, exc_info=error)

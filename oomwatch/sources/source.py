@@ -1,6 +1,7 @@
 """What every source looks like to the daemon."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Literal, Protocol
 
 from oomwatch.records.observation import Observation
@@ -10,18 +11,14 @@ Clock = Callable[[], float]
 Emit = Callable[[Observation], None]
 
 
+@dataclass(eq=False)
 class Unavailable(Exception):
     """A source can't read, for a reason that its user can act on. It is tried again after `retry_seconds`."""
 
-    def __init__(
-        self,
-        reason: str,
-        remedy: str | None = None,
-        state: Literal["down", "waiting", "off"] = "down",
-        retry_seconds: float = 1.0,
-    ) -> None:
-        super().__init__(reason)
-        self.reason, self.remedy, self.state, self.retry_seconds = reason, remedy, state, retry_seconds
+    reason: str
+    remedy: str | None = None
+    state: Literal["down", "waiting", "off"] = "down"
+    retry_seconds: float = 1.0
 
 
 class Source(Protocol):

@@ -39,7 +39,7 @@ class Follower:
 
 @pytest.fixture
 def log(tmp_path):
-    return tmp_path / "vllm.log"
+    return tmp_path / "vllm[0].log"
 
 
 def append(path, data):

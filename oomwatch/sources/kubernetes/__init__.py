@@ -11,8 +11,6 @@ from oomwatch.sources.kubernetes.shared_state import SharedState
 from oomwatch.sources.kubernetes.status import PodStatusSource
 from oomwatch.sources.source import Clock, Source
 
-__all__ = ["pod_sources"]
-
 OBJECT_NAME = re.compile(r"[a-z0-9]([-.a-z0-9]{0,251}[a-z0-9])?")
 
 

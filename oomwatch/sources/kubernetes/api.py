@@ -2,6 +2,7 @@
 
 import json
 import os
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlencode
@@ -24,9 +25,9 @@ MAX_ANSWER_BYTES = 4 * MIB
 Json = dict[str, Any]
 
 
+@dataclass(eq=False)
 class Denied(Unavailable):
-    def __init__(self, reason: str, remedy: str) -> None:
-        super().__init__(reason, remedy, retry_seconds=DENIED_RETRY_SECONDS)
+    retry_seconds: float = DENIED_RETRY_SECONDS
 
 
 class NotFound(Unavailable):
@@ -124,11 +125,8 @@ class PodApi:
                 "name it in the RoleBinding of deploy/kubernetes/sidecar/rbac.yaml.",
             )
         if response.status == 404:
-            return NotFound(
-                f"not found in namespace {self.namespace}: {message}",
-                "Check --pod and --namespace.",
-                retry_seconds=DENIED_RETRY_SECONDS,
-            )
+            reason = f"not found in namespace {self.namespace}: {message}"
+            return NotFound(reason, "Check --pod and --namespace.", retry_seconds=DENIED_RETRY_SECONDS)
         pause = response.headers.get("Retry-After", "")
         return Unavailable(
             f"the Kubernetes API answered {response.status} to the request to {permission}: {message}",

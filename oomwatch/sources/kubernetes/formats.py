@@ -1,8 +1,8 @@
 """Times as Kubernetes writes them."""
 
-import functools
+import contextlib
 import re
-from datetime import datetime, timezone
+from datetime import datetime
 
 NANOSECONDS = 10**9
 
@@ -11,26 +11,14 @@ TIME = re.compile(r"(\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d)(?:\.(\d{1,9}))?(Z|[+-]\d\d:
 
 def parse_nanoseconds(text: object) -> int | None:
     """An RFC 3339 time. A float would merge log lines that are nanoseconds apart."""
-    match = TIME.fullmatch(text) if isinstance(text, str) else None
-    seconds = _whole_seconds(match[1], match[3]) if match else None
-    if match is None or seconds is None:
-        return None
-    return seconds * NANOSECONDS + int((match[2] or "").ljust(9, "0"))
+    if match := TIME.fullmatch(str(text)):
+        with contextlib.suppress(ValueError):
+            seconds = datetime.fromisoformat(match[1] + match[3].replace("Z", "+00:00")).timestamp()
+            return int(seconds) * NANOSECONDS + int((match[2] or "").ljust(9, "0"))
+    return None
 
 
 def parse_time(text: object) -> float | None:
     nanoseconds = parse_nanoseconds(text)
     # The kubelet gives the epoch as the start of a container that never ran.
     return nanoseconds / NANOSECONDS if nanoseconds and nanoseconds > 0 else None
-
-
-def format_time(seconds: int) -> str:
-    return datetime.fromtimestamp(seconds, timezone.utc).strftime("%Y-%m-%dT%H:%M:%SZ")
-
-
-@functools.lru_cache(maxsize=16)
-def _whole_seconds(local: str, zone: str) -> int | None:
-    try:
-        return int(datetime.fromisoformat(local + zone.replace("Z", "+00:00")).timestamp())
-    except ValueError:
-        return None

@@ -27,7 +27,7 @@ class Reading:
     # As it was when the reading began. A running one is followed; an ended one is read to its end.
     run: ContainerRun
     overlap: Overlap
-    # Whether it is sure to be this run's log even without the overlap, which a rotation takes away.
+    # It is surely this run's log, even if the last line that we had is missing, as it is after a rotation.
     trusted: bool
 
 
@@ -56,7 +56,7 @@ class PodLogSource:
         return self._read(self._reading, view, emit) if self._reading else POLL_SECONDS
 
     def _open(self, view: PodView) -> Reading | None:
-        """Begin on the oldest run with lines to come. None while it must wait, as for the last one's termination."""
+        """Open the oldest run that has unread lines. None while it waits for a retry, or for a run's termination."""
         shared = self._shared
         earlier = shared.dealt_with_earlier(view)
         for run in view.runs:

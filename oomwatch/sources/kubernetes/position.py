@@ -5,10 +5,11 @@ out of order. So a reader asks for a little too much, and skips up to the last l
 """
 
 import json
+import time
 from dataclasses import dataclass
 
 from oomwatch.records.codec import from_json, to_json
-from oomwatch.sources.kubernetes.formats import NANOSECONDS, format_time
+from oomwatch.sources.kubernetes.formats import NANOSECONDS
 
 
 @dataclass(slots=True)
@@ -25,7 +26,7 @@ class Position:
         self.stamp, self.newest = stamp, max(stamp, self.newest)
 
     def since(self) -> str | None:
-        return format_time(self.stamp // NANOSECONDS - 1) if self.repeats else None
+        return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(self.stamp // NANOSECONDS - 1)) if self.repeats else None
 
     def encode(self) -> str:
         return json.dumps(to_json(self))

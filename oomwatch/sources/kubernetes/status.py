@@ -1,5 +1,6 @@
 """The source `kubernetes`: the container's arguments and limit, and how each of its runs ended."""
 
+import math
 from dataclasses import replace
 
 from oomwatch.records.observation import PodSurvey, StopRequest, Termination
@@ -30,9 +31,9 @@ class PodStatusSource:
         self._ended_since: dict[str, float] = {}
         # By run, whether it was still starting when last seen running.
         self._starting: dict[str, bool] = {}
-        self._events_time = float("-inf")
+        self._check_events_at = -math.inf
         self._events_problem: Unavailable | None = None
-        self._events_work = self._stop_announced = False
+        self._stop_announced = False
 
     def poll(self, emit: Emit) -> float:
         view = self._shared.view
@@ -72,7 +73,7 @@ class PodStatusSource:
         return view
 
     def _ended_runs(self, view: PodView) -> list[ContainerRun]:
-        """The status of a pod under deletion changes only once its sidecars are gone, so there the log must tell."""
+        """A pod under deletion keeps its status until its sidecars are gone. There, a run ends when its log does."""
         done = [*self._shared.reported, *self._shared.dealt_with_earlier(view)]
         stopped = self._shared.fully_read if view.deletion_requested is not None else ()
         return [run for run in view.runs if run.id not in done and (run.ended or run.id in stopped)]
@@ -110,18 +111,18 @@ class PodStatusSource:
         return PodSurvey(self._clock(), view.argv, view.env, limit, running, view.restarts, termination)
 
     def _events(self, view: PodView) -> list[Json]:
-        self._events_time = self._clock()
+        self._check_events_at = self._clock() + EVENTS_RETRY_SECONDS
         try:
             events = self._api.events(view.uid)
         except Unavailable as problem:
-            self._events_work, self._events_problem = False, problem
+            self._events_problem = problem
             return []
-        self._events_work, self._events_problem = True, None
+        self._check_events_at, self._events_problem = math.inf, None
         return events
 
     def _check_events(self, view: PodView) -> None:
         """Events matter only after a kill, but a missing permission should show before that."""
-        if not self._events_work and self._clock() - self._events_time >= EVENTS_RETRY_SECONDS:
+        if self._clock() >= self._check_events_at:
             self._events(view)
         if problem := self._events_problem:
             reason = f"the pod's events can't be read, so a kill by a probe may be missed: {problem.reason}"

@@ -52,8 +52,8 @@ class MetricsSource:
 
     def ask_for_extra(self) -> bool:
         """From any thread. True if the source should be woken for it."""
-        wanted = self._trouble is None and not self._extra_asked
-        self._extra_asked = self._extra_asked or wanted
+        if wanted := self._trouble is None and not self._extra_asked:
+            self._extra_asked = True
         return wanted
 
     def poll(self, emit: Emit) -> float:
@@ -69,7 +69,7 @@ class MetricsSource:
             self._trouble = self._scrape(emit)
         delay = max(0.0, self._next_scrape() - self._clock())
         if self._trouble:
-            raise Unavailable(self._trouble.reason, self._trouble.remedy, self._trouble.state, delay)
+            raise replace(self._trouble, retry_seconds=delay)
         return delay
 
     def _next_scrape(self) -> float:
