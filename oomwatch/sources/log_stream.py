@@ -71,9 +71,8 @@ class LogStream:
             spool = self._stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
             sizes, self.reversed_lines = [], 0
             for block in _gathered(self._blocks(chunks)):
-                lines = block.split(b"\n")[:-1]
-                self.reversed_lines += len(lines)
-                sizes.append(spool.write(b"\n".join(reversed(lines)) + b"\n"))
+                self.reversed_lines += block.count(b"\n")
+                sizes.append(spool.write(file_layout.reversed_lines(block)))
             spool.flush()
         except OSError as error:
             raise UserError(f"cannot reverse {self.name} in a temporary file: {error.strerror}. Set TMPDIR") from None

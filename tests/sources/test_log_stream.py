@@ -148,3 +148,37 @@ def test_files_that_wait_for_their_turn_hold_no_memory():
         tracemalloc.stop()
     # One bzip2 decompressor takes 3.6 MB.
     assert peak < 20 * 10**6
+
+
+COMMANDS = [
+    "export CUDA_LAUNCH_BLOCKING=1\nvllm serve a/b \\\n  --max-num-seqs 7 \\\n  -tp 8\n",
+    "export CUDA_LAUNCH_BLOCKING=1\nvllm serve a/b --max-num-seqs 7 \\\n-tp 8\n",
+    "CUDA_VISIBLE_DEVICES=0 \\\r\nvllm serve \\\r\na/b \\ \r\n--max-num-seqs 7 -tp 8\r\n",
+    "docker run \\\n  --gpus all \\\n  vllm/vllm-openai:latest \\\n  --model a/b \\\n  --max-num-seqs 7 -tp 8\n",
+]
+
+
+def newest_first(text):
+    return "".join(reversed(text.splitlines(keepends=True)))
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+@pytest.mark.parametrize(
+    "paste",
+    [
+        lambda command: command + newest_first(crash()),
+        lambda command: newest_first(crash()) + command,
+        lambda command: newest_first(command + crash()),
+    ],
+    ids=["above", "below", "reversed with the log"],
+)
+def test_a_command_beside_a_newest_first_log_keeps_its_flags(command, paste):
+    (run,), notes = read(paste(command))
+    assert "newest line first" in notes[0]
+    assert (run.launch.model, run.launch.flags) == ("a/b", {"--max-num-seqs": "7", "--tensor-parallel-size": "8"})
+    assert "export" not in run.launch.argv
+
+
+def test_an_error_quoted_between_a_command_and_a_frame_does_not_reverse_the_log():
+    frame = '(VllmWorker rank=1 pid=7) ERROR 07-29 19:10:52 [executor.py:590]   File "/vllm/a.py", line 1, in forward\n'
+    assert read(f"{COMMANDS[0]}RuntimeError: CUDA error: out of memory\n{frame}")[1] == []

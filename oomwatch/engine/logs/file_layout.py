@@ -11,6 +11,7 @@ from oomwatch.engine.logs.blocks import MAX_LINE_BYTES
 from oomwatch.engine.logs.clock import STAMP, clock_of, elapsed
 from oomwatch.engine.logs.envelopes import EnvelopeDecoder, without_colour
 from oomwatch.engine.logs.line import Line
+from oomwatch.engine.logs.pasted_command import is_in_typed_order
 from oomwatch.engine.logs.prefixes import has_outer_prefix
 from oomwatch.engine.logs.startup import read_startup
 from oomwatch.records.vocabulary import STAGES
@@ -27,7 +28,9 @@ _STARTS_A_LINE = re.compile(
     |\[[IWE]\d{3}|(?:DEBUG|INFO|WARNING|ERROR|CRITICAL)(?::|\ \d)|(?:\w+\.){0,8}[A-Z]\w+Error:[ ]""",
     re.VERBOSE,
 )
-_QUOTE = re.compile(r"(?:> ?)*")
+_QUOTE = re.compile(r"^> (?:> ?)*")
+_BACKSLASH = re.compile(rb"\\[ \t\r]*\n")
+_JOINED_LINES = re.compile(rb"^(?:.*%s)+.*" % _BACKSLASH.pattern, re.MULTILINE)
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,8 +59,22 @@ def is_newest_first(sample: bytes) -> bool:
     steps += [after - before for before, after in pairwise(stages)]
     parts = "".join(map(_part_of_traceback, lines))
     forward = sum(step > 0 for step in steps) + parts.count("HF") + parts.count("FE")
+    # One vote, so that an error quoted between a command and a frame doesn't turn the whole paste round.
+    forward += any(map(is_in_typed_order, _JOINED_LINES.findall(sample)))
     backward = sum(step < 0 for step in steps) + parts.count("FH") + parts.count("EF")
     return backward > 1.5 * forward
+
+
+def reversed_lines(block: bytes) -> bytes:
+    """Return the block's last line first. The lines of a command that was pasted beside the log keep their order."""
+
+    def reverse(text: bytes) -> bytes:
+        return b"\n".join(reversed(text.split(b"\n")))
+
+    text = block.removesuffix(b"\n")
+    if _BACKSLASH.search(text):
+        text = _JOINED_LINES.sub(lambda lines: reverse(lines[0]) if is_in_typed_order(lines[0]) else lines[0], text)
+    return reverse(text) + b"\n"
 
 
 def find_wrapping(sample: bytes) -> Wrapping | None:
@@ -115,8 +132,7 @@ def _continuation(above: str, line: str) -> str | None:
     # Repeats of one message are equally long too.
     if line[:16] == above[:16] and line[:1].isalpha():
         return None
-    quote = _QUOTE.match(line)
-    rest = line[quote.end() :] if quote and line.startswith("> ") else line
+    rest = _QUOTE.sub("", line)
     plain = without_colour(rest[:_MAX_WIDTH])
     return None if _STARTS_A_LINE.match(plain) or has_outer_prefix(plain) else rest
 

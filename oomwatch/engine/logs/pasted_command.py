@@ -78,6 +78,13 @@ class CommandReader:
             self.launch.flags_complete &= not was_cut
 
 
+def is_in_typed_order(lines: bytes) -> bool:
+    """Return whether these lines are a command with its flags below its program, as they were typed."""
+    text = lines[:_MAX_CHARACTERS].decode("utf-8", "replace")
+    program = _PROGRAM.search(re.sub(r"[\\\s]", " ", text))
+    return program is not None and re.search(r"\n\s*--?[a-z]", text[program.start() :]) is not None
+
+
 def _leading_words(text: str) -> list[str] | None:
     """Return the variables and wrappers after a prompt. None if the text is anything else, such as a sentence."""
     words: list[str] = []
