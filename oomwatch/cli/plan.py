@@ -60,13 +60,13 @@ def command(
         os.environ["HF_TOKEN"] = hf_token
     gpu = None if gpu_memory is None else gpu_from_text(gpu_memory)
     if from_ is None:
-        inputs = gather(list(words), gpu, vllm_version)
+        model, notes = gather(list(words), gpu, vllm_version)
     else:
         from oomwatch.cli.plan_what_if import gather_what_if
 
-        inputs = gather_what_if(from_, data_dir, list(words), gpu, vllm_version)
-    plan = make_plan(inputs.model, tokens, concurrency)
-    plan.notes += inputs.notes
+        model, notes = gather_what_if(from_, data_dir, list(words), gpu, vllm_version)
+    plan = make_plan(model, tokens, concurrency)
+    plan.notes += notes
     write_result(render_plan(plan, format_, wants_color()))
     falls_short = not plan.fits or plan.serves is False or (plan.goal is not None and not plan.goal.reached)
     return int(plan.fits is False or (strict and falls_short))

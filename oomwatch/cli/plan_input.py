@@ -4,13 +4,13 @@ import contextlib
 import importlib.metadata
 import os
 import re
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import pairwise
 
 from oomwatch.advice.refusals import check_values
 from oomwatch.engine import releases
 from oomwatch.engine.command import parse_command, parse_script
-from oomwatch.engine.flag_table import SWITCHES
+from oomwatch.engine.flag_table import SWITCHES, TAKE_FALSE
 from oomwatch.engine.flags import canonical, effective, effective_mapping, parse_float
 from oomwatch.engine.placement import gpu_count
 from oomwatch.engine.redaction import memory_env, redact_argv
@@ -25,21 +25,11 @@ from oomwatch.records.shape import ModelShape
 from oomwatch.sources.model_reader import read_model
 from oomwatch.sources.vllm_config import read_flags, with_config_file
 
+# The model to plan with, and notes on how it was gathered.
+Inputs = tuple[MemoryModel, list[str]]
+
 _EXAMPLE = "oomwatch plan --gpu-memory 24GiB -- vllm serve MODEL --max-model-len 8192"
-
 _OWN_OPTIONS = ("--vllm-version", "--from", "--context", "--concurrency", "--format", "--data-dir")
-# Old releases took True or False after these.
-_ONCE_WITH_VALUES = (
-    "--enable-chunked-prefill",
-    "--multi-step-stream-outputs",
-    "--disable-logprobs-during-spec-decoding",
-)
-
-
-@dataclass(slots=True)
-class Inputs:
-    model: MemoryModel
-    notes: list[str]
 
 
 def gather(words: list[str], gpu: GpuState | None, version: str | None) -> Inputs:
@@ -61,7 +51,7 @@ def estimated_inputs(
     gpu, visible = (gpu, None) if gpu else _own_gpu(launch)
     shape, model_notes = read_model(_mounted_from(launch.model, launch.argv or []), launch)
     setup = Setup(launch, shape, gpu, read_draft(launch), visible_gpus=visible)
-    return Inputs(estimate_model(setup), notes + model_notes)
+    return estimate_model(setup), notes + model_notes
 
 
 def _mounted_from(model: str, words: list[str]) -> str:
@@ -86,9 +76,9 @@ def read_command(words: list[str]) -> Launch:
     elif words[0] != "vllm" and os.path.isdir(words[0]):
         words = ["vllm", "serve", *words]
     launch = parse_script(script) if script else parse_command(redact_argv(words))
-    _refuse_misplaced((launch.argv or []) if launch else [])
     if launch is None:
         raise UserError(f"found no command that starts a vLLM server. Try: {_EXAMPLE}")
+    _refuse_misplaced(launch.argv or [])
     launch = replace(with_config_file(launch), flags_complete=True)
     check_values(launch)
     _export_hub_settings(words)
@@ -116,7 +106,7 @@ def _refuse_misplaced(words: list[str]) -> None:
         if name in _OWN_OPTIONS or (name == "--gpu-memory" and not 0 < (parse_float(value) or 0) <= 1):
             raise UserError(f"{name} is an option of oomwatch plan: put it before the --")
         flag = canonical(name) if name.startswith("--") else ""
-        if flag in SWITCHES and flag not in _ONCE_WITH_VALUES and value.lower() in ("true", "false"):
+        if flag in SWITCHES and flag not in TAKE_FALSE and value.lower() in ("true", "false"):
             raise UserError(f"{name} takes no value, so vLLM refuses {value!r}. Give the flag alone, or leave it out")
 
 

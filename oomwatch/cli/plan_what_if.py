@@ -77,7 +77,7 @@ def gather_what_if(origin: str, data_dir: Path, words: list[str], gpu: GpuState 
     )
     if setup.gpu is None and not setup.rules.pinned:
         raise UserError("without a pinned pool the GPU's size is needed: give --gpu-memory")
-    return Inputs(model.estimator(setup), notes)
+    return model.estimator(setup), notes
 
 
 def _is_same_model(baseline: Facts, model: str, old: Launch) -> bool:

@@ -69,7 +69,8 @@ def pool_for_utilization(rules: BudgetRules, ledger: Ledger, utilization: float)
     if not ledger.total_bytes:
         return None
     budget = math.ceil(ledger.total_bytes * utilization)
-    return min(budget, _budget_limit(rules, ledger, ledger.total_bytes)) - inside_bytes(rules, ledger)
+    spared = outside_bytes(rules, ledger) + extensible_margin(ledger.activation_bytes or 0) if rules.extensible else 0
+    return min(budget, ledger.total_bytes - spared) - inside_bytes(rules, ledger)
 
 
 def headroom_for_pool(rules: BudgetRules, ledger: Ledger, pool_bytes: int) -> int | None:
@@ -82,12 +83,6 @@ def headroom_for_pool(rules: BudgetRules, ledger: Ledger, pool_bytes: int) -> in
 def extensible_margin(activation_bytes: int) -> int:
     """What the extensible cache leaves free beyond the profiled peak."""
     return max(GIB, activation_bytes * 3 // 4)
-
-
-def _budget_limit(rules: BudgetRules, ledger: Ledger, total_bytes: int) -> int:
-    if not rules.extensible:
-        return total_bytes
-    return total_bytes - outside_bytes(rules, ledger) - extensible_margin(ledger.activation_bytes or 0)
 
 
 def _movable_parts(rules: BudgetRules, ledger: Ledger) -> list[tuple[int | None, bool]]:

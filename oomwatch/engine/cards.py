@@ -113,8 +113,7 @@ def gpu_from_text(text: str) -> GpuState:
         if wanted in (_plain(name), _plain(card.product), _plain(name) + f"{card.sold_as_gib}g"):
             return _card(name)
         if card.ecc is not None and wanted in (_plain(f"{name}-ECC"), _plain(f"{name}-no-ECC")):
-            ecc = not wanted.endswith("noecc")
-            return _card(name) if ecc == card.ecc else _with_ecc_switched(name)
+            return _card(name, ecc=not wanted.endswith("noecc"))
     match = _SIZE.fullmatch(text.strip().lower())
     total = int(float(match[1]) * _UNITS[match[2]]) if match and match[2] in _UNITS else 0
     if GIB <= total <= 1024 * GIB:
@@ -131,15 +130,12 @@ def cards_sold_as(gpu: GpuState) -> list[GpuState]:
     return [_card(name) for name, card in CARDS.items() if card.sold_as_gib * GIB == gpu.total_bytes]
 
 
-def _card(name: str) -> GpuState:
-    return GpuState(0, name=name, total_bytes=int(CARDS[name].gib * GIB))
-
-
-def _with_ecc_switched(name: str) -> GpuState:
+def _card(name: str, ecc: bool | None = None) -> GpuState:
     card = CARDS[name]
-    check_bits_gib = card.sold_as_gib * _ECC_SHARE
-    suffix, gib = ("no-ECC", card.gib + check_bits_gib) if card.ecc else ("ECC", card.gib - check_bits_gib)
-    return GpuState(0, name=f"{name}-{suffix}", total_bytes=int(gib * GIB))
+    gib, check_bits_gib = card.gib, card.sold_as_gib * _ECC_SHARE
+    if ecc not in (None, card.ecc):
+        name, gib = (f"{name}-ECC", gib - check_bits_gib) if ecc else (f"{name}-no-ECC", gib + check_bits_gib)
+    return GpuState(0, name=name, total_bytes=int(gib * GIB))
 
 
 def _plain(name: str) -> str:

@@ -1,6 +1,6 @@
 """Sums up the tensors that safetensors headers list."""
 
-import math
+import contextlib
 import re
 from collections import Counter
 from collections.abc import Iterable
@@ -49,10 +49,8 @@ def _part(name: str, layers: int) -> str | None:
 
 
 def _measure(name: str, tensor: Any) -> tuple[str, int]:
-    try:
+    with contextlib.suppress(TypeError, KeyError, ValueError, OverflowError):
         start, end = tensor["data_offsets"]
-        if math.isfinite(end - start) and 0 <= end - start < 2**50:
+        if 0 <= end - start < 2**50:
             return str(tensor["dtype"]), int(end - start)
-    except (TypeError, KeyError, ValueError, OverflowError):
-        pass
     raise UserError(f"the header's entry {name[:60]!r} is no tensor")

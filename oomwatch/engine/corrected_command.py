@@ -7,7 +7,7 @@ from collections import Counter
 from oomwatch.engine import releases
 from oomwatch.engine.arguments import Argument, is_switch, read_arguments, value_text
 from oomwatch.engine.command import MAX_COMMAND_CHARACTERS, replaces
-from oomwatch.engine.flag_table import LISTS
+from oomwatch.engine.flag_table import LISTS, TAKE_FALSE
 from oomwatch.engine.flags import canonical, default, effective_mapping, parse_mapping
 from oomwatch.engine.invocation import Invocation, find_invocation
 from oomwatch.engine.redaction import REDACTED
@@ -20,8 +20,6 @@ _ON_BY_DEFAULT = ("--enable-chunked-prefill", "--enable-prefix-caching", "--asyn
 # The first release in which a switch has a `--no-` form. The others got theirs by 0.9.0.
 _NEGATED_SINCE = {"--enable-prefix-caching": (0, 6, 5), "--enable-chunked-prefill": (0, 8, 5)}
 _NEGATED_SINCE |= {"--use-tqdm-on-load": (0, 8, 0)}
-# Before that, these take the word False (`StoreBoolean`).
-_TAKE_FALSE = ("--enable-chunked-prefill", "--multi-step-stream-outputs")
 _FLAG_NAME = re.compile(r"--[a-z0-9][a-z0-9.-]*")
 # What stands before a secret: its flag, variable or key, and perhaps earlier values of the same flag.
 _SECRET_NAME = re.compile(rf"([A-Za-z][\w-]*)(?:[\s\\'\"=:\[,]|{REDACTED})+$")
@@ -150,10 +148,10 @@ def _flag_edits(script: str, found: Invocation, launch: Launch, change: Change) 
         value = "false"
     text = "" if value is None else _spell(flag, value, launch, from_file)
     if value is not None and text and present and present[-1].flag == flag and not present[-1].key:
-        kept = present.pop()
-        return [*(_removal(script, argument.words) for argument in present), _new_value(kept, value, text)]
-    end = found.command[-1].end
-    return [*(_removal(script, argument.words) for argument in present), Edit(end, end, f" {text}" if text else "")]
+        edit = _new_value(present.pop(), value, text)
+    else:
+        edit = Edit(found.command[-1].end, found.command[-1].end, f" {text}" if text else "")
+    return [*(_removal(script, argument.words) for argument in present), edit]
 
 
 def _new_value(argument: Argument, value: str, whole: str) -> Edit:
@@ -182,7 +180,7 @@ def _spell(flag: str, value: str, launch: Launch, overriding: bool = False) -> s
         return ""
     if version >= _NEGATED_SINCE.get(flag, (0, 9, 0)):
         return shlex.quote(f"--no-{flag[2:]}")
-    return f"{name}=False" if flag in _TAKE_FALSE and version >= (0, 5, 3) else ""
+    return f"{name}=False" if flag in TAKE_FALSE and version >= (0, 5, 3) else ""
 
 
 def _env_edits(script: str, found: Invocation, change: Change) -> list[Edit]:

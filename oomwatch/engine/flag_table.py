@@ -152,6 +152,9 @@ _LONG_ALIASES = {
 # Each of these sets one key of --speculative-config.
 SPECULATIVE_KEYS = {"--spec-method": "method", "--spec-model": "model", "--spec-tokens": "num_speculative_tokens"}
 
+# Old releases took True or False after these switches (`StoreBoolean`).
+TAKE_FALSE = ("--enable-chunked-prefill", "--multi-step-stream-outputs", "--disable-logprobs-during-spec-decoding")
+
 # Often recommended, and in no release.
 INVENTED = ("--enable-flash-attn", "--disable-continuous-batching")
 

@@ -1,7 +1,7 @@
 """Finds vLLM's own arguments inside whatever starts it: an interpreter, a shell script, a container."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from posixpath import basename
 
@@ -59,18 +59,14 @@ def _find_in_command(words: list[Word], depth: int) -> Invocation | None:
         following = words[index + 1].text if index + 1 < len(words) else ""
         if is_assignment(word.text):
             found.assignments.append(word)
-        elif name == "vllm" or _MODULE.fullmatch(word.text):
-            if following == "serve":
-                found.arguments = words[index + 2 :]
-                return found
-            if name != "vllm" and not word.text.endswith(("cli.main", "cli/main.py")):
-                found.arguments = words[index + 1 :]
-                return found
+        elif (name == "vllm" or _MODULE.fullmatch(word.text)) and following == "serve":
+            return replace(found, arguments=words[index + 2 :])
+        elif _MODULE.fullmatch(word.text) and not word.text.endswith(("cli.main", "cli/main.py")):
+            return replace(found, arguments=words[index + 1 :])
         elif name in _CONTAINER_TOOLS and following in ("run", "exec", "create"):
             return _find_in_container(words, index + 1, depth)
         elif name in _SHELLS and (inner := _find_in_shell(words[index + 1 :], depth)):
-            found.inner = inner
-            return found
+            return replace(found, inner=inner)
     if depth == 0 and _are_bare_arguments(words):
         return Invocation(words, words[words[0].text == "serve" :], bare=True)
     if depth == 0 and (inner := _find_in_shell(words, depth) if words[0].text == "-c" else None):
@@ -104,8 +100,7 @@ def _find_in_container(words: list[Word], verb: int, depth: int) -> Invocation |
             return None
         found = Invocation(words, rest)
     found.assignments[:0] = assignments
-    found.command, found.container_verb, found.image, found.bare = words, words[verb], image, False
-    return found
+    return replace(found, command=words, container_verb=words[verb], image=image, bare=False)
 
 
 def _could_be_arguments(words: list[Word]) -> bool:

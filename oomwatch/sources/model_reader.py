@@ -107,11 +107,8 @@ def _shard_names(files: ModelFiles) -> list[str]:
         return names
     present = sorted(path.name for path in files.path.glob("*.safetensors")) if isinstance(files, Folder) else []
     # Without an index, nothing says whether several files are all of the shards.
-    return (
-        present
-        if len(present) == 1 and "-of-" not in present[0] and "adapter" not in present[0]
-        else ["model.safetensors"]
-    )
+    is_whole = len(present) == 1 and "-of-" not in present[0] and "adapter" not in present[0]
+    return present if is_whole else ["model.safetensors"]
 
 
 def _read_header(files: ModelFiles, name: str) -> dict[str, Any] | None:

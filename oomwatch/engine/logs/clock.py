@@ -3,10 +3,10 @@
 import calendar
 import functools
 import re
-from itertools import accumulate
 
 YEAR_SECONDS = 366 * 86400
-_DAYS_BEFORE = (0, *accumulate((31, 29, 31, 30, 31, 30, 31, 31, 30, 31, 30)))
+_LEAP_YEAR = 2000
+_ITS_START = calendar.timegm((_LEAP_YEAR, 1, 1, 0, 0, 0))
 STAMP = re.compile(r"(\d\d)-(\d\d)[ T](\d\d):(\d\d)(?::(\d\d))?", re.ASCII)
 ISO_STAMP = re.compile(
     r"(\d{4})-(\d\d)-(\d\d)[ T](\d\d):(\d\d):(\d\d)([.,]\d{1,9})?(?: ?(Z|UTC|[+-]\d\d:?\d\d)\b)?", re.ASCII
@@ -17,12 +17,9 @@ ISO_STAMP = re.compile(
 def clock_of(stamp: str | None) -> float | None:
     """Seconds since the start of a leap year."""
     match = STAMP.search(stamp or "")
-    if match is None:
+    if match is None or not 1 <= int(match[1]) <= 12:
         return None
-    month, day, hour, minute, second = map(int, match.groups("0"))
-    if not 1 <= month <= 12:
-        return None
-    return float((((_DAYS_BEFORE[month - 1] + day - 1) * 24 + hour) * 60 + minute) * 60 + second)
+    return float(calendar.timegm((_LEAP_YEAR, *map(int, match.groups("0")))) - _ITS_START)
 
 
 def elapsed(start: float | None, end: float | None) -> float | None:

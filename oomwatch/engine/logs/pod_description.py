@@ -64,10 +64,11 @@ class PodReader:
         indent = len(text) - len(text.lstrip())
         if self._section in ("Command", "Args") and indent > self._section_indent:
             self._containers[-1].words += [text.strip()][: _MAX_WORDS - len(self._containers[-1].words)]
-        elif name == "Container ID" or (name == "Image" and indent and self._lacks_room_for_image()):
-            self._open().image = value if name == "Image" else ""
+        elif name == "Container ID":
+            self._open()
         elif name == "Image" and indent:
-            self._containers[-1].image = value
+            container = self._containers[-1] if self._containers and not self._containers[-1].image else self._open()
+            container.image = value
         elif name in _SECTIONS and (not value or "State" in name):
             self._section, self._section_indent = name, indent
             self._containers = self._containers or [Container()]
@@ -77,9 +78,6 @@ class PodReader:
             self._section = ""
             return bool(match and indent and self._containers)
         return True
-
-    def _lacks_room_for_image(self) -> bool:
-        return not self._containers or bool(self._containers[-1].image)
 
     def _open(self) -> Container:
         self._section = ""

@@ -3,7 +3,7 @@
 import functools
 import re
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, get_args
 
 from oomwatch.engine.logs.phrases import count, phrase, required_words, size_bytes, squeeze
 from oomwatch.engine.redaction import redact
@@ -12,7 +12,7 @@ from oomwatch.records.vocabulary import Stage
 
 # The lines that a start prints once, in their order.
 Milestone = Literal["banner", "arguments", "engine", "load"]
-MILESTONES: tuple[Milestone, ...] = ("banner", "arguments", "engine", "load")
+MILESTONES: tuple[Milestone, ...] = get_args(Milestone)
 _MILESTONE = re.compile(
     r"(?P<banner>vLLM (?:API )?server version |[█▀] {1,4}version )|(?P<arguments>non-default args: |args: Namespace\()"
     r"|(?P<engine>Initializing an? (?:V[01] )?LLM engine)|(?P<load>Starting to load model|Loading model from scratch)"
@@ -161,17 +161,14 @@ def read_milestone(text: str) -> Milestone | None:
 def read_identity(text: str, launch: Launch) -> bool:
     """The version, model, architecture or platform, where this line names one."""
     text = text[:500].strip()
-    version = _VERSION.search(text) if "ersion" in text else None
-    model = _MODEL.search(text) if "model " in text else None
-    architecture, platform = _ARCHITECTURE.search(text), _PLATFORM.search(text)
-    if version:
+    if version := _VERSION.search(text):
         launch.version = version[1] or version[2]
-    if model:
+    if model := _MODEL.search(text):
         launch.model = launch.model or redact(model[1])
-    if architecture:
+    if architecture := _ARCHITECTURE.search(text):
         # A second one is the draft model's.
         launch.architecture = launch.architecture or architecture[1]
-    if platform:
+    if platform := _PLATFORM.search(text):
         launch.platform = "cuda" if platform[1] == "cuda" else "rocm" if platform[1] == "rocm" else "cpu"
     return bool(version or model or architecture or platform)
 

@@ -1,7 +1,5 @@
 """What kinds of layers a model has: windows, experts, latent and recurrent attention."""
 
-from dataclasses import replace
-
 from oomwatch.engine.model_config.families import FULL_LAYER_EVERY
 from oomwatch.engine.model_config.section import Section
 from oomwatch.records.shape import Experts, LatentAttention, LayerKind, Recurrence
@@ -100,11 +98,10 @@ def read_experts(config: Section, layers: int, dense_size: int) -> Experts | Non
         "top_k_experts", default=2,
     )  # fmt: skip
     sparse = tuple(index for index in range(layers) if _has_experts(config, index))
-    experts = Experts(count, per_token, size, sparse, shared)
     if config.family == "llama4_text":
-        return replace(experts, shared_size=size)
+        shared = size
     # Gemma keeps the dense MLP beside the experts.
-    return replace(experts, shared_size=dense_size) if config.switch("enable_moe_block") else experts
+    return Experts(count, per_token, size, sparse, dense_size if config.switch("enable_moe_block") else shared)
 
 
 def _has_experts(config: Section, index: int) -> bool:

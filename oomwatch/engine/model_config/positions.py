@@ -16,10 +16,9 @@ def read_limits(config: Section) -> tuple[int | None, int | None]:
     if not longest:
         return None, None
     rope = _rope(config)
-    kind = rope.text("rope_type", "type")
     if not config.family.startswith("gemma3"):
         longest = _scaled(rope, longest)
-    if kind in ("longrope", "su"):
+    if rope.text("rope_type", "type") in ("longrope", "su"):
         return longest, config.count("original_max_position_embeddings") or None
     return longest, None
 
