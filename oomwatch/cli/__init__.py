@@ -51,10 +51,9 @@ def main() -> NoReturn:
     try:
         status = oomwatch.main(sys.argv[1:] or ["--help"], prog_name="oomwatch", standalone_mode=False)
         sys.stdout.flush()
-    except click.ClickException as error:
-        status = _refuse(error.format_message())
-    except UserError as error:
-        status = _refuse(str(error))
+    except (click.ClickException, UserError) as error:
+        warn(str(error) if isinstance(error, UserError) else error.format_message())
+        status = 2
     except click.Abort:
         status = 130
     except BrokenPipeError:
@@ -65,14 +64,9 @@ def main() -> NoReturn:
 
 
 def _open_closed_streams() -> None:
-    """Or the next file opened, such as the store, would take their place."""
+    """Point closed standard streams at /dev/null. Otherwise the next file opened would take their place."""
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         if getattr(sys, name) is None:
             descriptor = os.open(os.devnull, os.O_RDWR)
             os.set_inheritable(descriptor, True)
             setattr(sys, name, os.fdopen(descriptor, mode))
-
-
-def _refuse(message: str) -> int:
-    warn(message)
-    return 2

@@ -2,9 +2,9 @@
 
 import math
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
 import click
 
@@ -17,14 +17,13 @@ def _url(_context: click.Context, _option: click.Parameter, text: str | None) ->
     """The value isn't quoted back: it may hold a secret."""
     if not text:
         return None
-    try:
-        parts = urlsplit(text)
-        usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-    except ValueError:
-        usable = False
-    if not usable or not text.isprintable() or " " in text:
-        raise click.BadParameter("expected a URL such as http://HOST:PORT")
-    return text
+    from urllib3.util import parse_url
+
+    with suppress(ValueError):
+        url = parse_url(text)
+        if url.scheme in ("http", "https") and url.host and url.port != 0 and text.isprintable() and " " not in text:
+            return text
+    raise click.BadParameter("expected a URL such as http://HOST:PORT")
 
 
 def _address(_context: click.Context, _option: click.Parameter, text: str) -> str:
@@ -70,7 +69,7 @@ def daemon_options(function: F) -> F:
 
 
 def settings_from(data_dir: Path, token: str | None, token_file: str | None, **others: Any) -> Settings:
-    """No file is looked at here: trouble with one stops `watch`, but not `run`."""
+    """Check the options, but no file: trouble with a file stops `watch`, and must not stop `run`."""
     if token is not None and token_file:
         raise UserError("give --token or --token-file, not both")
     if math.isnan(others["retention_days"]):

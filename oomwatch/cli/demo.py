@@ -17,10 +17,6 @@ from oomwatch.cli.options import option
 @listen_option
 def command(story: str, listen: str) -> None:
     """Replay a failure through the daemon, print its diagnosis and keep serving the page until Ctrl-C."""
-    from oomwatch.daemon.service import prepare_process
     from oomwatch.demo.replay import play
-    from oomwatch.server.listener import bind
 
-    prepare_process()
-    with bind(listen) as listener:
-        play(story, listener)
+    play(story, listen)

@@ -22,15 +22,11 @@ def option(flag: str, *names: str, **settings: Any) -> Callable[[F], F]:
     return click.option(flag, *names, envvar=variable, show_envvar=True, **settings)
 
 
-def default_data_dir() -> Path:
-    return Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")) / "oomwatch"
-
-
 def data_dir_option() -> Callable[[F], F]:
     return option(
         "--data-dir",
         type=Path,
-        default=default_data_dir,
+        default=lambda: Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")) / "oomwatch",
         show_default="~/.local/state/oomwatch",
         metavar="DIR",
         help="Folder of the store and the reports.",

@@ -11,7 +11,7 @@ def wants_color() -> bool:
 
 
 def write_result(text: str) -> None:
-    """In UTF-8 whatever the locale, so that no character in a log can make it fail."""
+    """Write UTF-8 whatever the locale, so that no character in a log can make it fail."""
     data = memoryview(text.encode(errors="backslashreplace"))
     try:
         sys.stdout.flush()
@@ -27,5 +27,5 @@ def write_result(text: str) -> None:
 
 
 def discard_output() -> None:
-    """After a failed write, which Python would otherwise try again and complain of at exit."""
+    """Drop the output of a failed write. Python would otherwise try it again at exit, and complain."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

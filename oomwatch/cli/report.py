@@ -7,7 +7,6 @@ import json
 import sys
 import zlib
 from collections.abc import Iterator
-from contextlib import ExitStack
 from itertools import islice
 from pathlib import Path
 
@@ -105,14 +104,12 @@ def find_report(archive: Store | SavedReports, place: str, id: str) -> PostMorte
 
 
 def _lines(path: str, name: str) -> Iterator[str]:
-    """Plain or gzipped, in UTF-8 or, as PowerShell redirects it, UTF-16."""
+    """Yield the lines of a plain or gzipped file, in UTF-8 or in the UTF-16 that PowerShell writes."""
     try:
-        with ExitStack() as stack:
-            file = stack.enter_context(open(sys.stdin.fileno() if path == "-" else path, "rb", closefd=path != "-"))
+        with open(sys.stdin.fileno() if path == "-" else path, "rb", closefd=path != "-") as file:
             head = file.peek(2)[:2]
             encoding = "utf-16" if head in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
             text = io.TextIOWrapper(gzip.GzipFile(fileobj=file) if head == b"\x1f\x8b" else file, encoding, "replace")
-            stack.enter_context(text)
             while line := text.readline(MAX_DOCUMENT_CHARACTERS):
                 if len(line) == MAX_DOCUMENT_CHARACTERS:
                     raise UserError(f"{name} has a line of over {MAX_DOCUMENT_CHARACTERS >> 20} MiB, so it is no log")

@@ -50,6 +50,6 @@ def command(argv: tuple[str, ...], **options: Any) -> None:
     handover = {"settings": asdict(settings), "path": [path for path in sys.path if path]}
     # Python refuses to pass on a variable with no name.
     env = {name: value for name, value in os.environ.items() if name} | {entry.HANDOVER_VARIABLE: json.dumps(handover)}
-    # They wait for the supervisor. PID 1 would lose them.
+    # Blocked signals wait until the supervisor is ready. As PID 1, we would otherwise lose them.
     signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
     os.execve(sys.executable, [sys.executable, "-S", entry.__file__, *argv], env)

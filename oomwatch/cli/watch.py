@@ -27,9 +27,6 @@ def command(**options: Any) -> None:
     if (settings.pod or settings.namespace) and not settings.kubernetes_container:
         raise UserError("--pod and --namespace need --kubernetes-container")
 
-    from oomwatch.daemon import service
-    from oomwatch.server.listener import bind
+    from oomwatch.daemon.service import watch
 
-    service.prepare_process()
-    with bind(settings.listen) as listener:
-        service.watch(settings, listener)
+    watch(settings)

@@ -4,18 +4,19 @@ import functools
 import logging
 import threading
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import fields, replace
 
 from oomwatch.daemon.clock import SteadyClock
 from oomwatch.daemon.heap import return_free_memory
 from oomwatch.daemon.inbox import Inbox
-from oomwatch.daemon.recorder import Announce, Recorder, load_memos
+from oomwatch.daemon.recorder import Announce, Recorder
 from oomwatch.records.observation import SourceState
 from oomwatch.records.snapshot import Snapshot
 from oomwatch.records.vocabulary import Provenance
 from oomwatch.sources.model_files import local_shape
 from oomwatch.store.store import Store
 from oomwatch.tracking.analysis import LiveAnalysis
+from oomwatch.tracking.reporting import SavedState
 from oomwatch.tracking.state_at_failure import ShapeOf
 
 logger = logging.getLogger(__name__)
@@ -42,7 +43,7 @@ class Monitor:
         shape_of: ShapeOf = local_shape,
     ) -> None:
         self.store, self.clock, self.inbox = store, clock, Inbox()
-        self.memos = load_memos(store)
+        self.memos = SavedState(**{field.name: store.memo(field.name) for field in fields(SavedState)})
         self.source_states: Callable[[], list[SourceState]] = list
         self._public_url, self._provenance, self._notice = public_url, provenance, notice
         self._began = clock.now() if began is None else began
@@ -61,7 +62,7 @@ class Monitor:
             return self._analysis.failed
 
     def run(self) -> None:
-        """Until `stop`."""
+        """Take steps until `stop` is called."""
         self.store.prune(self.clock.now())
         while not self._stopped:
             now = self.clock.now()

@@ -4,7 +4,7 @@ import logging
 import math
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import fields, replace
+from dataclasses import replace
 
 from oomwatch.daemon.clock import shift_incident, shift_timeline
 from oomwatch.records.batch import Batch
@@ -14,7 +14,6 @@ from oomwatch.records.snapshot import IncidentCount
 from oomwatch.records.timeline import Timeline, mark_of
 from oomwatch.records.vocabulary import Cause, Provenance
 from oomwatch.store.store import Store
-from oomwatch.tracking.reporting import SavedState
 
 logger = logging.getLogger(__name__)
 
@@ -30,10 +29,6 @@ DROPPED_OUTPUT = Gap(
 )
 
 Announce = Callable[[PostMortem, bool], None]
-
-
-def load_memos(store: Store) -> SavedState:
-    return SavedState(**{field.name: store.memo(field.name) for field in fields(SavedState)})
 
 
 class Recorder:

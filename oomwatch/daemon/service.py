@@ -1,6 +1,5 @@
 """Putting a daemon together from its settings, and taking it apart again."""
 
-import contextlib
 import gc
 import logging
 import os
@@ -8,6 +7,7 @@ import signal
 import socket
 import sys
 from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import TextIO
 
@@ -22,7 +22,7 @@ from oomwatch.records.observation import SourceState
 from oomwatch.records.units import MIB
 from oomwatch.records.vocabulary import Provenance
 from oomwatch.server.app import create_app
-from oomwatch.server.listener import HttpServer, is_loopback
+from oomwatch.server.listener import HttpServer, bind, is_loopback
 from oomwatch.sources.local import local_runners
 from oomwatch.sources.log_file import LogFileSource
 from oomwatch.sources.log_position import Position
@@ -33,7 +33,6 @@ from oomwatch.store.store import Store
 
 logger = logging.getLogger(__name__)
 
-NOTIFIER_CLOSE_SECONDS = 5
 NO_LOG = SourceState(
     "log",
     "off",
@@ -46,7 +45,7 @@ def prepare_process() -> None:
     heap.share_one_arena()
     logging.basicConfig(format="oomwatch: %(message)s", level=logging.WARNING)
     logging.getLogger("oomwatch").setLevel(logging.INFO)
-    # A closed standard error is no reason to print to it.
+    # Otherwise logging would complain of a closed standard error, on standard error.
     logging.raiseExceptions = False
 
 
@@ -54,26 +53,20 @@ def open_store(settings: Settings) -> Store:
     return Store.open(Path(settings.data_dir), settings.retention_days * 86400, settings.retention_mib * MIB)
 
 
-@contextlib.contextmanager
-def notifying(settings: Settings, store: Store, err: TextIO | None = None, lines: bool = True) -> Iterator[Notifier]:
-    # An incident's JSON line is for log collectors. In a terminal it would bury the diagnosis.
-    lines = lines and not os.isatty(1)
+def notifying(settings: Settings, store: Store, err: TextIO | None = None, lines: bool = True) -> closing[Notifier]:
     notifier = Notifier(
-        store.data_dir,
         store,
         public_url=settings.public_url,
         webhook_url=settings.webhook_url,
         webhook_format=settings.webhook_format,
-        out=sys.stdout if lines else None,
+        # An incident's JSON line is for log collectors. In a terminal it would bury the diagnosis.
+        out=sys.stdout if lines and not os.isatty(1) else None,
         err=err or sys.stderr,
     )
-    try:
-        yield notifier
-    finally:
-        notifier.close(NOTIFIER_CLOSE_SECONDS)
+    return closing(notifier)
 
 
-@contextlib.contextmanager
+@contextmanager
 def serving(monitor: Monitor, listener: socket.socket, token: str | None) -> Iterator[None]:
     server = HttpServer(create_app(monitor, token), listener)
     server.start()
@@ -90,7 +83,7 @@ def serving(monitor: Monitor, listener: socket.socket, token: str | None) -> Ite
         server.stop()
 
 
-@contextlib.contextmanager
+@contextmanager
 def reading(monitor: Monitor, settings: Settings, log_state: SourceState = NO_LOG) -> Iterator[None]:
     """`log_state` is shown where the settings name no log."""
     clock, emit = monitor.clock.now, monitor.inbox.put
@@ -115,13 +108,14 @@ def reading(monitor: Monitor, settings: Settings, log_state: SourceState = NO_LO
 
 
 def live_monitor(settings: Settings, store: Store, announce: Announce) -> Monitor:
-    """On the simulated GPU, which sets this variable, every record is marked."""
+    """Return a monitor. On the simulated GPU, which sets GPUSIM_LEDGER, it marks every record as simulated."""
     provenance: Provenance = "simulated" if "GPUSIM_LEDGER" in os.environ else "real"
     return Monitor(store, announce, SteadyClock(), public_url=settings.public_url, provenance=provenance)
 
 
-def watch(settings: Settings, listener: socket.socket) -> None:
-    with open_store(settings) as store, notifying(settings, store) as notifier:
+def watch(settings: Settings) -> None:
+    prepare_process()
+    with bind(settings.listen) as listener, open_store(settings) as store, notifying(settings, store) as notifier:
         monitor = live_monitor(settings, store, notifier.publish)
         stop_on_signals(monitor)
         with reading(monitor, settings), serving(monitor, listener, settings.token):
@@ -142,7 +136,7 @@ def _log_sources(settings: Settings, monitor: Monitor) -> list[Source]:
     cursor, clock = monitor.memos.log_cursor, monitor.clock.now
     sources: list[Source] = [LogFileSource(Path(settings.log), cursor, clock)] if settings.log else []
     if settings.log and cursor is None and file_size(settings.log) == 0:
-        # All that it will hold is news, also to the next daemon if this one is killed before it has reported.
+        # The log is empty, so all of it will be new. If this daemon is killed, the next one must read it whole.
         monitor.store.write(Batch(memos={"log_cursor": Position().cursor}))
     if container := settings.kubernetes_container:
         from oomwatch.sources.kubernetes import pod_sources

@@ -4,7 +4,6 @@ import contextlib
 import io
 import json
 import logging
-import socket
 import sys
 import tempfile
 import threading
@@ -83,8 +82,11 @@ def _watch(settings: Settings, messages: Iterator[tuple[Kind, bytes]], summary: 
 
         monitor = service.live_monitor(settings, store, announce)
         stack.enter_context(service.reading(monitor, settings, SourceState("log", "up", age_seconds=0)))
-        if settings.listen and (listener := _bind(settings.listen)):
-            stack.enter_context(service.serving(monitor, listener, settings.token))
+        try:
+            if settings.listen:
+                stack.enter_context(service.serving(monitor, bind(settings.listen), settings.token))
+        except UserError as error:
+            logger.warning("%s; watching goes on without the page, the API and /metrics", error)
         threading.Thread(target=_listen, args=(messages, monitor, settings), name="parent", daemon=True).start()
         monitor.run()
         return monitor.server_failed
@@ -100,14 +102,6 @@ def _open_store(settings: Settings, stack: contextlib.ExitStack) -> Store:
     except OSError as error:
         raise UserError(f"cannot make a temporary folder for the records: {error.strerror}") from None
     return stack.enter_context(service.open_store(replace(settings, data_dir=folder)))
-
-
-def _bind(listen: str) -> socket.socket | None:
-    try:
-        return bind(listen)
-    except UserError as error:
-        logger.warning("%s; watching goes on without the page, the API and /metrics", error)
-        return None
 
 
 def _listen(messages: Iterator[tuple[Kind, bytes]], monitor: Monitor, settings: Settings) -> None:

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import socket
 import tempfile
 import threading
 import time
@@ -16,6 +15,7 @@ from oomwatch.daemon.settings import Settings
 from oomwatch.demo.stories import STORIES
 from oomwatch.records.observation import GpuSurvey, Observation, SourceState
 from oomwatch.records.vocabulary import SourceName
+from oomwatch.server.listener import bind
 
 logger = logging.getLogger(__name__)
 
@@ -23,8 +23,10 @@ logger = logging.getLogger(__name__)
 LIVE_SECONDS = 3
 
 
-def play(name: str, listener: socket.socket) -> None:
-    """Until a signal stops it."""
+def play(name: str, listen: str) -> None:
+    """Play a story, and serve its page until a signal comes."""
+    service.prepare_process()
+    listener = bind(listen)
     story, clock = STORIES[name], SteadyClock()
     logger.info("%s", story.notice)
     logger.info("other stories: %s", ", ".join(f"--story {other}" for other in STORIES if other != name))

@@ -57,32 +57,21 @@ class BackgroundQueue:
 
 
 def write_whole(stream: TextIO, text: str) -> None:
-    """In one write where the stream allows. A closed stream is ignored."""
+    """Write the text in one piece, where the stream allows. A closed stream is ignored."""
+    if isinstance(stream, io.StringIO):
+        stream.write(text)
+        return
+    # Past Python's buffer: a write blocked in there would hold its lock against every other thread, and the exit.
+    data = memoryview(text.encode(stream.encoding, "backslashreplace"))
     with suppress(OSError, ValueError):
-        descriptor = _descriptor(stream)
-        if descriptor is None:
-            stream.write(text)
-            stream.flush()
-            return
-        # Past Python's buffer: a write blocked in there would hold its lock against every other thread, and the exit.
-        data = memoryview(text.encode(stream.encoding, "backslashreplace"))
         while data:
             try:
-                data = data[os.write(descriptor, data) :]
+                data = data[os.write(stream.fileno(), data) :]
             except BlockingIOError:
-                select.select([], [descriptor], [])
+                select.select([], [stream], [])
 
 
 def same_file(first: TextIO, second: TextIO) -> bool:
-    one, other = _descriptor(first), _descriptor(second)
-    try:
-        return first is second or (one is not None and other is not None and os.path.sameopenfile(one, other))
-    except OSError:
-        return False
-
-
-def _descriptor(stream: TextIO) -> int | None:
-    try:
-        return stream.fileno() if type(stream) is io.TextIOWrapper else None
-    except (OSError, ValueError):
-        return None
+    with suppress(OSError, ValueError):
+        return first is second or os.path.sameopenfile(first.fileno(), second.fileno())
+    return False

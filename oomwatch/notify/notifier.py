@@ -4,7 +4,6 @@ import copy
 import json
 import threading
 import time
-from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
 from itertools import islice
@@ -26,7 +25,8 @@ from oomwatch.store.store import Store
 
 FILE_FORMATS = {"html": "html", "markdown": "md", "json": "json"}
 FILE_RETRY_SECONDS = 5.0
-# Behind this many, a waiting report lets go of its timeline and reads it from the store when its turn comes.
+CLOSE_SECONDS = 5.0
+# Once this many reports wait, the next is queued without its timeline, which is later read from the store.
 TIMELINES_WAITING = 2
 
 
@@ -35,7 +35,6 @@ class Notifier:
 
     def __init__(
         self,
-        data_dir: Path,
         store: Store,
         *,
         public_url: str | None = None,
@@ -44,14 +43,13 @@ class Notifier:
         out: TextIO | None,
         err: TextIO,
     ) -> None:
-        self._data_dir, self._store, self._public_url = Path(data_dir), store, public_url
+        self._data_dir, self._store, self._public_url = store.data_dir, store, public_url
         self._out, self._err = out, err
         self._summaries = BackgroundQueue("summaries", on_error=lambda error: None)
         self._files = BackgroundQueue("report-files", self._note_fault)
         # On one terminal or pipe, a summary must not land in the middle of a long line.
-        self._lines = (
-            self._summaries if out and same_file(out, err) else BackgroundQueue("incident-lines", self._note_fault)
-        )
+        shares_a_file = out and same_file(out, err)
+        self._lines = self._summaries if shares_a_file else BackgroundQueue("incident-lines", self._note_fault)
         self._verdicts: dict[str, str] = {}
         self._unwritten: dict[str, None] = {}
         self._retry: threading.Timer | None = None
@@ -61,7 +59,7 @@ class Notifier:
         self._files.put("catch up", self._catch_up)
 
     def publish(self, report: PostMortem, first: bool) -> None:
-        """Never blocks. A later revision is announced again only if it changes the verdict."""
+        """Queue the report without blocking. A later revision is announced again only if it changes the verdict."""
         incident = copy.deepcopy(report.incident)
         verdict = verdict_of(incident)
         revised = not first and self._verdicts.get(incident.id, verdict) != verdict
@@ -77,10 +75,10 @@ class Notifier:
             self._webhook.add(incident, first, revised)
 
     def note(self, text: str) -> None:
-        """One line on standard error, without waiting for it."""
+        """Print one line on standard error, without waiting for it."""
         self._summaries.put(("note", text), partial(write_whole, self._err, f"oomwatch: {printable(text)}\n"))
 
-    def close(self, timeout: float = 5.0) -> None:
+    def close(self, timeout: float = CLOSE_SECONDS) -> None:
         """Finish what can be finished in time. Undelivered webhooks are left in the store for the next start."""
         deadline = time.monotonic() + timeout
         if retry := self._retry:
@@ -161,5 +159,5 @@ class Notifier:
         self.note(f"a report could not be rendered ({error!r}); the incident is in the store")
 
 
-def _file_content(report: PostMortem, format_: str) -> Iterable[bytes]:
-    return [json_bytes(report) if format_ == "json" else render_report(report, format_).encode(errors="replace")]
+def _file_content(report: PostMortem, format_: str) -> bytes:
+    return json_bytes(report) if format_ == "json" else render_report(report, format_).encode(errors="replace")

@@ -8,23 +8,54 @@ from contextlib import suppress
 from dataclasses import dataclass
 from urllib.parse import quote
 
-from oomwatch.notify.webhook_client import DeliveryError, WebhookClient
+from urllib3.exceptions import InvalidHeader
+from urllib3.util import Retry
+
+from oomwatch.net.client import Client, NoAnswer
 from oomwatch.notify.webhook_schedule import Group, WebhookSchedule
 from oomwatch.records.batch import Batch
 from oomwatch.records.codec import from_json, to_json
 from oomwatch.records.incident import Incident
 from oomwatch.report.links import report_url
+from oomwatch.report.slack import slack_message
 from oomwatch.store.store import Store
 
 MEMO = "webhook"
 # At a start, this many of the newest incidents are checked for ones that the last daemon never took in.
 CATCH_UP = 10
 CATCH_UP_SECONDS = 86400
+TIMEOUT_SECONDS = 10.0
+_TRY_AGAIN = (408, 425, 429)
 
 
 def verdict_of(incident: Incident) -> str:
-    """A revision that changes this is announced again."""
+    """Return what a message claims. A revision that changes it is announced again."""
     return f"{incident.cause}-{incident.phase}{'' if incident.fatal else '-survived'}"
+
+
+@dataclass(frozen=True, slots=True)
+class DeliveryError:
+    # The URL is a secret, so this quotes neither it nor an error that might hold it.
+    reason: str
+    # The receiver answered that the request itself is wrong.
+    refused: bool = False
+    retry_after: float | None = None
+
+
+def post(url: str, message: object, key: str) -> DeliveryError | None:
+    """Redirects are not followed and the answer's body is not read."""
+    headers = {"Content-Type": "application/json", "Idempotency-Key": key}
+    try:
+        response = Client(url, proxy=True).open("", TIMEOUT_SECONDS, headers, json.dumps(message).encode())
+    except NoAnswer as error:
+        return DeliveryError(f"the receiver {error.what}")
+    response.close()
+    if 200 <= response.status < 300:
+        return None
+    refused, retry_after = response.status < 500 and response.status not in _TRY_AGAIN, None
+    with suppress(InvalidHeader, ValueError, OverflowError):
+        retry_after = Retry().get_retry_after(response)
+    return DeliveryError(f"HTTP {response.status}", refused, retry_after)
 
 
 @dataclass(slots=True)
@@ -38,7 +69,7 @@ class Webhook:
     def __init__(
         self, url: str, format: str, public_url: str | None, store: Store, note: Callable[[str], None]
     ) -> None:
-        self._client = WebhookClient(url)
+        self._url = url
         self._format, self._public_url, self._store, self._note = format, public_url, store, note
         self._outbox = self._restore()
         # The waiting groups' incidents, where this daemon has seen them.
@@ -64,7 +95,7 @@ class Webhook:
             self._changed.notify()
 
     def close(self, timeout: float) -> None:
-        """Go on with what falls due within `timeout`."""
+        """Send what falls due within `timeout`, then stop."""
         with self._changed:
             self._deadline = time.monotonic() + timeout
             self._changed.notify()
@@ -93,9 +124,7 @@ class Webhook:
         if incident is None and (report := self._store.report(id_, with_timeline=False)):
             incident = report.incident
         try:
-            failure = (
-                self._post(incident, count) if incident else DeliveryError("its incident is no longer stored", True)
-            )
+            failure = self._post(incident, count)
         except Exception as error:  # a fault of ours must not end delivery, and its text might quote the URL
             failure = DeliveryError(f"internal {type(error).__name__}", refused=True)
         with self._changed:
@@ -118,15 +147,15 @@ class Webhook:
         if sent and latest and verdict_of(latest) != verdict_of(sent):
             self.add(latest, first=False, revised=True)
 
-    def _post(self, incident: Incident, count: int) -> DeliveryError | None:
+    def _post(self, incident: Incident | None, count: int) -> DeliveryError | None:
+        if incident is None:
+            return DeliveryError("its incident is no longer stored", refused=True)
         link = report_url(self._public_url, incident.id) if self._public_url else None
         if self._format == "slack":
-            from oomwatch.report.slack import slack_message
-
             message = slack_message(incident, link, count)
         else:
             message = {**to_json(incident), "report_url": link, "grouped": count}
-        return self._client.post(message, key=quote(f"{incident.id}-{verdict_of(incident)}"))
+        return post(self._url, message, key=quote(f"{incident.id}-{verdict_of(incident)}"))
 
     def _save(self) -> None:
         with self._changed:

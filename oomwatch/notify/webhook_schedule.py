@@ -46,7 +46,7 @@ class WebhookSchedule:
             del self.groups[min(self.groups, key=lambda key: self.groups[key].unsent > 0)]
 
     def correct(self, id_: str, fingerprint: str, now: float) -> None:
-        """An incident's verdict changed: what was sent about it is wrong, and what waits belongs elsewhere."""
+        """Send an incident again because its verdict changed, unless its message is still waiting."""
         for group in self.groups.values():
             if group.id == id_ and group.unsent:
                 return
@@ -76,7 +76,7 @@ class WebhookSchedule:
         return False
 
     def resume(self, shift: float, now: float) -> None:
-        """Move to a new daemon's clock. Back-off ends, as the restart may be the cure; a jump lengthens no wait."""
+        """Move to a new daemon's clock. Failed messages are due at once, and a jump of the clock lengthens no wait."""
         self.paused_until = min(self.paused_until + shift, now + MAX_RETRY_AFTER_SECONDS) if self.paused_until else 0.0
         for group in self.groups.values():
             group.due = now if group.attempts else min(group.due + shift, now + QUIET_SECONDS)

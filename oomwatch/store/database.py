@@ -7,7 +7,6 @@ import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from urllib.parse import quote
 
 from oomwatch.records.errors import UserError
 from oomwatch.store import incidents, schema, tables
@@ -32,11 +31,6 @@ def is_corruption(error: BaseException) -> bool:
     return isinstance(error, sqlite3.OperationalError) and any(sign in str(error) for sign in signs)
 
 
-def is_refused_write(error: sqlite3.OperationalError) -> bool:
-    """For another reason than a full disk or a lock."""
-    return any(sign in str(error) for sign in ("disk I/O error", "readonly database"))
-
-
 def in_memory(version: int | None = None) -> sqlite3.Connection:
     db = _connect("file::memory:")
     db.execute(f"PRAGMA page_size = {PAGE_BYTES}")
@@ -45,8 +39,7 @@ def in_memory(version: int | None = None) -> sqlite3.Connection:
 
 
 def open_writer(path: Path, budget: Budget) -> sqlite3.Connection:
-    with _closed_on_error(_connect(_uri(path, "mode=rwc"))) as db:
-        _refuse_newer(db, path)
+    with _closed_on_error(_open(path, "mode=rwc")) as db:
         if (verdict := db.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
             raise Corrupt(verdict.splitlines()[-1])
         with closing(in_memory(pragma(db, "user_version"))) as model:
@@ -65,14 +58,14 @@ def open_writer(path: Path, budget: Budget) -> sqlite3.Connection:
 
 
 def open_reader(path: Path) -> sqlite3.Connection:
-    """Needs no right to write. A store of an earlier version is migrated in a private copy."""
+    """Open the store without needing the right to write. An older store is migrated in a private copy."""
     # Without a log nobody is writing, and an ordinary reader would leave files that the daemon's user may not own.
     options = "mode=ro" if os.path.exists(f"{path}-wal") else "immutable=1"
     try:
-        db = _open_checked(path, options)
+        db = _open(path, options)
     except sqlite3.OperationalError:
         # The log's shared index can't be made here. Build a private one, which needs no lock.
-        db = _open_checked(path, "mode=ro&vfs=unix-none", "PRAGMA locking_mode = EXCLUSIVE")
+        db = _open(path, "mode=ro&vfs=unix-none", "PRAGMA locking_mode = EXCLUSIVE")
     if pragma(db, "user_version") == len(schema.MIGRATIONS):
         return db
     with closing(db), _closed_on_error(_connect("")) as copy:
@@ -82,8 +75,8 @@ def open_reader(path: Path) -> sqlite3.Connection:
 
 
 def open_shared_reader(path: Path) -> sqlite3.Connection:
-    """Beside this process's own writer."""
-    return _connect(_uri(path, "mode=ro"))
+    """Open a reader for a process that also writes the store."""
+    return _open(path, "mode=ro")
 
 
 def refuse_unwritable(path: Path) -> None:
@@ -123,7 +116,7 @@ def set_aside(path: Path) -> Path:
 
 
 def salvage(aside: Path, db: sqlite3.Connection) -> None:
-    """Take over every incident and memo that can still be read."""
+    """Copy into `db` every incident and memo of the corrupt file that can still be read."""
     with suppress(*TROUBLE, UserError), closing(open_reader(aside)) as old:
         for id_ in incidents.ids(old):
             with suppress(*TROUBLE), transaction(db):
@@ -131,29 +124,21 @@ def salvage(aside: Path, db: sqlite3.Connection) -> None:
         tables.copy_memos(old, db)
 
 
-def _open_checked(path: Path, options: str, *pragmas: str) -> sqlite3.Connection:
-    with _closed_on_error(_connect(_uri(path, options), *pragmas)) as db:
-        _refuse_newer(db, path)
-        return db
-
-
-def _refuse_newer(db: sqlite3.Connection, path: Path) -> None:
-    version = pragma(db, "user_version")
-    if version < 0:
-        raise Corrupt(f"its schema version is {version}")
-    if version > len(schema.MIGRATIONS):
-        raise UserError(
-            f"the store in {path.parent} is from a newer oomwatch (schema version {version}; this one reads up to "
-            f"{len(schema.MIGRATIONS)}); upgrade, or choose another --data-dir"
-        )
-
-
 def _tables(db: sqlite3.Connection) -> set[tuple[str]]:
     return set(db.execute("SELECT name FROM sqlite_master"))
 
 
-def _uri(path: Path, options: str) -> str:
-    return f"file://{quote(os.fsencode(path.absolute()))}?{options}"
+def _open(path: Path, options: str, *pragmas: str) -> sqlite3.Connection:
+    with _closed_on_error(_connect(f"{path.absolute().as_uri()}?{options}", *pragmas)) as db:
+        version = pragma(db, "user_version")
+        if version < 0:
+            raise Corrupt(f"its schema version is {version}")
+        if version > len(schema.MIGRATIONS):
+            raise UserError(
+                f"the store in {path.parent} is from a newer oomwatch (schema version {version}; this one reads up to "
+                f"{len(schema.MIGRATIONS)}); upgrade, or choose another --data-dir"
+            )
+        return db
 
 
 def _connect(uri: str, *pragmas: str) -> sqlite3.Connection:

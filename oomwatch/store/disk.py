@@ -1,6 +1,5 @@
 """The store's file while a daemon writes it."""
 
-import math
 import os
 import sqlite3
 import threading
@@ -17,7 +16,7 @@ from oomwatch.store.schema import transaction
 
 # A file that is far too large shrinks by this much at a time, so that no write waits long for it.
 SHRINK_BYTES = 2 * MIB
-# Opening checks the whole file.
+# The least time between two reopenings, since each checks the whole file.
 REOPEN_SECONDS = 60
 
 
@@ -29,7 +28,7 @@ class Disk:
         # Where the last corrupt file went.
         self.aside: Path | None = None
         self._budget = budget
-        # Above the budget's after the size limit was lowered, until the file has shrunk.
+        # After the size limit was lowered, this stays above the budget until the file has shrunk.
         self._limit = budget.database_bytes
         self._writer: sqlite3.Connection | None = None
         self._identity: os.stat_result | None = None
@@ -37,12 +36,12 @@ class Disk:
         self._reopen_at = 0.0
         # One reading connection for all threads: each would have a page cache of its own.
         self._reader: sqlite3.Connection | None = None
-        self._reader_lock = threading.Lock()
+        self._reader_lock = threading.RLock()
 
     def connect(self) -> sqlite3.Connection:
         if self._writer is None:
             folder.make(self.path.parent)
-            # No passing reader meanwhile: closing its file would drop this whole process's locks on it.
+            # Keep temporary readers out: closing one would drop this whole process's locks on the file.
             with self._reader_lock:
                 self._writer = writer = database.open_writer(self.path, self._budget)
             self._identity = self.path.stat()
@@ -63,30 +62,26 @@ class Disk:
     def absorb(self, held: sqlite3.Connection, now: float) -> None:
         """Take over what was kept in memory."""
         try:
-            self._absorb(held, now)
+            db = self.connect()
+            db.execute("PRAGMA wal_checkpoint(PASSIVE)")
+            database.keep_log_short(db, self.path, self._budget.log_bytes)
+            with database.durable(db):
+                # Writes a page even where nothing was held, which proves that the disk is back.
+                tables.write(db, Batch(memos={"": None}), None)
+                tables.copy_incidents_and_memos(held, db)
+            tables.copy_history(held, db)
+            self._fit(db, now)
         except sqlite3.OperationalError as error:
             # Files opened before a volume was remounted or reattached can stay dead. The next try opens them anew.
-            due = database.is_refused_write(error) and time.monotonic() >= self._reopen_at
-            if due and folder.accepts_writes(self.path.parent):
+            may_be_dead = "disk I/O error" in str(error) or "readonly database" in str(error)
+            if may_be_dead and time.monotonic() >= self._reopen_at and folder.accepts_writes(self.path.parent):
                 self._reopen_at = time.monotonic() + REOPEN_SECONDS
                 self.close()
             raise
 
-    def _absorb(self, held: sqlite3.Connection, now: float) -> None:
-        db = self.connect()
-        db.execute("PRAGMA wal_checkpoint(PASSIVE)")
-        database.keep_log_short(db, self.path, self._budget.log_bytes)
-        with database.durable(db):
-            # Writes a page even where nothing was held, which proves that the disk is back.
-            tables.write(db, Batch(memos={"": None}), None)
-            tables.copy_incidents_and_memos(held, db)
-        tables.copy_history(held, db)
-        self._fit(db, now)
-
     def prune(self, before: float, now: float) -> None:
         db = self.connect()
-        if not math.isnan(before):
-            retention.expire(db, before)
+        retention.expire(db, before)
         self._fit(db, now)
 
     def has_vanished(self) -> bool:
@@ -113,17 +108,14 @@ class Disk:
             try:
                 self.aside = self._unsalvaged = database.set_aside(self.path)
             finally:
-                self._disconnect()
+                self.close()
 
     def close(self) -> None:
         with self._reader_lock:
-            self._disconnect()
-
-    def _disconnect(self) -> None:
-        for db in filter(None, (self._reader, self._writer)):
-            with suppress(sqlite3.Error):
-                db.close()
-        self._reader = self._writer = self._identity = None
+            for db in filter(None, (self._reader, self._writer)):
+                with suppress(sqlite3.Error):
+                    db.close()
+            self._reader = self._writer = self._identity = None
 
     def _fit(self, db: sqlite3.Connection, now: float) -> None:
         limit = self._limit = max(self._limit - SHRINK_BYTES, self._budget.database_bytes)

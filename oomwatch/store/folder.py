@@ -5,7 +5,6 @@ import fcntl
 import os
 import re
 import tempfile
-from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -71,14 +70,14 @@ def report_file(data_dir: Path, id_: str, extension: str) -> Path:
     return data_dir / REPORTS / f"{re.sub(r'[^A-Za-z0-9_-]', '_', id_)[:100] or '_'}.{extension}"
 
 
-def write_report_file(data_dir: Path, id_: str, extension: str, content: Iterable[bytes]) -> None:
+def write_report_file(data_dir: Path, id_: str, extension: str, content: bytes) -> None:
     """Readers see the old file or the new one, never a part. Raises OSError."""
     path = report_file(data_dir, id_, extension)
     part = path.with_name(f".{path.name}.part")
     path.parent.mkdir(exist_ok=True)
     try:
         with open(part, "wb") as file:
-            file.writelines(content)
+            file.write(content)
             file.flush()
             os.fsync(file.fileno())
         os.replace(part, path)

@@ -5,18 +5,19 @@ import itertools
 import math
 import sqlite3
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
 from oomwatch.records.codec import from_json, to_json
 from oomwatch.records.incident import Incident
 from oomwatch.records.postmortem import PostMortem
-from oomwatch.records.timeline import IncidentMark, mark_of
-from oomwatch.store.own_timeline import pack_timeline, unpack_timeline
+from oomwatch.records.timeline import IncidentMark, Timeline, mark_of
+from oomwatch.store import peaks, samples, traces
 from oomwatch.store.packing import dump, load, pack, unpack
-from oomwatch.store.series import is_time
+from oomwatch.store.series import Row, is_time
 
 T = TypeVar("T")
 Databases = Sequence[sqlite3.Connection]
@@ -38,7 +39,7 @@ def add(db: sqlite3.Connection, report: PostMortem) -> None:
     db.execute(
         "INSERT INTO reports VALUES (?, ?, ?) ON CONFLICT (arrival) "
         "DO UPDATE SET incident = excluded.incident, timeline = coalesce(excluded.timeline, timeline)",
-        (arrival, pack(to_json(incident)), None if report.timeline is None else pack_timeline(report.timeline)),
+        (arrival, pack(to_json(incident)), None if report.timeline is None else _pack_timeline(report.timeline)),
     )
 
 
@@ -59,7 +60,7 @@ def copy(source: sqlite3.Connection, target: sqlite3.Connection, id_: str) -> No
         target.execute("INSERT OR REPLACE INTO reports VALUES (?, ?, ?)", report)
 
 
-def place(databases: Databases, id_: str) -> tuple[float, int] | None:
+def _place(databases: Databases, id_: str) -> tuple[float, int] | None:
     """Where an incident stands in the order of `page`."""
     for db in reversed(databases):
         if row := db.execute("SELECT position, arrival FROM incidents WHERE id = ?", (id_,)).fetchone():
@@ -69,7 +70,7 @@ def place(databases: Databases, id_: str) -> tuple[float, int] | None:
 
 def page(databases: Databases, limit: int, before: float | str | None) -> list[Incident]:
     """Newest first: before a time, or after the incident with that id."""
-    bound = place(databases, before) if isinstance(before, str) else (math.inf if before is None else before, 0)
+    bound = _place(databases, before) if isinstance(before, str) else (math.inf if before is None else before, 0)
     if bound is None:
         return []
     query = """SELECT position, arrival, id FROM incidents WHERE (position, arrival) < (?, ?)
@@ -86,7 +87,7 @@ def report(databases: Databases, id_: str, with_timeline: bool) -> PostMortem | 
     incident = _column(databases, id_, "incident", _unpack_incident)
     if incident is None:
         return None
-    return PostMortem(incident, _column(databases, id_, "timeline", unpack_timeline) if with_timeline else None)
+    return PostMortem(incident, _column(databases, id_, "timeline", _unpack_timeline) if with_timeline else None)
 
 
 def marks(databases: Databases, start: float, end: float) -> list[IncidentMark]:
@@ -97,7 +98,7 @@ def marks(databases: Databases, start: float, end: float) -> list[IncidentMark]:
                ) ORDER BY position DESC, arrival DESC LIMIT :limit"""
     bounds = {"start": start, "end": end, "limit": MAX_MARKS}
     by_id = {id_: mark for db in databases for id_, mark in db.execute(query, bounds).fetchall()[::-1]}
-    found = (_if_understood(_load_mark, mark) for mark in by_id.values())
+    found = (_if_understood(partial(from_json, IncidentMark), load(mark)) for mark in by_id.values())
     lasting = (mark for mark in found if mark and (mark.end or not mark.fatal or (mark.time or 0) >= start))
     return sorted(lasting, key=lambda mark: mark.time or 0)[-MAX_MARKS:]
 
@@ -148,7 +149,7 @@ def _delete(db: sqlite3.Connection, id_: str) -> None:
 
 
 def _next_arrival(db: sqlite3.Connection) -> int:
-    """From the clock, so that it also orders incidents of different databases; rising even when the clock doesn't."""
+    """Return a number that always rises. It follows the clock, so that it orders incidents across databases."""
     last: int = db.execute("SELECT coalesce(max(arrival), 0) FROM incidents").fetchone()[0]
     return max(time.time_ns(), last + 1)
 
@@ -163,7 +164,7 @@ def _column(databases: Databases, id_: str, column: str, read: Callable[[bytes],
 
 
 def _if_understood(read: Callable[[Any], T], stored: object) -> T | None:
-    """None for a sound record that this version has no words for, such as a later release's new cause."""
+    """Return None for an undamaged record that this version can't read, such as one with a later release's cause."""
     try:
         return read(stored)
     except ValueError:
@@ -174,5 +175,30 @@ def _unpack_incident(data: bytes) -> Incident:
     return from_json(Incident, unpack(data))
 
 
-def _load_mark(text: str) -> IncidentMark:
-    return from_json(IncidentMark, load(text))
+def _pack_timeline(timeline: Timeline) -> bytes:
+    """As rows, which take a fraction of the memory of JSON objects."""
+    return pack(
+        {
+            **to_json(replace(timeline, samples=[], peaks=[], traces=[])),
+            "samples": [samples.to_row(sample) for sample in timeline.samples],
+            "peaks": [peaks.to_row(peak) for peak in timeline.peaks],
+            "traces": [traces.to_row(trace) for trace in timeline.traces if trace.points],
+        }
+    )
+
+
+def _unpack_timeline(data: bytes) -> Timeline:
+    value = unpack(data)
+    return replace(
+        from_json(Timeline, value | {"samples": [], "peaks": [], "traces": []}),
+        samples=[samples.from_row(row) for row in _draining(value["samples"])],
+        peaks=[peaks.from_row(row) for row in _draining(value["peaks"])],
+        traces=[traces.from_row(row) for row in _draining(value["traces"])],
+    )
+
+
+def _draining(rows: list[Row]) -> Iterator[Row]:
+    """Lets go of each row as it is used."""
+    rows.reverse()
+    while rows:
+        yield rows.pop()

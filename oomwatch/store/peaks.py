@@ -29,7 +29,7 @@ def from_row(row: Row) -> Peak:
 
 
 def greatest(rows: Iterable[Row], limit: int) -> list[Row]:
-    """At most `limit`, taken in turn from each memory and GPU. The highest and the steepest of each always stay."""
+    """Pick `limit` rows in turn from each memory and GPU. The highest and the steepest of each always stay."""
     rows = list(rows)
     if len(rows) <= limit:
         return rows

@@ -55,7 +55,7 @@ def bounds(db: sqlite3.Connection, start: float, end: float) -> list[float]:
 
 
 def read(databases: Sequence[sqlite3.Connection], start: float, end: float, exact: bool) -> list[PhaseSpan] | None:
-    """Cut to the range. None where they need not be exact and are too many. Later databases hold the newer spans."""
+    """Return the spans cut to the range; unless `exact`, None if they are too many. Later databases are newer."""
     spans: list[PhaseSpan] = []
     for db in databases:
         newer = stored(db, start, end, limit=-1 if exact else MAX_SPANS + 1)
@@ -67,7 +67,7 @@ def read(databases: Sequence[sqlite3.Connection], start: float, end: float, exac
 
 
 def from_samples(samples: list[Sample], step: int, end: float) -> list[PhaseSpan]:
-    """Each step with the phase that filled most of it."""
+    """Return spans that give each step the phase that filled most of it."""
     spans: list[PhaseSpan] = []
     for sample in samples:
         until = min((sample.time // step + 1) * step, end)

@@ -2,7 +2,6 @@
 
 import math
 import sqlite3
-from dataclasses import dataclass
 
 from oomwatch.records.units import KIB, MIB
 from oomwatch.store import incidents, phases, tables
@@ -18,24 +17,14 @@ REFILL = 0.98
 _BEGINNING, _END = -2 * int(MAX_TIME), 2 * int(MAX_TIME)
 
 
-@dataclass(frozen=True, slots=True)
 class Budget:
     """How the size limit is divided among the files of the data folder."""
 
-    total_bytes: int
-
-    @property
-    def report_files_bytes(self) -> int:
-        return self.total_bytes // 8
-
-    @property
-    def log_bytes(self) -> int:
-        """The write-ahead log's. As much again is kept free for the transaction that crosses a limit."""
-        return min(max(self.total_bytes // 16, 192 * KIB), 4 * MIB)
-
-    @property
-    def database_bytes(self) -> int:
-        return max(self.total_bytes - self.report_files_bytes - 2 * self.log_bytes, 256 * KIB)
+    def __init__(self, total_bytes: int) -> None:
+        self.report_files_bytes = total_bytes // 8
+        # For the write-ahead log. As much again is kept free for the transaction that crosses a limit.
+        self.log_bytes = min(max(total_bytes // 16, 192 * KIB), 4 * MIB)
+        self.database_bytes = max(total_bytes - self.report_files_bytes - 2 * self.log_bytes, 256 * KIB)
 
 
 def used_bytes(db: sqlite3.Connection) -> int:
@@ -95,7 +84,7 @@ def _drop_oldest_traces(db: sqlite3.Connection) -> bool:
 
 
 def _drop_history(db: sqlite3.Connection, now: float, fraction: float) -> bool:
-    """The oldest minutes; but first those that a clock set back has left in the future. Never the present one."""
+    """Drop minutes dated in the future (the clock was set back), or else the oldest. The present minute stays."""
     present = align(now, BLOCK_SECONDS)
     for start, end in ((present + 2 * BLOCK_SECONDS, _END), (_BEGINNING, present)):
         if found := tables.bounds([db], start, math.nextafter(end, start)):
@@ -108,7 +97,7 @@ def _drop_history(db: sqlite3.Connection, now: float, fraction: float) -> bool:
 
 
 def _stride(seconds: float) -> int:
-    """In whole minutes. Gaps make a span of time a poor guide to its size, so it is an hour at most."""
+    """Round up to whole minutes, and to an hour at most: with gaps, time is a poor guide to the bytes freed."""
     return min(align(seconds, BLOCK_SECONDS) + BLOCK_SECONDS, 3600)
 
 

@@ -27,10 +27,6 @@ def align(time: float, step: int) -> int:
     return math.floor(time) // step * step
 
 
-def block_seconds(step: int) -> int:
-    return max(step, BLOCK_SECONDS)
-
-
 @dataclass(frozen=True)
 class Series:
     name: str
@@ -66,7 +62,7 @@ class Series:
         self._roll_up(db, minute)
 
     def newest(self, rows: Iterable[Row]) -> list[Row]:
-        """In order of time, with the last of each time and key."""
+        """Return the rows in order of time. Of those with the same time and key, the last one stays."""
         by_key = {(row[0], self.key(row)): row for row in rows}
         return [by_key[key] for key in sorted(by_key)]
 
@@ -91,7 +87,8 @@ class Series:
             yield from (row for row in rows if start <= row[0] < end)
             return
         finer = self.steps[self.steps.index(step) - 1]
-        first, last = -align(-start, block_seconds(step)), align(end, block_seconds(step))
+        block_seconds = max(step, BLOCK_SECONDS)
+        first, last = -align(-start, block_seconds), align(end, block_seconds)
         if first >= last:
             yield from self.sealed(db, start, end, finer)
             return

@@ -6,7 +6,7 @@ import sqlite3
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -35,7 +35,7 @@ HELD_BYTES = 3 * MIB
 RETRY_SECONDS = 2.0
 
 
-class Store:
+class Store(AbstractContextManager["Store"]):
     """Thread-safe. While the disk refuses writes, records go to a bounded database in memory and are read from both."""
 
     def __init__(self, data_dir: Path, retention_seconds: float, retention_bytes: int, lock: int | None) -> None:
@@ -62,7 +62,7 @@ class Store:
         cls, data_dir: Path, retention_seconds: float = RETENTION_SECONDS, retention_bytes: int = RETENTION_BYTES
     ) -> "Store":
         """Lock the folder and open its store. A full disk is no error: recording then starts in memory."""
-        store = cls(Path(data_dir), retention_seconds, int(retention_bytes), folder.lock(Path(data_dir)))
+        store = cls(data_dir, retention_seconds, retention_bytes, folder.lock(data_dir))
         try:
             database.refuse_unwritable(store._disk.path)
             # Only a newer store is refused. Any other trouble is met again below, and survived.
@@ -77,8 +77,8 @@ class Store:
 
     @classmethod
     def open_read_only(cls, data_dir: Path) -> "Store":
-        """Changes nothing in the folder, and works whether or not a daemon is using it."""
-        store = cls(Path(data_dir), RETENTION_SECONDS, RETENTION_BYTES, None)
+        """Open the store without changing the folder, whether or not a daemon is using it."""
+        store = cls(data_dir, RETENTION_SECONDS, RETENTION_BYTES, None)
         try:
             store._disk.path.stat()
         except OSError as error:
@@ -107,15 +107,14 @@ class Store:
                 self._on_disk(lambda: self._disk.prune(now - self._retention_seconds, self._now))
 
     def timeline(self, start: float, end: float, max_samples: int = MAX_SAMPLES) -> Timeline:
-        return self._read(lambda databases: tables.timeline(databases, start, end, max(max_samples, 1)))
+        return self._read(lambda databases: tables.timeline(databases, start, end, max_samples))
 
     def incidents(self, limit: int = 100, before: float | str | None = None) -> list[Incident]:
         """Newest first. `before` is a time, or the id that ended the previous page, which is safe with equal times."""
-        limit = min(max(limit, 0), 2**31)
         return self._read(lambda databases: incidents.page(databases, limit, _text(before)))
 
     def each_incident(self, before: float | str | None = None) -> Iterator[Incident]:
-        """As `incidents`, to the oldest, with only a few in memory at a time."""
+        """Yield all incidents, newest first, with only a few in memory at a time."""
         while page := self.incidents(INCIDENTS_AT_ONCE, before):
             yield from page
             before = page[-1].id
@@ -131,7 +130,7 @@ class Store:
         return self._read(lambda databases: incidents.repeats(databases, fingerprint))
 
     def state(self) -> StorageState:
-        """Never waits for a read or a write."""
+        """Return the size and any trouble, without waiting for a read or a write."""
         size = database.size(self._disk.path) + self._report_files_bytes
         if trouble := self._trouble:
             remedy = (
@@ -154,7 +153,7 @@ class Store:
         self._report_files_bytes = folder.trim_report_files(self.data_dir, self._budget.report_files_bytes)
 
     def report_files_are_full(self) -> bool:
-        """Whether some may have been removed for room. That leaves the rest above half of their share."""
+        """Whether some files may have been removed to make room. The rest then fill over half of their share."""
         return self._report_files_bytes > self._budget.report_files_bytes / 2
 
     def close(self) -> None:
@@ -165,9 +164,6 @@ class Store:
                 self._disk.close()
                 os.close(self._folder_lock)
                 self._folder_lock = None
-
-    def __enter__(self) -> "Store":
-        return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
@@ -239,7 +235,7 @@ class Store:
             return query([self._held] if self._held else [])
 
     def _replace_corrupt(self, aside: Path | None) -> None:
-        """Unless another thread has done it since `aside` was the last file set aside."""
+        """Start a new file. `aside` is the last file that the caller saw set aside, so only one thread does it."""
 
         def replace() -> None:
             if self._disk.aside is aside:
@@ -264,5 +260,5 @@ class Store:
 
 
 def _text(value: T) -> T:
-    """Undecodable bytes from a command line would make SQLite raise."""
+    """Replace undecodable bytes from a command line, which would make SQLite raise."""
     return value.encode(errors="replace").decode() if isinstance(value, str) else value  # type: ignore[return-value]

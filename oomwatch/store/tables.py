@@ -48,7 +48,7 @@ def copy_memos(source: sqlite3.Connection, target: sqlite3.Connection) -> None:
 
 
 def copy_history(source: sqlite3.Connection, target: sqlite3.Connection) -> None:
-    """In small transactions, which keep the write-ahead log short. Copying again does no harm."""
+    """Copy in small transactions, which keep the write-ahead log short. Copying again does no harm."""
     for series in ALL_SERIES:
         for rows in series.blocks(source, 1, -math.inf, math.inf):
             with transaction(target):

@@ -102,7 +102,6 @@ def refusal(rig, *arguments):
         (["--listen", "nowhere"], "--listen"),
         (["--listen", "127.0.0.1:99999"], "--listen"),
         (["--vllm-url", "ftp://127.0.0.1"], "--vllm-url"),
-        (["--webhook-url", "hooks"], "--webhook-url"),
         (["--gpu", "first"], "--gpu"),
         (["--pid", "0"], "--pid"),
         (["--retention-days", "nan"], "--retention-days"),
@@ -115,6 +114,12 @@ def refusal(rig, *arguments):
 )
 def test_a_bad_argument_gets_one_line(rig, arguments, named):
     assert named in refusal(rig, *arguments)
+
+
+@pytest.mark.parametrize("start", ["", "file:///", "http://[", "http:///", "http://127.0.0.1:"])
+def test_a_bad_webhook_url_is_refused_without_being_quoted(rig, start):
+    line = refusal(rig, "--webhook-url", start + SECRET)
+    assert "--webhook-url" in line and SECRET not in line
 
 
 def test_a_busy_port_gets_one_line(rig):

@@ -42,7 +42,7 @@ def store(tmp_path):
 
 
 def notifier_of(store, out=None, err=None, **options):
-    return Notifier(store.data_dir, store, out=out or Stream(), err=err or Stream(), **options)
+    return Notifier(store, out=out or Stream(), err=err or Stream(), **options)
 
 
 def announce(notifier, store, report, first=True):
@@ -195,10 +195,11 @@ def test_a_blocked_stream_keeps_a_bounded_backlog_and_gets_whole_lines_later(sto
 def test_a_process_whose_output_is_blocked_still_exits(tmp_path):
     script = """
 import sys
+from pathlib import Path
 from oomwatch.notify.notifier import Notifier
 from oomwatch.store.store import Store
 from tests.support import reports
-notifier = Notifier(sys.argv[1], Store.open(sys.argv[1]), out=sys.stdout, err=sys.stderr)
+notifier = Notifier(Store.open(Path(sys.argv[1])), out=sys.stdout, err=sys.stderr)
 notifier.publish(reports.report(summary="long " * 30000), True)
 notifier.close(1)
 sys.stdout.flush()

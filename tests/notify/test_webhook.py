@@ -9,14 +9,12 @@ from email.utils import formatdate
 import pytest
 
 from oomwatch.notify import notifier as notifier_module
-from oomwatch.notify import webhook_client as receiver_module
-from oomwatch.notify import webhook_schedule
+from oomwatch.notify import webhook, webhook_schedule
 from oomwatch.notify.notifier import Notifier
-from oomwatch.notify.webhook_client import WebhookClient
+from oomwatch.notify.webhook import post
 from oomwatch.notify.webhook_schedule import WebhookSchedule
 from oomwatch.records.batch import Batch
 from oomwatch.records.codec import to_json
-from oomwatch.records.errors import UserError
 from oomwatch.records.postmortem import PostMortem
 from oomwatch.store.store import Store
 from tests.support import reports, vllm_log
@@ -33,7 +31,7 @@ def quick(monkeypatch):
 class Daemon:
     def __init__(self, store, url, **options):
         self.store, self.output = store, io.StringIO()
-        self.notifier = Notifier(store.data_dir, store, webhook_url=url, out=self.output, err=self.output, **options)
+        self.notifier = Notifier(store, webhook_url=url, out=self.output, err=self.output, **options)
 
     def record(self, id="a", **fields):
         report = PostMortem(reports.incident(id=id, **{"time": time.time()} | fields))
@@ -103,9 +101,9 @@ def test_a_hanging_receiver_delays_nothing_else(tmp_path):
 
 
 def test_a_hanging_receiver_is_timed_out(monkeypatch):
-    monkeypatch.setattr(receiver_module, "TIMEOUT_SECONDS", 0.2)
+    monkeypatch.setattr(webhook, "TIMEOUT_SECONDS", 0.2)
     with WebhookReceiver("hang") as receiver:
-        assert WebhookClient(receiver.url).post({}, "key").reason == "the receiver didn't finish its answer in 0.2 s"
+        assert post(receiver.url, {}, "key").reason == "the receiver didn't finish its answer in 0.2 s"
 
 
 def test_retry_after_holds_back_every_message(tmp_path):
@@ -119,7 +117,7 @@ def test_retry_after_holds_back_every_message(tmp_path):
 def test_retry_after_may_be_a_date_or_nonsense():
     headers = [formatdate(time.time() + 1000, usegmt=True), "soon", "-5", "9" * 400]
     with WebhookReceiver(*[(503, {"Retry-After": header}) for header in headers]) as receiver:
-        waits = [WebhookClient(receiver.url).post({}, "key").retry_after for _ in headers]
+        waits = [post(receiver.url, {}, "key").retry_after for _ in headers]
     assert 900 < waits[0] <= 1000 and waits[1:3] == [None, None]
     box = WebhookSchedule()
     box.add("a", "f", 0)
@@ -205,19 +203,10 @@ def test_a_damaged_memo_is_ignored(tmp_path):
     assert summary(receiver) == [("a", 1)]
 
 
-@pytest.mark.parametrize(
-    "url", [SECRET, f"file:///{SECRET}", f"http://[{SECRET}", f"http:///{SECRET}", f"http://a:{SECRET}"]
-)
-def test_a_bad_url_is_refused_without_being_quoted(url):
-    with pytest.raises(UserError, match="--webhook-url must be") as refusal:
-        WebhookClient(url)
-    assert SECRET not in str(refusal.value) and refusal.value.__context__ is None
-
-
 def test_no_failure_logs_the_url(caplog):
     caplog.set_level(logging.DEBUG)
     with WebhookReceiver((500, {"bad header": "x"})) as receiver:
-        failures = [WebhookClient(url).post({}, "key") for url in (receiver.url, receiver.url.replace("http", "https"))]
+        failures = [post(url, {}, "key") for url in (receiver.url, receiver.url.replace("http", "https"))]
     assert [failure.reason for failure in failures] == [
         "HTTP 500",
         "the receiver has a TLS certificate or handshake that failed",
@@ -229,11 +218,7 @@ def test_the_environment_s_proxy_is_used_except_for_loopback(monkeypatch):
     with WebhookReceiver() as proxy, WebhookReceiver() as local:
         monkeypatch.setenv("http_proxy", proxy.url.partition("/hooks")[0])
         monkeypatch.setenv("no_proxy", "")
-        assert (
-            WebhookClient("http://receiver.invalid/hook").post({}, "key")
-            is WebhookClient(local.url).post({}, "key")
-            is None
-        )
+        assert post("http://receiver.invalid/hook", {}, "key") is post(local.url, {}, "key") is None
     assert [request.path for request in proxy.requests] == ["http://receiver.invalid/hook"]
 
 

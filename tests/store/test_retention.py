@@ -115,7 +115,7 @@ def test_report_files_keep_to_their_share_and_a_user_s_own_files_stay(folder):
     with Store.open(folder, retention_bytes=LIMIT) as store:
         for number in range(10):
             for extension in ("html", "md"):
-                write_report_file(folder, f"r{number}", extension, [b"x" * 24576])
+                write_report_file(folder, f"r{number}", extension, b"x" * 24576)
                 os.utime(folder / f"reports/r{number}.{extension}", (number, number))
         (folder / "reports/notes.txt").write_text("mine")
         store.trim_report_files()
