@@ -342,7 +342,8 @@ def test_in_a_terminal_ctrl_c_arrives_once_and_no_json_buries_the_diagnosis(run,
         fcntl.ioctl(1, termios.TIOCSCTTY, 0)
 
     daemon = run(argv=[*wrapper, *SERVER], stdout=theirs, stderr=theirs, preexec_fn=take_terminal)
-    eventually(lambda: shows(b"ready"))
+    # After Ctrl-C the watcher gets only seconds, too few to start in on a busy machine.
+    eventually(lambda: shows(b"ready") and shows(b"http://127.0.0.1:"))
     os.write(ours, b"\x03")
     eventually(lambda: shows(b"got signal 2"))
     daemon.tell("out", START + vllm_log.prefill_oom())
