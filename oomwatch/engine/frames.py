@@ -106,50 +106,35 @@ _SERVING = _marks(
     r"|(?:executor/\w+|worker_base|worker/(?:gpu_)?worker|gpu_model_runner)\.py:execute_model$",
 )
 
-_WORK: tuple[tuple[Work, re.Pattern[str]], ...] = (
-    ("wake_up", _marks("wake_up create_and_map")),
-    ("logprobs", _marks(r"\w*prompt_logprobs\w* _?get_logprobs gather_logprobs _get_ranks compute_\w*logprobs")),
-    (
-        "encoder",
-        _marks(
-            r"_?execute_(?:mm_)?encoder embed_multimodal get_multimodal_embeddings _?merge_multimodal_embeddings"
-            r" _process_(?:image|video|audio)_(?:input|pixels) _image_pixels_to_features extract_feature"
-            r" get_vision_\w+ _gather_mm_embeddings rot_pos_emb all_gather_interleave encode_images?"
-            r" _?parse_and_validate_(?:image|video|audio)_input get_encoder_outputs",
-            r"/(?:clip|siglip\w*|\w+_vit|moonvit|resampler|\w*vision\w*|mm_encoder_attention|vit_attn_wrappers)\.py:",
-        ),
+_WORK: dict[Work, re.Pattern[str]] = {
+    "wake_up": _marks("wake_up create_and_map"),
+    "logprobs": _marks(r"\w*prompt_logprobs\w* _?get_logprobs gather_logprobs _get_ranks compute_\w*logprobs"),
+    "encoder": _marks(
+        r"_?execute_(?:mm_)?encoder embed_multimodal get_multimodal_embeddings _?merge_multimodal_embeddings"
+        r" _process_(?:image|video|audio)_(?:input|pixels) _image_pixels_to_features extract_feature"
+        r" get_vision_\w+ _gather_mm_embeddings rot_pos_emb all_gather_interleave encode_images?"
+        r" _?parse_and_validate_(?:image|video|audio)_input get_encoder_outputs",
+        r"/(?:clip|siglip\w*|\w+_vit|moonvit|resampler|\w*vision\w*|mm_encoder_attention|vit_attn_wrappers)\.py:",
     ),
-    (
-        "sampler",
-        _marks(
-            r"_dummy_sampler_run _dummy_pooler_run\w* compute_logits _get_logits",
-            r"/(?:\w*sampler|penalties|logits_processor)\.py:",
-        ),
+    "sampler": _marks(
+        r"_dummy_sampler_run _dummy_pooler_run\w* compute_logits _get_logits",
+        r"/(?:\w*sampler|penalties|logits_processor)\.py:",
     ),
-    ("graphs", _CAPTURE),
-    (
-        "prefill",
-        _marks(
-            r"(?!\w*decode)\w*prefill\w* chunk_\w+ \w*chunk_scan\w* causal_conv1d_fn context_attention_fwd forward_mha"
-            r" \w*memory_efficient\w*",
-            r"fla/ops/chunk",
-        ),
+    "graphs": _CAPTURE,
+    "prefill": _marks(
+        r"(?!\w*decode)\w*prefill\w* chunk_\w+ \w*chunk_scan\w* causal_conv1d_fn context_attention_fwd forward_mha"
+        r" \w*memory_efficient\w*",
+        r"fla/ops/chunk",
     ),
-    (
-        "decode",
-        _marks(
-            r"_?forward_decode forward_mqa paged_attention_v[12] fused_recurrent\w* causal_conv1d_update"
-            r" decode_attention_fwd",
-            r"multi_step_model_runner\.py:_advance|torch/cuda/graphs\.py:replay",
-        ),
+    "decode": _marks(
+        r"_?forward_decode forward_mqa paged_attention_v[12] fused_recurrent\w* causal_conv1d_update"
+        r" decode_attention_fwd",
+        r"multi_step_model_runner\.py:_advance|torch/cuda/graphs\.py:replay",
     ),
-    (
-        "forward",
-        _marks(
-            "_model_forward", r"(?:model_executor/(?:models|layers)/|vllm/models/|inductor|attention/)\S*:(?!__init__)"
-        ),
+    "forward": _marks(
+        "_model_forward", r"(?:model_executor/(?:models|layers)/|vllm/models/|inductor|attention/)\S*:(?!__init__)"
     ),
-)
+}
 
 _V0 = _marks(
     "determine_num_available_blocks step_async run_mp_engine",
@@ -167,7 +152,7 @@ def frame_hints(frames: Sequence[Frame]) -> FrameHints:
     def seen(pattern: re.Pattern[str]) -> bool:
         return any(pattern.search(name) for name in names)
 
-    work = next((work for work, pattern in _WORK if seen(pattern)), None)
+    work = next((work for work, pattern in _WORK.items() if seen(pattern)), None)
     stage = next((stage for stage, pattern in _STAGES if seen(pattern)), None)
     engine: Literal["V0", "V1"] | None = "V1" if any("vllm/v1/" in name for name in names) else None
     if engine is None and seen(_V0):

@@ -1,22 +1,26 @@
 """The figures in a failed allocation's message, in each of PyTorch's wordings and those of its neighbours."""
 
-from oomwatch.engine.logs.phrases import count, find_count, find_size, phrase, size_bytes
+from oomwatch.engine.logs.phrases import count, find_count, find_sizes, phrase, size_bytes
 from oomwatch.records.failure import Allocation
 
-_REQUESTED = phrase(
-    """(?:tried|trying|unable|failed) to (?:cuda [cm]alloc (?:async)?|allocate|mmap) {size} | requested: {size}
-    | memory allocation of {size} | cannot (?:map|populate) {size} | host pool needs ~? {size}"""
-)
+_SIZES = {
+    "requested_bytes": phrase(
+        """(?:tried|trying|unable|failed) to (?:cuda [cm]alloc (?:async)?|allocate|mmap) {size} | requested: {size}
+        | memory allocation of {size} | cannot (?:map|populate) {size} | host pool needs ~? {size}"""
+    ),
+    "total_bytes": phrase("total capaci?ty of {size} | {size} total capacity | device limit: {size}"),
+    "free_bytes": phrase(
+        r"of which {size} is free | ; {size} free | free \(according to cuda\): {size} | only {size} of ram"
+    ),
+    "process_bytes": phrase("this process has {size}"),
+    "torch_allocated_bytes": phrase("allocated memory {size} | {size} already allocated | currently allocated: {size}"),
+    "torch_unallocated_bytes": phrase("{size} is reserved by"),
+    "private_pool_bytes": phrase("{size} allocated in private"),
+    "allowed_bytes": phrase("{size} allowed;"),
+}
 _GPU = phrase(r"gpu (\d{1,3}) (?:has|;) | device (?:cuda:)? (\d{1,3}) (?!\d)")
-_TOTAL = phrase("total capaci?ty of {size} | {size} total capacity | device limit: {size}")
-_FREE = phrase(r"of which {size} is free | ; {size} free | free \(according to cuda\): {size} | only {size} of ram")
-_PROCESS = phrase("this process has {size}")
 _LISTED = phrase("process {count} has {size}")
-_ALLOCATED = phrase("allocated memory {size} | {size} already allocated | currently allocated: {size}")
-_UNALLOCATED = phrase("{size} is reserved by")
 _RESERVED = phrase("{size} reserved in total")
-_PRIVATE_POOLS = phrase("{size} allocated in private")
-_ALLOWED = phrase("{size} allowed;")
 _RAW_BYTES = phrase(r"\(free: {count}, total: {count}\)")
 _FREE_CHECK = phrase(r"(?:device|node) (?:[a-z]+:)? (\d{0,3}) \( {number} / {number} gib \)")
 
@@ -26,21 +30,10 @@ def read_allocation(squeezed: str) -> Allocation | None:
     first = squeezed.find("triedtoallocate")
     second = squeezed.find("triedtoallocate", first + 1)
     text = squeezed if second < 0 else squeezed[:second]
-    allocation = Allocation(
-        gpu=find_count(_GPU, text),
-        requested_bytes=find_size(_REQUESTED, text),
-        total_bytes=find_size(_TOTAL, text),
-        free_bytes=find_size(_FREE, text),
-        process_bytes=find_size(_PROCESS, text),
-        listed_processes=[(count(pid), size_bytes(size)) for pid, size in _LISTED.findall(text)[:64]],
-        torch_allocated_bytes=find_size(_ALLOCATED, text),
-        torch_unallocated_bytes=find_size(_UNALLOCATED, text),
-        private_pool_bytes=find_size(_PRIVATE_POOLS, text),
-        allowed_bytes=find_size(_ALLOWED, text),
-    )
-    reserved = find_size(_RESERVED, text)
-    if reserved is not None and allocation.torch_allocated_bytes is not None:
-        allocation.torch_unallocated_bytes = max(0, reserved - allocation.torch_allocated_bytes)
+    listed = [(count(pid), size_bytes(size)) for pid, size in _LISTED.findall(text)[:64]]
+    allocation = Allocation(find_count(_GPU, text), listed_processes=listed, **find_sizes(_SIZES, text))
+    if (reserved := _RESERVED.search(text)) and allocation.torch_allocated_bytes is not None:
+        allocation.torch_unallocated_bytes = max(0, size_bytes(reserved[1]) - allocation.torch_allocated_bytes)
     if raw := _RAW_BYTES.search(text):
         allocation.free_bytes, allocation.total_bytes = count(raw[1]), count(raw[2])
     return None if allocation == Allocation() else allocation

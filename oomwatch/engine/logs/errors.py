@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from oomwatch.engine.logs.allocation import read_allocation, read_free_check
 from oomwatch.engine.logs.lifecycle_lines import is_advice
-from oomwatch.engine.logs.phrases import find_count, find_size, phrase, required_words, squeeze
+from oomwatch.engine.logs.phrases import find_count, find_sizes, phrase, required_words, squeeze
 from oomwatch.records.failure import Allocation, FailureKind, Figures
 
 MAX_MESSAGE_CHARACTERS = 8000
@@ -15,87 +15,68 @@ MAX_MESSAGE_CHARACTERS = 8000
 _VICTIM = r"[^)]{0,20}? (?:python|vllm|ray|pt_main|engine|worker|uvicorn|cicc|nvcc|ptxas|cc1plus)"
 
 # The first match decides.
-_KINDS: tuple[tuple[FailureKind, re.Pattern[str]], ...] = (
-    (
-        "no_kv_blocks",
-        phrase(
-            """no available memory for the cache | valueerror: no available memory | cannot auto-fit max_model_len
-            | of cpu memory reserved for it on node | frontend multimodal gpu decoding reserves
-            | externally held weights on .{0,60} exceed"""
-        ),
+_WORDINGS: dict[FailureKind, re.Pattern[str]] = {
+    "no_kv_blocks": phrase(
+        """no available memory for the cache | valueerror: no available memory | cannot auto-fit max_model_len
+        | of cpu memory reserved for it on node | frontend multimodal gpu decoding reserves
+        | externally held weights on .{0,60} exceed"""
     ),
-    (
-        "context_too_long",
-        phrase(
-            r"""to serve at least one request | kv cache is needed, which | larger than the available kv cache
-            | that can be stored in kv cache | model's max seq len \(\d+\) is larger"""
-        ),
+    "context_too_long": phrase(
+        r"""to serve at least one request | kv cache is needed, which | larger than the available kv cache
+        | that can be stored in kv cache | model's max seq len \(\d+\) is larger"""
     ),
-    (
-        "free_memory_check",
-        phrase(
-            """is less than desired gpu | is less than the engine's budget | error: free memory on device
-            | free memory on device .{0,40} on startup is"""
-        ),
+    "free_memory_check": phrase(
+        """is less than desired gpu | is less than the engine's budget | error: free memory on device
+        | free memory on device .{0,40} on startup is"""
     ),
-    ("profiling_disturbed", phrase("error in memory profiling")),
-    ("state_cache", phrase("exceeds available mamba cache")),
-    ("swap_space_too_large", phrase("(?<!possibly) too large swap space")),
-    ("kv_pressure", phrase("due to the lack of cpu swap space | out of memory! no free blocks | nofreeblockserror")),
-    (
-        "shared_memory",
-        phrase(
-            r"""insufficient space in /dev/shm | error while creating shared memory segment | failed to extend /dev/shm
-            | /dev/shm .{0,120} no space left | no space left on device .{0,10} /(?:dev/shm|psm_)
-            | unable to write to file </torch_ | insufficient shared memory \(shm\) | unable to allocate shared memory
-            | out of shared memory \. please try to raise | pre-faulting the mapping failed"""
-        ),
+    "profiling_disturbed": phrase("error in memory profiling"),
+    "state_cache": phrase("exceeds available mamba cache"),
+    "swap_space_too_large": phrase("(?<!possibly) too large swap space"),
+    "kv_pressure": phrase("due to the lack of cpu swap space | out of memory! no free blocks | nofreeblockserror"),
+    "shared_memory": phrase(
+        r"""insufficient space in /dev/shm | error while creating shared memory segment | failed to extend /dev/shm
+        | /dev/shm .{0,120} no space left | no space left on device .{0,10} /(?:dev/shm|psm_)
+        | unable to write to file </torch_ | insufficient shared memory \(shm\) | unable to allocate shared memory
+        | out of shared memory \. please try to raise | pre-faulting the mapping failed"""
     ),
-    (
-        "host_oom_kill",
-        phrase(
-            rf"""due to the node running low on memory | (?<!\D0 workers \(tasks/actors\)) killed due to memory pressure
-            | ray\.exceptions\.outofme | rayoutofmemoryerror | out of memory: kill(?:ed)? process \d* \({_VICTIM}
-            | oom-kill: .{{0,2000}} ,task={_VICTIM} | detected \d+ oom[-_]kill event | killed by the oom killer
-            | with result 'oom-kill' | (?:reason"?:"?|\d/\d|^) oomkilled (?!"?[:=]) | oomkilled"?[:=] true
-            | node was low on resource: memory | was oomkilled | ray killed this worker
-            | exceeded job memory limit | job killed: v?mem \d | ^term_memlimit | task \d+: out of memory"""
-        ),
+    "host_oom_kill": phrase(
+        rf"""due to the node running low on memory | (?<!\D0 workers \(tasks/actors\)) killed due to memory pressure
+        | ray\.exceptions\.outofme | rayoutofmemoryerror | out of memory: kill(?:ed)? process \d* \({_VICTIM}
+        | oom-kill: .{{0,2000}} ,task={_VICTIM} | detected \d+ oom[-_]kill event | killed by the oom killer
+        | with result 'oom-kill' | (?:reason"?:"?|\d/\d|^) oomkilled (?!"?[:=]) | oomkilled"?[:=] true
+        | node was low on resource: memory | was oomkilled | ray killed this worker
+        | exceeded job memory limit | job killed: v?mem \d | ^term_memlimit | task \d+: out of memory"""
     ),
-    (
-        "host_allocation",
-        phrase(
-            r"""defaultcpuallocator: | is less than desired cpu memory | less than requested memory for kv
-            | cuda(?:hostalloc|mallochost|hostregister) .{0,120} (?:out of memory|cudaerrormemoryallocation)
-            | failed to cuda host alloc | cannot (?:map|populate) [\d.]+ gib of | pinned host pool needs"""
-        ),
+    "host_allocation": phrase(
+        r"""defaultcpuallocator: | is less than desired cpu memory | less than requested memory for kv
+        | cuda(?:hostalloc|mallochost|hostregister) .{0,120} (?:out of memory|cudaerrormemoryallocation)
+        | failed to cuda host alloc | cannot (?:map|populate) [\d.]+ gib of | pinned host pool needs"""
     ),
-    (
-        "gpu_allocation",
-        phrase(
-            r"""(?:cuda|hip|[xnh]pu|musa) out of mem | (?:cuda|hip) (?:driver|runtime)? (?:error|fail) .{0,160}?
-            out of memory | \[(?:cuda|hip)\]: out of memory | cudaerrormemoryallocation | hiperroroutofmemory
-            | error_out_of_(?:device_)?memory | (?:blas|dnn|solver|sparse|fft)(?:_status)?_alloc_failed
-            | failed to cuda [cm]alloc | allocation on device \d* (?:would exceed|$) | not enough gpu memory
-            | nvml_success == r internal assert failed .{0,80} cachingallocator | has a total capaci?ty of \d
-            | total capacity; \d | is reserved by pytorch but unallocated | torch\.(?:cuda\.)?outofme
-            | ^outofmemoryerror | hsa_status_error_out_of_resources .{0,300} free mem: \d{1,2} mb
-            | resource_exhausted: .{0,200} (?:hbm|allocat) | allocation failed with oom on device
-            | pt_devmem allocation failed
-            | (?:error: cuda|error: hip) (?:error:)? out (?:of (?:m|me|mem|memo|memor)?)? $"""
-        ),
+    "gpu_allocation": phrase(
+        r"""(?:cuda|hip|[xnh]pu|musa) out of mem | (?:cuda|hip) (?:driver|runtime)? (?:error|fail) .{0,160}?
+        out of memory | \[(?:cuda|hip)\]: out of memory | cudaerrormemoryallocation | hiperroroutofmemory
+        | error_out_of_(?:device_)?memory | (?:blas|dnn|solver|sparse|fft)(?:_status)?_alloc_failed
+        | failed to cuda [cm]alloc | allocation on device \d* (?:would exceed|$) | not enough gpu memory
+        | nvml_success == r internal assert failed .{0,80} cachingallocator | has a total capaci?ty of \d
+        | total capacity; \d | is reserved by pytorch but unallocated | torch\.(?:cuda\.)?outofme
+        | ^outofmemoryerror | hsa_status_error_out_of_resources .{0,300} free mem: \d{1,2} mb
+        | resource_exhausted: .{0,200} (?:hbm|allocat) | allocation failed with oom on device
+        | pt_devmem allocation failed
+        | (?:error: cuda|error: hip) (?:error:)? out (?:of (?:m|me|mem|memo|memor)?)? $"""
     ),
-    (
-        "host_allocation",
-        phrase(
-            r"""(?<!outof)(?<!peer) memoryerror (?:[:(]|$) | \[errno 12\] | std::bad_alloc
-            | memory allocation of \d+ bytes failed
-            | ^(?!.{0,400}ibv_) .{0,400}? cannot allocate memory (?!in static tls)"""
-        ),
+}
+# These general words count only where none of the wordings above does.
+_GENERAL_WORDS: dict[FailureKind, re.Pattern[str]] = {
+    "host_allocation": phrase(
+        r"""(?<!outof)(?<!peer) memoryerror (?:[:(]|$) | \[errno 12\] | std::bad_alloc
+        | memory allocation of \d+ bytes failed
+        | ^(?!.{0,400}ibv_) .{0,400}? cannot allocate memory (?!in static tls)"""
     ),
-    ("gpu_allocation", phrase("(?:runtimeerror: .{0,200}?|error:) out of memory")),
-    ("gpu_allocation", phrase("error: cuda oom | error: hip oom | error: gpu oom")),
-)
+    "gpu_allocation": phrase(
+        "(?:runtimeerror: .{0,200}?|error:) out of memory | error: cuda oom | error: hip oom | error: gpu oom"
+    ),
+}
+_KINDS = (*_WORDINGS.items(), *_GENERAL_WORDS.items())
 # In the words of a lack of memory: a kernel's on-chip limit, a driver that won't start, an RDMA registration.
 _LOOK_ALIKES = phrase("error: out of resource: | unexpected error from cudagetdevicecount | failed to register address")
 # Every squeezed message of those kinds holds one of these.
@@ -179,20 +160,16 @@ def status_of_exit_code(code: int) -> int:
 
 
 def _with_figures(kind: FailureKind, squeezed: str) -> Error:
-    error = Error(kind, _allocation(kind, squeezed))
-    for name, pattern in _SIZES.items():
-        setattr(error.figures, name, find_size(pattern, squeezed))
+    figures = Figures(**find_sizes(_SIZES, squeezed))
     for name, pattern in _COUNTS.items():
-        setattr(error.figures, name, find_count(pattern, squeezed))
-    error.settings.update(
-        (flag, found[1]) for flag, pattern in _SETTINGS.items() if (found := pattern.search(squeezed))
-    )
+        setattr(figures, name, find_count(pattern, squeezed))
     if kind == "host_allocation" and (node := read_free_check(squeezed)) and node.total_bytes:
-        error.figures.host_limit_bytes = node.total_bytes
-        error.figures.host_used_bytes = node.total_bytes - (node.free_bytes or 0)
-    if kind == "shared_memory" and error.figures.shm_needed_bytes is None:
-        error.figures.shm_needed_bytes = find_count(_SEGMENT_BYTES, squeezed)
-    return error
+        figures.host_limit_bytes = node.total_bytes
+        figures.host_used_bytes = node.total_bytes - (node.free_bytes or 0)
+    if kind == "shared_memory" and figures.shm_needed_bytes is None:
+        figures.shm_needed_bytes = find_count(_SEGMENT_BYTES, squeezed)
+    settings = {flag: found[1] for flag, pattern in _SETTINGS.items() if (found := pattern.search(squeezed))}
+    return Error(kind, _allocation(kind, squeezed), figures, settings)
 
 
 def _allocation(kind: FailureKind, squeezed: str) -> Allocation | None:

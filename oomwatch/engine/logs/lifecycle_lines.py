@@ -14,34 +14,31 @@ Sign = Literal["ready", "worker_failing", "start_failing", "step_failing", "star
 
 NO_ERROR_LINE = "The error's own line is missing"
 
-_SIGNS: tuple[tuple[Sign, tuple[str, ...]], ...] = (
-    ("start_failing", ("EngineCore failed to start", "WorkerProc failed to start")),
-    (
-        "step_failing",
-        ("EngineCore encountered a fatal", "Engine background task failed", "EngineCore hit an exception"),
+_SIGNS: dict[Sign, tuple[str, ...]] = {
+    "start_failing": ("EngineCore failed to start", "WorkerProc failed to start"),
+    "step_failing": ("EngineCore encountered a fatal", "Engine background task failed", "EngineCore hit an exception"),
+    "worker_failing": ("WorkerProc hit an exception", "Exception in worker ", "Error executing method"),
+    "start_failed": (
+        "Engine core initialization failed",
+        "Engine process failed to start",
+        "WorkerProc initialization failed",
     ),
-    ("worker_failing", ("WorkerProc hit an exception", "Exception in worker ", "Error executing method")),
-    (
-        "start_failed",
-        ("Engine core initialization failed", "Engine process failed to start", "WorkerProc initialization failed"),
+    "engine_failed": (
+        "EngineDeadError",
+        "EngineCore encountered an issue",
+        "AsyncLLM output_handler failed",
+        "terminating server process",
+        "Background loop has errored",
+        "Engine loop has died",
     ),
-    (
-        "engine_failed",
-        (
-            "EngineDeadError",
-            "EngineCore encountered an issue",
-            "AsyncLLM output_handler failed",
-            "terminating server process",
-            "Background loop has errored",
-            "Engine loop has died",
-        ),
+    "ready": (
+        "Application startup complete",
+        "Starting vLLM API server",
+        "Starting vLLM server on",
+        "Processed prompts:",
     ),
-    (
-        "ready",
-        ("Application startup complete", "Starting vLLM API server", "Starting vLLM server on", "Processed prompts:"),
-    ),
-)
-_WORDS = tuple((words, sign) for sign, wordings in _SIGNS for words in wordings)
+}
+_WORDS = tuple((words, sign) for sign, wordings in _SIGNS.items() for words in wordings)
 ASKED_TO_STOP = "Asked to stop"
 # The first match decides. The schedulers are Slurm, PBS, LSF, systemd, Kubernetes and `timeout`.
 _STOPS = tuple(

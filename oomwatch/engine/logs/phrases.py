@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 from oomwatch.records.units import GIB, KIB, MIB
 
@@ -69,9 +70,10 @@ def count(text: str) -> int:
     return int(text.replace(",", ""))
 
 
-def find_size(pattern: re.Pattern[str], squeezed: str) -> int | None:
-    match = pattern.search(squeezed)
-    return size_bytes(match[match.lastindex or 0]) if match else None
+def find_sizes(patterns: dict[str, re.Pattern[str]], squeezed: str) -> dict[str, Any]:
+    """Return the bytes that each pattern finds, under that pattern's name."""
+    matches = {name: pattern.search(squeezed) for name, pattern in patterns.items()}
+    return {name: size_bytes(match[match.lastindex or 0]) for name, match in matches.items() if match}
 
 
 def find_count(pattern: re.Pattern[str], squeezed: str) -> int | None:
