@@ -7,8 +7,8 @@ from oomwatch.engine.arguments import flag_values, read_arguments, value_text
 from oomwatch.engine.flag_table import OPPOSITES
 from oomwatch.engine.flags import canonical
 from oomwatch.engine.invocation import Invocation, find_invocation
-from oomwatch.engine.redaction import memory_env, redact_argv
-from oomwatch.engine.shell import expansions, join_words, quote, split_commands
+from oomwatch.engine.redaction import memory_env, redact_argv, redact_secrets
+from oomwatch.engine.shell import WORD, expansions, join_words, quote, split_commands
 from oomwatch.engine.version import engine_of
 from oomwatch.records.incident import Change
 from oomwatch.records.launch import Launch
@@ -29,9 +29,9 @@ _V0_DERIVED = {
     "--enable-chunked-prefill": "--max-model-len",
 }
 # Where a command's output goes: redirections, `| tee FILE` and `&`.
-_OUTPUT = re.compile(r"\A(?: *(?:[0-9&]?>>?&? *|\|&? *tee +(?:-a +)?)[\w./~${}-]+(?![^\s;&|>]))*(?: *&(?![&>]))?")
-# As Kubernetes writes a variable, and as Compose does.
-_POD_VARIABLE, _BRACED_VARIABLE = re.compile(r"\$\(([A-Z_][A-Z0-9_]*)\)"), re.compile(r"\$\{[^{}]*\}")
+_OUTPUT = re.compile(rf"\A(?: *(?:[0-9&]?(?:>>?|<)&? *|\|&? *tee +(?:-a +)?){WORD})*(?: *&(?![&>]))?")
+# As Kubernetes writes a variable.
+_POD_VARIABLE = re.compile(r"\$\(([A-Z_][A-Z0-9_]*)\)")
 
 
 def parse_command(argv: list[str]) -> Launch | None:
@@ -63,14 +63,18 @@ def parse_script(script: str) -> Launch | None:
             text if cleaned == word.text else quote(cleaned, expansions(text))
             for word, cleaned, text in zip(words, safe, raw, strict=True)
         ]
-        launch.typed = " ".join(typed) + "".join(_OUTPUT.findall(script[words[-1].end :])[:1])
+        launch.typed = " ".join(typed) + redact_secrets("".join(_OUTPUT.findall(script[words[-1].end :])))
     return launch
 
 
 def parse_container(words: list[str]) -> Launch | None:
     """Return the launch of a container's command and arguments. Its variables become the shell's."""
-    texts = [_POD_VARIABLE.sub(r"${\1}", word) for word in words]
-    return parse_script(" ".join(quote(text, set(_BRACED_VARIABLE.findall(text))) for text in texts))
+    typed = []
+    for word in words:
+        text, live = _POD_VARIABLE.sub(r"${\1}", word), {f"${{{name}}}" for name in _POD_VARIABLE.findall(word)}
+        # In a script, the container's own shell expands the others.
+        typed.append(quote(text, live | expansions(text) if re.fullmatch(r"[^\s`(]*", text) else live))
+    return parse_script(" ".join(typed))
 
 
 def with_changes(launch: Launch, changes: list[Change]) -> Launch:

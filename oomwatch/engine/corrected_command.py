@@ -6,7 +6,7 @@ from collections import Counter
 
 from oomwatch.engine import releases
 from oomwatch.engine.arguments import Argument, is_switch, read_arguments, value_text
-from oomwatch.engine.command import MAX_COMMAND_CHARACTERS, replaces
+from oomwatch.engine.command import MAX_COMMAND_CHARACTERS, parse_script, replaces
 from oomwatch.engine.flag_table import LISTS, TAKE_FALSE
 from oomwatch.engine.flags import canonical, default, effective_mapping, parse_mapping
 from oomwatch.engine.invocation import Invocation, find_invocation
@@ -35,6 +35,7 @@ def corrected_command(launch: Launch, changes: list[Change]) -> str | None:
         return None
     if launch.embedded and not launch.argv:
         return _keyword_arguments(changes)
+    changes = list({change.name: change for change in [*_left_out_of_paste(launch), *changes]}.values())
     for script in (launch.typed or join_words(launch.argv or []), _rebuilt(launch)):
         found = find_invocation(script) if len(script) <= MAX_COMMAND_CHARACTERS else None
         if found is not None and found.bare:
@@ -49,6 +50,26 @@ def corrected_command(launch: Launch, changes: list[Change]) -> str | None:
 def variables_to_set(command: str) -> list[str]:
     """Return the variables without which the shell refuses to run a corrected command."""
     return list(dict.fromkeys(re.findall(r"\$\{(\w+):\?\}", command)))
+
+
+def _left_out_of_paste(launch: Launch) -> list[Change]:
+    """Return the flags that the log shows and a pasted command lacks. People shorten what they paste."""
+    pasted = parse_script(launch.typed or "")
+    if pasted is None or not pasted.flags_complete:
+        return []
+    flags = _typable_flags(launch)
+    if flags.get("--api-server-count") == "1":
+        del flags["--api-server-count"]  # vLLM fills it in before it logs its arguments
+    logged = [Change(flag, None, value, "set") for flag, value in flags.items() if value != UNREADABLE]
+    return [change for change in logged if not any(replaces(change, flag) for flag in pasted.flags)]
+
+
+def _typable_flags(launch: Launch) -> dict[str, str]:
+    return {
+        flag: value
+        for flag, value in launch.flags.items()
+        if _FLAG_NAME.fullmatch(flag) and flag not in ("--model", "--model-tag") and value != "None"
+    }
 
 
 def _keyword_arguments(changes: list[Change]) -> str | None:
@@ -100,11 +121,7 @@ def _rebuilt(launch: Launch) -> str:
         return ""
     has_serve = (parse_version(launch.version) or NEWEST) >= (0, 5, 2)
     program = "vllm serve" if has_serve else "python -m vllm.entrypoints.openai.api_server --model"
-    flags = [
-        _spell(flag, value, launch, overriding=True)
-        for flag, value in launch.flags.items()
-        if _FLAG_NAME.fullmatch(flag) and flag not in ("--model", "--model-tag") and value != "None"
-    ]
+    flags = [_spell(flag, value, launch, overriding=True) for flag, value in _typable_flags(launch).items()]
     return " ".join(filter(None, [program, shlex.quote(model), *flags]))
 
 

@@ -11,7 +11,7 @@ from oomwatch.engine.shell import Word, is_assignment, split_commands
 
 _MODULE = re.compile(r"vllm\.entrypoints\.[\w.]+|(?:.*/)?vllm/entrypoints/[\w/]+\.py")
 _SHELLS = ("sh", "bash", "dash", "ash", "zsh")
-_CONTAINER_TOOLS = ("docker", "podman", "nerdctl")
+_CONTAINER_TOOLS = ("docker", "podman", "nerdctl", "container")  # the last as in `docker container run`
 _CONTAINER_SWITCHES = re.compile(r"-[ditPq]+|--(rm|init|privileged|detach|interactive|tty|read-only|publish-all)|.*=.*")
 _PROGRAM = re.compile(r".*\.(py|sh)|(.*/)?s?bin/.*")
 # Other servers take these too.

@@ -6,7 +6,8 @@ from collections.abc import Mapping
 REDACTED = "REDACTED"
 
 # "token" alone is a secret; a tokenizer's special token or a figure per token is not.
-_HARMLESS_TOKEN = "".join(f"(?<!{word}[-_ ])" for word in ("per", "eos", "bos", "pad", "unk", "first", "last", "next"))
+_BEFORE_HARMLESS_TOKEN = "per eos bos pad unk sep cls mask first last next start end stop from image video audio"
+_HARMLESS_TOKEN = "".join(f"(?<!{word}[-_ ])" for word in _BEFORE_HARMLESS_TOKEN.split())
 _SECRET_WORD = (
     r"(?:(?:api|access|secret|private|account|master|auth|license)[-_ ]?keys?(?:[-_]id)?|secret|passw(?:or)?d"
     rf"|passphrase|credentials?|authorization|cookie|connection[-_]string|{_HARMLESS_TOKEN}token|(?-i:_KEY))"
@@ -23,12 +24,15 @@ _SECRET_PAIR = re.compile(
     re.I | re.S,
 )
 # The keys of a JSON value are named freely too. vLLM's compiler has passes, which are no passwords.
-_SECRET_KEY = re.compile(
-    r"""((?:(?:passw|secret|credential|pwd|api[-_]?key)[\w.-]{0,40}|(?:(?<![a-z])|(?<=[a-z])(?=(?-i:[A-Z])))"""
-    rf"""(?:(?<!pre_)(?<!post_)pass|pw|auth|key|dsn|sas|pat)[0-9]?)\\{{0,8}}["']\s{{0,8}}:\s{{0,8}})"""
-    rf"""({_LIST}|{_QUOTED}|{_ESCAPED_QUOTED}|\d+)""",
-    re.I | re.S,
+_KEY_WORD = (
+    r"(?:(?:passw|passc|secret|credential|pwd|api[-_]?key|token[-_]?v)[\w-]{0,40}"
+    r"|(?:(?<![a-z])|(?<=[a-z])(?=(?-i:[A-Z])))(?:(?<!pre_)(?<!post_)pass|pw|auth|key|p?sk|dsn|sas|pat)[0-9]?)"
 )
+_SECRET_KEY = re.compile(
+    rf"""({_KEY_WORD}\\{{0,8}}["']\s{{0,8}}:\s{{0,8}})({_LIST}|{_QUOTED}|{_ESCAPED_QUOTED}|\d+)""", re.I | re.S
+)
+# The same key as a flag: `--kv-transfer-config.extra.redis_pass`.
+_DOTTED_KEY = re.compile(rf"""(-[\w-]{{1,40}}\.[\w.-]{{0,120}}?{_KEY_WORD}(?:=| +))({_QUOTED}|[^\s'"]+)""", re.I | re.S)
 # A header as a pair, and a variable as Kubernetes lists it.
 _SECRET_ITEM = re.compile(
     rf"""({_SECRET_WORD}["'],\s{{0,8}}(?:(?=b["'])|["']value{_ASSIGNS}))({_QUOTED})""", re.I | re.S
@@ -111,7 +115,7 @@ def redact_secrets(text: str) -> str:
     """Return a setting without its secrets. It holds no client's text, so lists of numbers and templates stay."""
     text = _URL_USER.sub(REDACTED, text)
     text = _URL_QUERY.sub(rf"\1{REDACTED}", text)
-    for named in (_SECRET_PAIR, _SECRET_KEY, _SECRET_ITEM, _SECRET_VARIABLE, _LOGIN):
+    for named in (_SECRET_PAIR, _SECRET_KEY, _DOTTED_KEY, _SECRET_ITEM, _SECRET_VARIABLE, _LOGIN):
         text = named.sub(lambda match: match[1] + _blank(match[2]), text)
     return _KNOWN_SHAPE.sub(REDACTED, _redact_flag_values(text))
 
@@ -139,7 +143,7 @@ def redact_argv(argv: list[str]) -> list[str]:
 
 def is_secret_name(name: str) -> bool:
     """Whether a flag, argument or variable of this name holds a secret."""
-    return _SECRET_NAME.search(name[-80:]) is not None
+    return _SECRET_NAME.search(name[-80:]) is not None or _DOTTED_KEY.fullmatch(f"{name}=x") is not None
 
 
 def memory_env(env: Mapping[str, str]) -> dict[str, str]:
@@ -159,7 +163,8 @@ def _blank(value: str) -> str:
     if _NO_SECRET.fullmatch(value):
         return value
     if re.match(_LIST, value):
-        return f"['{REDACTED}']"
+        mark = re.search(r"""\\*["']""", value)
+        return "[{0}{1}{0}]".format(mark[0] if mark else "'", REDACTED)
     if value[:2] in ("b'", 'b"'):
         return "b" + _blank(value[1:])
     quote = value[: len(value) - len(value.lstrip("\\")) + 1]

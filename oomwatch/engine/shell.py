@@ -8,11 +8,12 @@ from dataclasses import dataclass
 # `$(...)` with one more level of brackets inside, `${...}`, and backticks.
 SUBSTITUTION = r"\$\((?:[^()]|\([^()]*\))*\)|\$\{[^{}]*\}|`[^`]*`"
 _QUOTED = rf"""'[^']*'|"(?:{SUBSTITUTION}|\\.|(?!{SUBSTITUTION})[^"\\])*"|\\."""
+WORD = rf"""(?:{SUBSTITUTION}|{_QUOTED}|[^\s;&|()<>'"\\])+"""
 _TOKEN = re.compile(
     rf"""(?P<space>(?:[^\S\n]|\\\n)+|\#[^\n]*)
     |(?P<redirection>(?:[0-9]|&)?(?:>>|>&|<&|>|<))
     |(?P<separator>[;&|()\n])
-    |(?P<word>(?:{SUBSTITUTION}|{_QUOTED}|[^\s;&|()<>'"\\])+)""",
+    |(?P<word>{WORD})""",
     re.VERBOSE | re.DOTALL,
 )
 _EXPANSION = rf"{SUBSTITUTION}|\$\w+"
@@ -48,6 +49,10 @@ def split_commands(script: str) -> list[list[Word]]:
         if match.lastgroup != "space":
             redirected = match.lastgroup == "redirection"
     return [words for words in commands if words]
+
+
+def has_open_quote(script: str) -> bool:
+    return _TOKEN.sub("", script).strip("\\") != ""
 
 
 def apply_edits(script: str, edits: list[Edit]) -> str:

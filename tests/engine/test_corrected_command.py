@@ -35,6 +35,10 @@ def words(command, **env):
         'vllm serve m --api-key "$(cat /dev/null)" --chat-template \'$M\' --tokenizer "\\$M"',
         'vllm serve m --hf-overrides "{\\"a\\": \\"$M\\"}"',
         'A="x $M" vllm serve m',
+        "vllm serve m --hf-overrides '{\n\"a\": 1\n}' \\\n  --port 1",
+        'vllm serve m --hf-overrides \'{"image_token": "<i>", "classifier_from_token": ["no", "yes"]}\'',
+        "docker container run vllm/vllm-openai --model m",
+        "docker exec -it box vllm serve m",
         "B=1 \\\nA=~/a \\\n  vllm serve m \\\n  --port 1",
         'docker run -v ~/.cache:/c -v "$(pwd)":/w --env "HF_TOKEN=$HF_TOKEN" vllm/vllm-openai --model "$M"',
         "vllm serve m --cudagraph-capture-sizes 1 2 -cc '{\"sizes\": [1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13]}'",
@@ -51,6 +55,16 @@ def test_a_pasted_command_expands_as_it_did(typed):
         ("nohup vllm serve m > ~/v.log 2>&1 &", "nohup vllm serve m --enforce-eager > ~/v.log 2>&1 &"),
         ("vllm serve m 2>&1 | tee -a log", "vllm serve m --enforce-eager 2>&1 | tee -a log"),
         ("uv run --with vllm vllm serve m", "uv run --with vllm vllm serve m --enforce-eager"),
+        ("vllm serve m \\\n  > v.log 2>&1 &", "vllm serve m --enforce-eager > v.log 2>&1 &"),
+        (
+            'vllm serve m </dev/null > "$H/$(date +%F)" &',
+            'vllm serve m --enforce-eager </dev/null > "$H/$(date +%F)" &',
+        ),
+        ("A=1 timeout 60 ${V}/bin/vllm serve m", "A=1 timeout 60 ${V}/bin/vllm serve m --enforce-eager"),
+        ("apptainer exec --nv v.sif vllm serve m", "apptainer exec --nv v.sif vllm serve m --enforce-eager"),
+        ("docker run img sh -c '\nvllm serve m\n'", "docker run img sh -c '\nvllm serve m --enforce-eager\n'"),
+        ("vllm serve m --hf-overrides '{", None),
+        ("vllm serve m ...", None),
         ("oomwatch run -- vllm serve m", "oomwatch run -- vllm serve m --enforce-eager"),
         ("vllm serve m  # key: hunter2", "vllm serve m --enforce-eager"),
         (
@@ -69,7 +83,7 @@ def test_a_loggers_words_are_never_expanded():
 
 
 def test_a_manifests_variables_become_the_shells():
-    launch = launch_of('args: ["--model", "$(M)", "-tp", "2", "--api-key", "${HF_TOKEN}"]')
+    launch = launch_of('args: ["--model", "$(M)", "-tp", "2", "--api-key", "$HF_TOKEN"]')
     assert words(corrected_command(launch, [EAGER]))[1:-1] == ["serve", "org/m", "-tp", "2", "--api-key", "a token"]
 
 
@@ -81,6 +95,8 @@ def test_a_manifests_variables_become_the_shells():
         ("vllm serve m --api-key $(echo s1)", {"VLLM_API_KEY": "s1"}),
         ("docker run -e HF_TOKEN=s1 vllm/vllm-openai m", {"HF_TOKEN": "s1"}),
         ('vllm serve m --kv-transfer-config \'{"redis_pass": "s1", "a": "$M"}\'', {"REDIS_PASS": "s1"}),
+        ("vllm serve m --additional-config.a.redis_pass s1 -cc.auth=s2", {"REDIS_PASS": "s1", "AUTH": "s2"}),
+        ('vllm serve m --additional-config \'{"api_keys": ["s1"]}\'', {"API_KEYS": "s1"}),
         ("vllm serve https://me:s1@host/m", {"CREDENTIALS": "me:s1"}),
         ("docker run img bash -c 'vllm serve m --api-key s1'", {"VLLM_API_KEY": "s1"}),
     ],
@@ -92,6 +108,29 @@ def test_a_secret_becomes_a_variable_that_must_be_set(typed, variables):
     assert all(name in fix.cost for name in variables)
     assert " ".join(words(fix.command, **variables)) == " ".join([*words(typed), "--enforce-eager"])
     assert words(fix.command, HF_TOKEN="") == []
+
+
+def test_flags_that_the_log_shows_and_the_paste_lacks_are_kept():
+    arguments = "{'model_tag': 'm', 'api_server_count': 1, 'port': 1, 'api_key': ['s1'], 'max_model_len': 8192}"
+    launch = launch_of(f"$ vllm serve m --max-model-len 8K\nINFO 01-02 03:04:05 [a.py:1] non-default args: {arguments}")
+    expected = 'vllm serve m --max-model-len 8K --port 1 --api-key "${VLLM_API_KEY:?}" --enforce-eager'
+    assert corrected_command(launch, [EAGER]) == expected
+
+
+@pytest.mark.parametrize(
+    ("argument", "flag"),
+    [
+        (
+            f"'kv_transfer_config': KVTransferConfig(kv_connector='C', engine_id='{'a' * 36}', kv_rank=None, kv_port=1)",
+            """--kv-transfer-config '{"kv_connector": "C", "kv_port": 1}'""",
+        ),
+        ("'served_model_name': ['a', 'b']", "--served-model-name a b"),
+        ("'served_model_name': ['a b']", None),
+    ],
+)
+def test_a_logged_value_is_typed_again_or_there_is_no_command(argument, flag):
+    launch = launch_of(f"INFO 01-02 03:04:05 [utils.py:1] non-default args: {{'model_tag': 'm', {argument}}}")
+    assert corrected_command(launch, [EAGER]) == (flag and f"vllm serve m {flag} --enforce-eager")
 
 
 def test_a_logged_secret_becomes_a_variable_too():

@@ -10,6 +10,7 @@ SECRETS = [
     "vllm serve m --api-key first SECRET -tp 2",
     "vllm serve m --api-key \\\n  'a SECRET'",
     "vllm serve m --hf-token SECRET",
+    "vllm serve m --additional-config.a.redis_pass SECRET --additional-config.auth=SECRET",
     "['vllm', 'serve', '--api-key', 'SECRET', '--port', '1']",
     "HF_TOKEN=SECRET vllm serve m",
     "docker run -e HUGGING_FACE_HUB_TOKEN=SECRET -e aws_secret_access_key=SECRET -e LICENCE_KEY=SECRET image",
@@ -145,7 +146,23 @@ def test_only_variables_that_bear_on_memory():
 
 
 @pytest.mark.parametrize(
-    "key", ["pass", "redis_pass", "dbPass", "pwd", "pw", "password_hash", "client_secret_v2", "auth", "key", "sas"]
+    "key",
+    [
+        "pass",
+        "redis_pass",
+        "dbPass",
+        "pwd",
+        "pw",
+        "password_hash",
+        "client_secret_v2",
+        "auth",
+        "key",
+        "sas",
+        "passcode",
+        "psk",
+        "access_token_v2",
+        "token_value",
+    ],
 )
 @pytest.mark.parametrize("pair", ['"{}": "s3cr3t"', "'{}': 's3cr3t'", '\\"{}\\":\\"s3cr3t\\"', '"{}": 533333'])
 def test_a_password_like_key_in_a_json_value_is_redacted(key, pair):

@@ -6,16 +6,23 @@ from itertools import pairwise
 
 from oomwatch.engine.command import parse_script
 from oomwatch.engine.redaction import memory_env
-from oomwatch.engine.shell import SUBSTITUTION, is_assignment
+from oomwatch.engine.shell import SUBSTITUTION, has_open_quote, is_assignment
 from oomwatch.records.launch import Launch
 
-_MAX_LINES = 200
+_MAX_LINES, _MAX_QUOTED_LINES = 200, 40
 _MAX_CHARACTERS = 20_000
 _PROGRAM = re.compile(
-    r"(?<![^\s`!$#])(?:[\w./~-]{0,200}/)?(?:vllm +serve(?= +(?!with |\[)\S|\s*\\?$)|(?:docker|podman) run "
-    r"|python[\d.]* +(?:-\w +)?-m +vllm\.entrypoints)"
+    r"(?<![^\s`!$#])(?:[\w./~${}-]{0,200}/)?(?:vllm +serve(?= +(?!with |\[)\S|\s*\\?$)"
+    r"|(?:docker|podman) (?:container )?run |python[\d.]* +(?:-\w +)?-m +vllm\.entrypoints)"
 )
-_WRAPPERS = re.compile("sudo|nohup|setsid|exec|env|time|nice|numactl|taskset|srun|uvx?|poetry|conda|pixi|oomwatch|run")
+_WRAPPERS = re.compile("sudo|nohup|setsid|exec|env|time|nice|run")
+# These are no English words, so any words of their own may follow.
+_LAUNCHERS = re.compile(
+    "numactl|taskset|timeout|srun|uvx?|poetry|conda|pixi|oomwatch|apptainer|singularity|docker|podman"
+)
+# A `>` at the start of a line was taken for the mark of a quotation.
+_LOST_REDIRECTION = re.compile(r"[^\s>|-]\S*(?:\.log|\.out|/null|(?= +2>))\"?(?: +2>\S+)?(?: *&)?")
+_QUOTE_ENDS = re.compile(r"""['"](?:$| +(?:\\$|--?[a-z]))""")
 _PROMPT_ENDS = tuple("$#%>!+:`;&\u276f")
 _WORD = re.compile(rf"""(?:(?<==)(?:{SUBSTITUTION}|"[^"]*"|'[^']*')|\S)+""")
 _EXPORT = re.compile(r"[$#+>\s]{0,8}(?:export +)?([A-Z]\w{2,80})=['\"]?([^\s'\"]{1,200})['\"]?\s*\\?\s*$")
@@ -38,13 +45,30 @@ class CommandReader:
         """Whether this line is more of the command before it. If so, it has been read."""
         text = text[:_MAX_CHARACTERS].strip()
         open_ended = bool(self._lines) and self._lines[-1].endswith("\\")
+        if self._lines and not open_ended and has_open_quote(self._script):
+            return self._continues_quote(text)
         is_flag = re.match(r"--?[a-z]", text) is not None
         if not self._lines or len(self._lines) >= _MAX_LINES or not (open_ended or is_flag):
             self._lines = []
             return False
-        self._lines.append(text)
+        self._lines.append(f"> {text}" if _LOST_REDIRECTION.fullmatch(text) else text)
         self._parse()
         return True
+
+    def _continues_quote(self, text: str) -> bool:
+        """The paste may have been cut instead, so a line that could be the log's is left to the log too."""
+        self._lines[-1] += f"\n{text}"
+        is_closed = not has_open_quote(self._script)
+        too_long = self._lines[-1].count("\n") > _MAX_QUOTED_LINES
+        if too_long or re.search("Traceback|Error", text) or (is_closed and not _QUOTE_ENDS.search(text)):
+            self._lines = []
+            return False
+        self._parse()
+        return is_closed or _PROGRAM.search(text) is not None
+
+    @property
+    def _script(self) -> str:
+        return " ".join(line.removesuffix("\\").rstrip(" ") for line in self._lines)[:_MAX_CHARACTERS]
 
     def starts(self, text: str, logged: bool = False) -> bool:
         text = text[:_MAX_CHARACTERS].rstrip()
@@ -69,13 +93,14 @@ class CommandReader:
         return bool(found)
 
     def _parse(self) -> None:
-        script = " ".join(line.removesuffix("\\") for line in self._lines)[:_MAX_CHARACTERS]
-        self.launch = parse_script(script)
-        if self.launch:
-            self.launch.typed = None if self._logged else self.launch.typed
-            self.launch.env = {**self.env, **self.launch.env}
-            was_cut = self._lines[-1].endswith(("\\", "...")) or script.count("'") % 2 or script.count('"') % 2
-            self.launch.flags_complete &= not was_cut
+        self.launch = launch = parse_script(self._script)
+        if launch:
+            launch.env = {**self.env, **launch.env}
+            if self._lines[-1].endswith("...") or has_open_quote(self._script):
+                # Its flags are hints, but it is no command to hand back.
+                launch.argv = None
+            launch.typed = launch.typed if launch.argv and not self._logged else None
+            launch.flags_complete &= launch.argv is not None and not self._lines[-1].endswith("\\")
 
 
 def is_in_typed_order(lines: bytes) -> bool:
@@ -93,6 +118,8 @@ def _leading_words(text: str) -> list[str] | None:
             break
         words.insert(0, word.lstrip("`!"))
     for before, word in pairwise(["", *words]):
+        if _LAUNCHERS.fullmatch(word.rpartition("/")[2]):
+            break
         is_option = before and (word.startswith("-") or before.startswith("-"))
         if not (is_option or is_assignment(word) or _WRAPPERS.fullmatch(word.rpartition("/")[2])):
             return [] if words[-1] == "--" else None

@@ -177,11 +177,20 @@ def _as_typed(name: str, text: str, literals_only: bool) -> str:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            value = ast.literal_eval(text)
+            value = _connector(text) if text.startswith("KVTransferConfig(") else ast.literal_eval(text)
         if isinstance(value, list) and name not in _JSON_LISTS and all(isinstance(item, str | int) for item in value):
-            return " ".join(map(str, value)) if len(value) < 2 or canonical(name) in LISTS else UNREADABLE
+            joined = " ".join(map(str, value))
+            splits_again = len(joined.split()) == len(value) if canonical(name) in LISTS else len(value) < 2
+            return joined if splits_again else UNREADABLE
         if isinstance(value, str):
             return value.encode("utf-8", "replace").decode()
         return "" if value is None else json.dumps(value)
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         return text if not literals_only and _WORD.fullmatch(text) else UNREADABLE
+
+
+def _connector(text: str) -> dict[str | None, object]:
+    """Return the JSON that gives this `KVTransferConfig(...)`. vLLM makes up the engine's id anew at each start."""
+    call = ast.parse(re.sub(r"engine_id='[0-9a-f-]{36}', ", "", text), mode="eval").body
+    values = {each.arg: ast.literal_eval(each.value) for each in getattr(call, "keywords", [])}
+    return {key: value for key, value in values.items() if value is not None}
