@@ -130,7 +130,7 @@ def kv_element_bytes(shape: ModelShape, launch: Launch) -> float:
         bits = [int(width) for width in widths.groups() if width]
         # With about a quarter of a bit for the scales.
         return (sum(bits) / len(bits) + 0.25) / 8
-    return 2 if name.endswith("16") else dtype_bytes(shape, launch)
+    return 2 if name.endswith("16") else dtype_bytes(launch)
 
 
 def _token_bytes(shape: ModelShape, launch: Launch, kind: LayerKind) -> int:
@@ -155,7 +155,7 @@ def _page_bytes(shape: ModelShape, launch: Launch, version: Version, token_bytes
     state = shape.recurrence
     if state is None:
         return block_tokens * token_bytes
-    element = dtype_bytes(shape, launch)
+    element = dtype_bytes(launch)
     widths = {"float32": 4, "float16": 2, "bfloat16": 2}
     width = widths.get(effective(launch, "--mamba-ssm-cache-dtype") or "", 4 if state.state_in_float32 else element)
     convolution = (state.convolution_elements + state.channels * _draft_tokens(launch)) * element

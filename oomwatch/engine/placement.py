@@ -34,6 +34,6 @@ def pipeline_stages(shape: ModelShape, launch: Launch) -> list[range]:
     return [range(start, end) for start, end in pairwise([0, *accumulate(sizes)])]
 
 
-def dtype_bytes(shape: ModelShape, launch: Launch) -> int:
-    name = (effective(launch, "--dtype") or "auto").removeprefix("torch.")
-    return {"float32": 4, "float": 4, "auto": shape.dtype_bytes}.get(name, 2)
+def dtype_bytes(launch: Launch) -> int:
+    """Return an element's size. With `auto`, vLLM serves even a float32 checkpoint in 16 bits."""
+    return 4 if (effective(launch, "--dtype") or "").removeprefix("torch.") in ("float32", "float") else 2

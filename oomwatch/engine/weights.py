@@ -23,7 +23,7 @@ def weight_bytes(shape: ModelShape, launch: Launch, stage: range | None = None) 
     """For the pipeline stage with these layers; by default, the fullest."""
     if stage is None:
         return max(weight_bytes(shape, launch, each) for each in pipeline_stages(shape, launch))
-    element, tensor = dtype_bytes(shape, launch), tensor_parallel(launch)
+    element, tensor = dtype_bytes(launch), tensor_parallel(launch)
     layers = _layer_bytes(shape, launch, stage) * _checkpoint_ratio(shape, launch)
     offloaded = min(layers, max(0, effective_float(launch, "--cpu-offload-gb") or 0) * GIB)
     total = layers - offloaded + embedding_bytes(shape, launch, stage) + shape.position_elements * element
@@ -61,7 +61,7 @@ def takes_media(shape: ModelShape, launch: Launch) -> bool:
 
 
 def embedding_bytes(shape: ModelShape, launch: Launch, stage: range) -> float:
-    element, first, last = dtype_bytes(shape, launch), stage.start == 0, stage.stop == shape.layers
+    element, first, last = dtype_bytes(launch), stage.start == 0, stage.stop == shape.layers
     table = _round_up(shape.vocab_size, 64) * shape.hidden_size
     head = table if last and not (shape.tied_embeddings and first) else 0
     head_bytes = head * _element_bytes(quantization_of(shape, launch), element, 0, "head")
@@ -79,7 +79,7 @@ def _checkpoint_ratio(shape: ModelShape, launch: Launch) -> float:
         return 1
     whole = replace(launch, flags={"--dtype": effective(launch, "--dtype") or "auto"}, resolved={})
     counted = _layer_bytes(shape, whole, range(shape.layers), loaded=False)
-    stored = _stored_bytes(shape.checkpoint.layers, dtype_bytes(shape, launch))
+    stored = _stored_bytes(shape.checkpoint.layers, dtype_bytes(launch))
     return stored / counted if stored and counted else 1
 
 
@@ -89,7 +89,7 @@ def _stored_bytes(stored: Stored, element: int) -> int:
 
 def _layer_bytes(shape: ModelShape, launch: Launch, stage: range, loaded: bool = True) -> float:
     """On one GPU. Loaded weights are padded by kernels and rounded up by the allocator; stored ones aren't."""
-    quantization, element = quantization_of(shape, launch), dtype_bytes(shape, launch)
+    quantization, element = quantization_of(shape, launch), dtype_bytes(launch)
     hidden, tensor, matrices = shape.hidden_size, tensor_parallel(launch), 3 if shape.gated_mlp else 2
     experts, sparse = shape.experts, set(shape.experts.layers if shape.experts else ())
     padded = loaded and quantization is not None and quantization.method == "mxfp4"
@@ -115,7 +115,7 @@ def _allocator_slack(shape: ModelShape, launch: Launch) -> int:
         return 0
     quantization = quantization_of(shape, launch)
     # Scales are tensors of their own.
-    bits = int(quantization.bits) if quantization else 8 * dtype_bytes(shape, launch)
+    bits = int(quantization.bits) if quantization else 8 * dtype_bytes(launch)
     heads = (shape.attention_heads + 2 * shape.kv_heads, shape.attention_heads)
     rows = (2 * shape.intermediate_size, shape.intermediate_size, *(count * shape.head_size for count in heads))
     sizes = [count * shape.hidden_size * bits // 8 // tensor_parallel(launch) for count in rows]

@@ -235,7 +235,7 @@ class LogParser:
         reader.failures.finish()
         last, gap = reader.last_line, elapsed(reader.run_builder.clock, line.clock)
         soon = last and last.source == line.source and 0 < (gap or 0) < _RESTART_SECONDS
-        if soon and reader.starts.is_server and not reader.failures.failed:
+        if soon and reader.run.is_server and not reader.failures.failed:
             reader.failures.note_end(line, "It started again with no error and no shutdown before this line")
         if by_an_error:
             self._pastes.give_command(self.run.launch)

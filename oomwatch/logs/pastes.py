@@ -69,6 +69,7 @@ class Pastes:
         for run in runs:
             for pasted in (container.launch(), self._manifest.launch(), self._script):
                 _complete(run.launch, pasted)
+            run.launch.embedded |= self._script.embedded and not (run.is_server or run.launch.argv)
             run.gpus, run.host = [_as_seen_by(run, gpu) for gpu in self._smi.gpus.values()], copy.copy(host)
             for failure in filter(None, [*run.failures, run.end]):
                 if host and (failure.kind == "host_oom_kill" or container.oom_killed):
@@ -94,7 +95,6 @@ def add_command(launch: Launch, command: Launch, certain: bool) -> None:
     """Complete a logged launch. The log's flags win over a paste's, but not over those of the process itself."""
     if command.argv:
         launch.argv, launch.typed = command.argv, command.typed
-    launch.embedded |= command.embedded and not launch.flags_complete
     launch.model, launch.version = launch.model or command.model, launch.version or command.version
     launch.flags = {**launch.flags, **command.flags} if certain else {**command.flags, **launch.flags}
     launch.flags_complete |= command.flags_complete

@@ -30,7 +30,6 @@ class StartWatch:
         # Where the clock stood when the file before ended. Lines up to then are other ranks' or nodes' accounts.
         self._read_until: float | None = None
         self._saw_stage_first = False
-        self.is_server = False
 
     def begin_file(self) -> None:
         self._printed.clear()
@@ -92,8 +91,8 @@ class StartWatch:
         if len(self._printed) < _MAX_WRITERS:
             self._printed.add((milestone, line.writer))
         self._furthest = max(self._furthest, MILESTONES.index(milestone))
-        self.is_server |= milestone == "banner"
-        self._run.launch.embedded &= not self.is_server
+        self._run.is_server |= milestone == "banner"
+        self._run.launch.embedded &= not self._run.is_server
         if not self._run.started and milestone != "load":
             self._run.started = self._run_builder.event(line, "Started")
         self._enter(line, "init")

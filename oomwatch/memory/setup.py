@@ -146,7 +146,7 @@ class Setup:
 
     @cached_property
     def element_bytes(self) -> int:
-        return dtype_bytes(self.shape, self.launch)
+        return dtype_bytes(self.launch)
 
     @cached_property
     def eager(self) -> bool:

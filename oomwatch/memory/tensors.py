@@ -7,6 +7,7 @@ where the frames or the dump narrow the candidates, the size is precise enough, 
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from oomwatch.engine.placement import dtype_bytes
 from oomwatch.memory.failure_context import BATCH, CONTEXT, SEQUENCES, TENSOR_PARALLEL, FailureContext
 from oomwatch.records.units import GIB, MIB
 
@@ -68,6 +69,6 @@ def _candidates(ctx: FailureContext) -> Iterator[_Tensor]:
                     yield _Tensor(count, name, vocabulary, "vocabulary", width)
     elif shape and work != "encoder" and ctx.point.stage in (None, "profile"):
         intermediate = shape.intermediate_size // (ctx.count(TENSOR_PARALLEL) or 1)
-        yield _Tensor(tokens, "tokens", shape.hidden_size, "hidden size", shape.dtype_bytes)
-        yield _Tensor(tokens, "tokens", intermediate, "MLP width", shape.dtype_bytes)
-        yield _Tensor(tokens, "tokens", 2 * intermediate, "MLP gate and up width", shape.dtype_bytes)
+        yield _Tensor(tokens, "tokens", shape.hidden_size, "hidden size", dtype_bytes(ctx.launch))
+        yield _Tensor(tokens, "tokens", intermediate, "MLP width", dtype_bytes(ctx.launch))
+        yield _Tensor(tokens, "tokens", 2 * intermediate, "MLP gate and up width", dtype_bytes(ctx.launch))

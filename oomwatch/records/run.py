@@ -38,6 +38,8 @@ class Run:
     launch: Launch = field(default_factory=Launch)
     memory: StartupMemory = field(default_factory=StartupMemory)
     stage: Stage | None = None
+    # It printed the API server's banner.
+    is_server: bool = False
     # True once it has served; False while start-up lines are all there is; None where the log doesn't say.
     serving: bool | None = None
     # How it was told to stop, where no failure came before that.

@@ -95,7 +95,6 @@ class ModelShape:
     head_size: int
     vocab_size: int
     # As vLLM serves it by default, which halves a float32 checkpoint.
-    dtype_bytes: int = 2
     # The longest `--max-model-len` that vLLM accepts.
     max_positions: int | None = None
     # What it uses without that flag, where that is less.

@@ -2,7 +2,7 @@
 
 import re
 
-_QUOTED = re.compile(r"""'[^']*'|"[^"]*\"""")
+_QUOTED = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*\"""", re.DOTALL)
 
 
 def printable(text: str) -> str:
@@ -13,19 +13,20 @@ def printable(text: str) -> str:
 
 
 def printable_command(command: str) -> str:
-    """A command line that still runs as it was: an invisible character in single quotes becomes `$'\\x0a'`."""
+    """A command line that still runs as it was: an invisible character in quotes becomes `$'\\x0a'`."""
 
     def requote(quoted: re.Match[str]) -> str:
-        if not quoted[0].startswith("'"):
+        mark = quoted[0][0]
+        if mark == "\\":
             return quoted[0]
-        return "".join(character if character.isprintable() else _shell_escape(character) for character in quoted[0])
+        return "".join(each if each.isprintable() else f"{mark}{_shell_escape(each)}{mark}" for each in quoted[0])
 
     return command if command.isprintable() else printable(_QUOTED.sub(requote, command))
 
 
 def _shell_escape(character: str) -> str:
     data = character.encode(errors="surrogateescape" if "\udc80" <= character <= "\udcff" else "replace")
-    return "'$'" + "".join(f"\\x{byte:02x}" for byte in data) + "''"
+    return "$'" + "".join(f"\\x{byte:02x}" for byte in data) + "'"
 
 
 def _spell(character: str) -> str:

@@ -10,6 +10,7 @@ from oomwatch.advice.plans import with_command
 from oomwatch.engine.corrected_command import corrected_command
 from oomwatch.engine.shell import expansions, quote, split_commands
 from oomwatch.records.incident import Change, Fix
+from oomwatch.report.safe import printable_command
 from tests.support import logs
 
 EAGER = Change("--enforce-eager", False, True, "set")
@@ -75,6 +76,12 @@ def test_a_pasted_command_expands_as_it_did(typed):
 )
 def test_what_surrounds_the_program_stays(typed, corrected):
     assert corrected_command(launch_of(f"$ {typed}"), [EAGER]) == corrected
+
+
+def test_a_command_shown_on_one_line_runs_as_it_was():
+    command = """vllm serve "it's \\"$M\\"\n" 'a "\nb'"""
+    assert words(printable_command(command)) == words(command) == ["", "serve", 'it\'s "org/m"\n', 'a "\nb']
+    assert printable_command(command).isprintable()
 
 
 def test_a_loggers_words_are_never_expanded():
@@ -162,6 +169,7 @@ def test_a_rebuilt_command_keeps_what_is_no_default_in_its_release(version, kept
     "sign",
     [
         'llm = LLM(model="m", max_model_len=9)',
+        "llm = LLM(model='m')\nINFO 01-02 03:04:05 [utils.py:1] non-default args: {'model': 'm', 'seed': 1}",
         "INFO 01-02 03:04:05 [utils.py:1] non-default args: {'disable_log_stats': True, 'model': 'm'}",
     ],
 )
