@@ -94,7 +94,6 @@ class ModelShape:
     kv_heads: int
     head_size: int
     vocab_size: int
-    # As vLLM serves it by default, which halves a float32 checkpoint.
     # The longest `--max-model-len` that vLLM accepts.
     max_positions: int | None = None
     # What it uses without that flag, where that is less.
