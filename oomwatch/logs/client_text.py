@@ -23,10 +23,13 @@ class ClientText:
         is_first_part, self._place = self._place != (line.source, line.number), (line.source, line.number)
         if self._rest_is_quoted and not is_first_part:
             return True
+        repeats = False
         if not (self._first and client_lines.continues(self._first, line)):
-            begins = client_lines.repeats_a_client(line) or (serving is not False and self._refuses_request(line))
-            self._first = line if begins else None
-        held = self._first is not None or client_lines.heads_a_request_error(line)
+            repeats = client_lines.repeats_a_client(line)
+            # What a process prints after a quoted prompt is its own again, and may be its traceback.
+            goes_on = line.stamp if repeats else serving is not False and self._refuses_request(line)
+            self._first = line if goes_on else None
+        held = repeats or self._first is not None or client_lines.heads_a_request_error(line)
         # A paste that lost its line breaks is one stored line too, but it seldom begins with one of these.
         self._rest_is_quoted = is_first_part and (held or bool(serving and line.stamp and line.level == "WARNING"))
         return held or client_lines.is_access(line.text)

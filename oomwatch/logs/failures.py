@@ -18,8 +18,9 @@ from oomwatch.records.failure import Evidence, FailedStep, Failure, FailureKind,
 # The errors of one failure follow each other more closely than this. Timeouts in other ranks may not.
 ONE_FAILURE_SECONDS = 60
 _LONGEST_WARM_UP_SECONDS = 1800
-# An engine that dies leaves an error beside each answer that its server still begins.
 ANSWERS_THAT_PROVE_LIFE = 10
+# For so long after an error, answers may be of streams that were already open.
+_OPEN_STREAMS_SECONDS = 5
 _ONLY_AT_START = ("no_kv_blocks", "context_too_long", "free_memory_check", "state_cache", "profiling_disturbed")
 
 
@@ -35,6 +36,8 @@ class FailureWatch:
         self.announcement: Line | None = None
         # Requests that run out of memory one after another are one failure.
         self._survived: FailureBuilder | None = None
+        # A fatal failure that the server seemed to outlive. A death soon after it makes it fatal again.
+        self._outlived: FailureBuilder | None = None
         self._in_serving: bool | None = None
         self._answers_since_error = 0
         # It said that its start was over, and it runs batches as a script does.
@@ -106,7 +109,7 @@ class FailureWatch:
         if self._run.stopping:
             return
         if sign != "worker_failing":
-            self.dead, self._answers_since_error = True, 0
+            self.dead = True
             self._in_serving = not sign.startswith("start") if self._in_serving is None else self._in_serving
         if sign.endswith("failing"):
             self.announcement = self.announcement or line
@@ -119,10 +122,9 @@ class FailureWatch:
 
     def on_stop(self, line: Line, reason: str) -> None:
         run, says_why = self._run, reason != lifecycle_lines.ASKED_TO_STOP
-        # Slurm's line, which has the time, may come after the death that it caused.
-        apart = elapsed(self.builder.clock, clock_of(line.text)) if self.builder and says_why else None
-        died = self.builder and self.builder.failure.kind == "process_died"
-        if died and apart is not None and abs(apart) <= ONE_FAILURE_SECONDS:
+        # A scheduler's line may come after the death that it caused.
+        died = self.builder if self.builder and self.builder.failure.kind == "process_died" else None
+        if died and reason in lifecycle_lines.IMPOSED_STOPS and self._is_soon_after(died, line):
             self.on_server_recovered()
         if self.failed or self.dead:
             run.shown_over = True
@@ -148,13 +150,20 @@ class FailureWatch:
         if self.suspect and self._was_caught_by_script(self.suspect) and lifecycle_lines.says_it_retries(line.text):
             self.on_server_recovered()
 
-    def on_answers(self, count: int) -> None:
-        self._answers_since_error += count
+    def on_answers(self, count: int, read_at: float | None) -> None:
+        """Answers prove nothing after the engine's error: a dead or hung server still begins its streams with 200."""
         root = self.builder.root if self.builder else None
-        # A server whose worker hangs still begins its streams with 200.
-        cannot_hang = self.dead or (root and not root.line.origin and not lifecycle_lines.in_engine(root.trace.frames))
-        if cannot_hang and self._answers_since_error >= ANSWERS_THAT_PROVE_LIFE and self.may_recover:
-            self.on_server_recovered()
+        if root is None or self.dead or root.line.origin or lifecycle_lines.in_engine(root.trace.frames):
+            return
+        if read_at is None or root.line.read_at is None or read_at - root.line.read_at > _OPEN_STREAMS_SECONDS:
+            self._answers_since_error += count
+        if self._answers_since_error >= ANSWERS_THAT_PROVE_LIFE and self.may_recover:
+            self.on_outlived()
+
+    def on_outlived(self) -> None:
+        """The server seems to work after its failure."""
+        self._outlived = self.builder if self.failed else self._outlived
+        self.on_server_recovered()
 
     def imply(self, line: Line, kind: FailureKind) -> None:
         """A start-up figure that vLLM is about to refuse."""
@@ -234,6 +243,14 @@ class FailureWatch:
         printed = logged.line.bare and logged.error.kind == "gpu_allocation"
         return in_script and printed and not lifecycle_lines.ends_process(logged.trace.frames)
 
+    def _is_soon_after(self, builder: FailureBuilder, line: Line) -> bool:
+        """Where either line has no time, only the lines between them can show that time has passed."""
+        root, clock = builder.root.line, clock_of(line.any_stamp or line.text)
+        apart = elapsed(builder.clock, clock if root.stamp and clock else self._run_builder.clock)
+        if root.time and line.time and not (root.stamp and clock):
+            apart = line.time - root.time
+        return abs(apart or 0) <= ONE_FAILURE_SECONDS
+
     def _may_live_on(self, frames: list[Frame]) -> bool:
         """A worker that fails outside a step, as on a bad LoRA adapter, fails only that call."""
         return bool(self._run.serving and frames and not (self.dead or self._in_serving or frame_hints(frames).serving))
@@ -258,6 +275,12 @@ class FailureWatch:
     def _open(self, root: LoggedError, fatal: bool = True) -> None:
         if root.rank == RootCauseRank.WRAPPER and self._lacks_an_error():
             root.error = Error("process_died")
+        earlier = self._outlived
+        names_no_cause = root.rank < RootCauseRank.OWN or root.error.kind == "process_died"
+        if earlier and earlier.root.of_memory and names_no_cause and self._is_soon_after(earlier, root.line):
+            self.builder, self.suspect, earlier.failure.fatal = earlier, None, True
+            self._add(root)
+            return
         failure = self._run_builder.add_failure(self._new_failure(root.line, root.error.kind, root.text, fatal))
         self.builder, self.suspect = FailureBuilder(failure, root), None
         self.builder.clock = self._run_builder.clock if root.line.clock is None else root.line.clock

@@ -258,7 +258,7 @@ class LogParser:
         first, self._lines_read = self._lines_read + 1, self._lines_read + span.count(b"\n")
         reader = self._reader
         if answers := lifecycle_lines.count_answers(span, ANSWERS_THAT_PROVE_LIFE):
-            reader.on_answers(answers)
+            reader.on_answers(answers, self._time)
         if _STEP_MARK in span:
             steps = (stats.read_step(text) for _, text in stats.last_lines_with(_STEP_MARK, span, _KEPT_STEPS))
             self._steps.extend(filter(None, steps))

@@ -42,6 +42,7 @@ class RunReader:
         self._on_reading, self._preemptions = on_reading, 0
         self._errors, self.client_text = LoggedErrors(self.traces), ClientText(self.traces)
         self._row_above = ""
+        self._last_stats_clock: float | None = None
         self.last_line: Line | None = None
 
     def read(self, line: Line) -> Outcome:
@@ -88,9 +89,16 @@ class RunReader:
         working = bool(stats.generated_tokens_per_second or stats.prompt_tokens_per_second)
         return working and builder is not None and (elapsed(builder.clock, stats.clock) or 0) > ONE_FAILURE_SECONDS / 2
 
+    def _may_count_earlier_tokens(self, stats: StatsLine) -> bool:
+        """The first stats line after a death averages over the time before it too."""
+        died_at = self.failures.builder.clock if self.failures.builder and self.failures.dead else None
+        is_first = (elapsed(died_at, self._last_stats_clock) or 0) <= 0
+        return died_at is not None and is_first and (elapsed(died_at, stats.clock) or 0) < ONE_FAILURE_SECONDS
+
     def on_stats(self, stats: StatsLine, line: LazyLine) -> None:
-        if self._outlives_failure(stats):
-            self.failures.on_server_recovered()
+        if self._outlives_failure(stats) and not self._may_count_earlier_tokens(stats):
+            self.failures.on_outlived()
+        self._last_stats_clock = stats.clock
         self.on_work(line, proves_running=not self.failures.failed)
         if not self.failures.failed:
             self.keep_stats([stats], line)
@@ -129,12 +137,12 @@ class RunReader:
         if of_a_request or line.text.startswith(run_lines.REQUEST_BEGINS):
             self.on_work(None)
         elif lifecycle_lines.INFERENCE_ANSWERED.search(line.text, 0, 2000):
-            self.on_answers(1)
+            self.on_answers(1, line.read_at)
         elif self.run.serving is None and lifecycle_lines.PROBE_ANSWERED.search(line.text, 0, 2000):
             self.on_work(None)
 
-    def on_answers(self, count: int) -> None:
-        self.failures.on_answers(count)
+    def on_answers(self, count: int, read_at: float | None) -> None:
+        self.failures.on_answers(count, read_at)
         self.on_work(None, proves_running=True)
 
     def _read_traceback(self, line: Line) -> Outcome | None:

@@ -50,6 +50,12 @@ class CrashReports:
         return any(crash.judged_at is None for crash in self._crashes)
 
     def add(self, crash: Crash) -> None:
+        # A failure that the server only seemed to outlive keeps its incident.
+        logged = crash.server_run.logged_failure
+        for earlier in [each for each in self._crashes if each.ending.outlived]:
+            if logged and earlier.failure and earlier.failure.key.startswith(logged.key):
+                crash.incident = earlier.incident
+                self._crashes.remove(earlier)
         self._crashes.append(crash)
         # At a first start, the latest failure in the backlog is news; those before it are for `explain`.
         waiting = [each for each in self._crashes if each.server_run.historical and each.judged_at is None]

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from oomwatch.causes.diagnosis import diagnose
 from oomwatch.engine.logs.clock import clock_of, elapsed
+from oomwatch.logs.run_builder import HANDLED
 from oomwatch.records.case import Case, Trend
 from oomwatch.records.failure import Failure
 from oomwatch.records.incident import Event, Incident
@@ -17,6 +18,8 @@ from oomwatch.tracking.server_run import ServerRun
 from oomwatch.tracking.visible_gpus import usable_gpus
 
 ShapeOf = Callable[[str | None], ModelShape | None]
+# PyTorch warns of a failed allocation, frees its cache and tries once more. Other ranks and a dump may print meanwhile.
+_RETRY_SECONDS, _RETRY_LINES = 10, 300
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,9 +67,22 @@ def _workload(failure: Failure, at_failure: StateAtFailure) -> Workload | None:
 def events_of(server_run: ServerRun, failure: Failure, more: Iterable[Event] = ()) -> list[Event]:
     """Return the events that led to the failure, in order. Lines from the backlog have no time and come first."""
     events = [*(server_run.run.events if server_run.run else []), *server_run.events, *more]
+    events = [event for event in events if not _is_part_of(failure, event)]
     clock = clock_of(failure.stamp)
     before = [event for event in events if failure.fatal or (elapsed(clock, clock_of(event.stamp)) or 0) <= 0]
     return before if server_run.historical else sorted(before, key=lambda event: event.time or 0)
+
+
+def _is_part_of(failure: Failure, event: Event) -> bool:
+    """Whether an allocation that seemed to be handled was the first try of the one that failed."""
+    if event.text != HANDLED or not failure.kind.endswith("_allocation"):
+        return False
+    seconds = elapsed(clock_of(event.stamp), clock_of(failure.stamp))
+    if seconds is None and event.time is not None and failure.time is not None:
+        seconds = failure.time - event.time
+    if seconds is not None:
+        return seconds <= _RETRY_SECONDS
+    return (failure.evidence[0].line or 0) - (event.line or 0) <= _RETRY_LINES
 
 
 def incident_of(case: Case, events: list[Event], last_good: Launch | None, recovery: Event | None = None) -> Incident:

@@ -42,6 +42,10 @@ CHANNELS = {
         logs.traceback(GRAMMAR, f"RuntimeError: {text}"), 60, None, "ERROR", "__init__.py"
     ),
     "an application's logger": lambda text: f"2026-03-04 10:01:00 INFO gateway: answer={text!r}\n",
+    "an application's JSON": lambda text: json.dumps({"level": "info", "prompt": "why?", "response": text}) + "\n",
+    "JSON without a level": lambda text: json.dumps({"trace": "x" * 500, "user_input": text}) + "\n",
+    "a list of messages": lambda text: f"10:01:00 - app - INFO - messages={[{'role': 'user', 'content': text}]}\n",
+    "logfmt": lambda text: f"level=info event=chat query={json.dumps(text)}\n",
     "a script's output": lambda text: f"Generated text: {text!r}\n",
     "in Docker's envelope": lambda text: json.dumps({"log": CHANNELS["a 404"](text), "stream": "stdout"}) + "\n",
 }
@@ -68,6 +72,27 @@ def test_a_real_crash_in_the_same_second_is_still_read(channel):
 @pytest.mark.parametrize("path", ["torch.OutOfMemoryError", "v1/models?q=std::bad_alloc", "EngineDeadError"])
 def test_a_path_is_no_error(path, status):
     assert failures(serving() + f'INFO:     10.0.0.7:41000 - "GET /{path} HTTP/1.1" {status}\n') == []
+
+
+@pytest.mark.parametrize(
+    "log",
+    [
+        printed("INFO rollout: prompt='2+2?'\n" + logs.traceback("train.py:<module>", logs.torch_oom()), "Actor pid=7"),
+        f"ERROR app: prompt='2+2?' failed: {logs.torch_oom()}\n",
+        json.dumps({"level": "error", "prompt": "2+2?", "error": logs.torch_oom()}) + "\n",
+        logged(
+            logs.traceback("vllm/v1/engine/core.py:step", logs.torch_oom()), 60, level="ERROR", origin="protocol.py"
+        ),
+    ],
+    ids=["after a prompt", "an application's error", "the same as JSON", "the engine in a parser's module"],
+)
+def test_a_real_error_beside_a_clients_text_is_read(log):
+    assert [failure.kind for failure in failures(serving() + log)] == ["gpu_allocation"]
+
+
+def test_settings_are_read_though_they_hold_a_label():
+    [run], _ = read(serving(arguments="'chat_template': \"{'content': 'x'}\", 'max_num_seqs': 7"))
+    assert "--max-num-seqs" in run.launch.flags
 
 
 def test_a_warning_of_any_module_cannot_announce_a_crash():

@@ -250,11 +250,56 @@ def test_the_failed_step(dump, step):
     assert {name: getattr(found, name) for name in step} == step
 
 
-@pytest.mark.parametrize("work", [ACCESS * 20, ACCESS * 2000, stats(105) + stats(140)], ids=["few", "many", "stats"])
+@pytest.mark.parametrize("work", [stats(105) + stats(140), stats(170)], ids=["a second line", "a late line"])
 def test_a_crash_is_fatal_unless_the_same_server_works_on(work):
     assert not only_failure(serving() + crash().replace(SHUTDOWN, "") + work).fatal
     assert only_failure(serving() + crash() + work).fatal
     assert only_failure(crash().replace(SHUTDOWN, "") + work).fatal
+
+
+@pytest.mark.parametrize("answers", [12, 1100])
+def test_answers_of_open_streams_never_undo_a_crash(answers):
+    lines = crash().replace(SHUTDOWN, "").splitlines(keepends=True)
+    for cut in range(1, len(lines) + 1, 4):
+        failure = only_failure(serving() + "".join([*lines[:cut], ACCESS * answers, *lines[cut:]]))
+        assert (failure.kind, failure.fatal) == ("gpu_allocation", True), cut
+    assert only_failure(serving() + "".join(lines) + ACCESS * answers).fatal
+
+
+def test_the_first_stats_line_after_a_death_counts_tokens_from_before_it():
+    assert only_failure(
+        serving() + crash().replace(SHUTDOWN, "") + stats(135) + stats(145, prompt=0, generated=0)
+    ).fatal
+
+
+@pytest.mark.parametrize("death", [logged(logs.ENGINE_DEAD, 145, API, "ERROR"), "Killed\n"], ids=["engine", "shell"])
+@pytest.mark.parametrize(
+    "outlived", [logs.torch_oom() + "\n" + ACCESS * 20, logs.rank_crash(0) + stats(135)], ids=["answers", "stats"]
+)
+def test_a_death_soon_after_a_recovery_undoes_it(outlived, death):
+    log = serving() + stats(95) + outlived
+    assert not only_failure(log).fatal
+    assert [(each.kind, each.fatal) for each in failures(log + death)] == [("gpu_allocation", True)]
+    later = stats(900) + death.replace(logs.stamp(145), logs.stamp(905))
+    assert [(each.kind, each.fatal) for each in failures(log + later)] == [
+        ("gpu_allocation", False),
+        ("process_died", True),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("ending", "kinds"),
+    [
+        ("TERM_RUNLIMIT: job killed after reaching LSF run time limit.\nExited with exit code 140.", []),
+        ("=>> PBS: job killed: walltime 3605 exceeded limit 3600", []),
+        (logged("Waiting for the engine", 3000, API) + "TERM_RUNLIMIT: job killed", ["process_died"]),
+        ("slurmstepd: error: *** STEP 7.0 ON n1 CANCELLED AT 2026-03-04T10:01:01 ***", ["process_died"]),
+        ("^C", ["process_died"]),
+    ],
+)
+def test_only_a_stop_that_no_crash_brings_about_explains_a_dead_engine(ending, kinds):
+    dead = logged(logs.ENGINE_DEAD, 60, API, "ERROR")
+    assert [each.kind for each in failures(f"{serving()}{dead}{ending}\n")] == kinds
 
 
 def test_streams_that_begin_while_a_worker_hangs_prove_nothing():

@@ -9,6 +9,7 @@ import pytest
 from oomwatch.records.observation import PodSurvey, ProcessExit, StopRequest, Termination
 from oomwatch.records.units import GIB
 from oomwatch.tracking import crash_reports
+from oomwatch.tracking.explanation import explain_runs
 from oomwatch.tracking.server_run import ServerRun
 from tests.support import logs, vllm_log
 from tests.support.analysis import ENGINE, Scripted
@@ -224,6 +225,31 @@ def test_the_log_alone_can_show_that_the_server_outlived_an_incident():
     server.log(vllm_log.stats(4, 0, 20, clock="10:06:00")).second(5)
     assert [incident.fatal for _, incident in server.reports] == [True, False]
     assert (len(server.incidents), server.analysis.failed) == (1, False)
+
+
+@pytest.mark.parametrize("error", [vllm_log.prefill_oom(), logs.torch_oom() + "\n"], ids=["announced", "bare"])
+@pytest.mark.parametrize("status", [0, 1])
+def test_answers_in_the_second_of_a_crash_do_not_revise_it(error, status):
+    server = logging_server().log(error + logs.ACCESS * 20).second(2).exit(status=status).second(15)
+    assert ([incident.fatal for incident in server.incidents], server.analysis.failed) == ([True], True)
+    assert server.incidents[0].cause != "killed"
+
+
+def test_a_death_soon_after_a_revision_makes_the_incident_fatal_again():
+    server = Scripted().second().log(logs.serving()).second().log(logs.torch_oom() + "\n").second(8)
+    server.log(logs.ACCESS * 20).second(5).log(logs.logged(logs.ENGINE_DEAD, 100, logs.API, "ERROR")).second(5)
+    assert [incident.fatal for _, incident in server.reports] == [True, False, True]
+    assert len(server.incidents) == 1
+
+
+@pytest.mark.parametrize(("wait", "shown"), [(1, False), (120, True)])
+def test_the_first_try_of_a_fatal_allocation_is_not_called_handled(wait, shown):
+    warning = "[W304 10:01:39.1 CUDACachingAllocator.cpp:3933] memory allocation failed with OOM on device 0\n"
+    server = logging_server().log(warning).second(wait).log(vllm_log.prefill_oom()).exit().second(5)
+    assert any("handled" in event.text for event in server.incidents[0].events) == shown
+    runs, _ = logs.read(logs.serving() + warning + logs.ACCESS * 5 * wait + logs.crash())
+    [report] = explain_runs(runs, lambda model: None).reports
+    assert any("handled" in event.text for event in report.incident.events) == shown
 
 
 def test_a_failed_start_stays_fatal_while_another_server_answers():

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from oomwatch.engine.logs import lifecycle_lines
 from oomwatch.engine.logs.line import Line
 from oomwatch.engine.logs.phrases import finder
-from oomwatch.engine.logs.run_lines import QUIET_LEVELS
+from oomwatch.engine.logs.run_lines import QUIET_LEVELS, V1_WRITERS
 from oomwatch.records.failure import Frame
 
 _PARSERS = r"(?:parser|protocol|harmony|backend_(?:xgrammar|guidance|outlines))"
@@ -19,8 +19,16 @@ _is_about_a_request = finder(
 )
 _is_unknown_model = finder(r"^Error with model|The model `.*` does not exist")
 # An application's own logger, with the text in quotes.
-_LABELLED = r"(?:INFO|DEBUG|WARNING)\b.{0,120}\b(?:response|answer|prompt|completion)['\"]?[:=] ?['\"]"
-_is_labelled = finder(_LABELLED, within=300)
+_LABELS = (
+    "(?:prompt|response|answer|completion|question|query|reply|input|conversation|history|choice)s?"
+    "|messages|content|body|payload|(?:generated|input|output|prompt|response)_text|user_message"
+)
+_OWNER = "(?:user|system|raw|model|llm|chat|request)_"
+_LABELLED = rf"(?i:(?<![\w-])(?:{_OWNER})?(?:{_LABELS}))\\?['\"]?[:=] ?[\[{{b]*\\?['\"]"
+_LABEL = re.compile(_LABELLED)
+_is_routine = finder(r"\b(?:info|debug|warn(?:ing)?)\b|^\W*$|^(?:\S+ ){0,4}\{['\"]", re.I)
+# An error's own words, and vLLM's settings, may come before such a label.
+_is_the_logs_own = finder(r"ERROR|CRITICAL|Error\b|['\"=](?:error|critical|fatal)\b|out of memory|args:|config:")
 _ACCESS = re.compile(r' HTTP/1\.[01]\\?" \d{3}')
 # A lack of memory reaches the code that handles a request in these classes. Any other class refuses the request.
 _is_the_servers_class = finder(r"Memory|Runtime|Accelerator|OSError|Engine|Ray")
@@ -32,10 +40,17 @@ introduces_a_quote = finder(
 
 
 def repeats_a_client(line: Line) -> bool:
-    head = line.prefix + line.text[:300]
-    if line.of_request or _is_parser(line.origin) or _is_unknown_model(line.text) or _is_labelled(head):
+    if line.of_request or _is_unknown_model(line.text) or _is_labelled(line.prefix + line.text[:2000]):
         return True
+    if _is_parser(line.origin):
+        # Of these modules, only the grammars' report a client's error from inside the engine.
+        return line.level in QUIET_LEVELS or "backend_" in line.origin or not line.writer.startswith(V1_WRITERS)
     return line.level in QUIET_LEVELS and (_is_handler(line.origin) or _is_about_a_request(line.text))
+
+
+def _is_labelled(text: str) -> bool:
+    label = _LABEL.search(text)
+    return label is not None and _is_routine(before := text[: label.start()]) and not _is_the_logs_own(before)
 
 
 def heads_a_request_error(line: Line) -> bool:

@@ -40,6 +40,11 @@ _SIGNS: dict[Sign, tuple[str, ...]] = {
 }
 _WORDS = tuple((words, sign) for sign, wordings in _SIGNS.items() for words in wordings)
 ASKED_TO_STOP = "Asked to stop"
+_TIME_LIMIT = "Stopped at the job's time limit"
+_PREEMPTED = "Preempted by the job scheduler"
+_NODE_FAILED = "Stopped by the job scheduler, because a node failed"
+# A crash never brings these about. It may well bring about a cancellation or a Ctrl-C.
+IMPOSED_STOPS = (_TIME_LIMIT, _PREEMPTED, _NODE_FAILED)
 # The first match decides. The schedulers are Slurm, PBS, LSF, systemd, Kubernetes and `timeout`.
 _STOPS = tuple(
     (re.compile(pattern), reason)
@@ -47,10 +52,10 @@ _STOPS = tuple(
         (
             r"DUE TO TIME LIMIT|job killed: (?:walltime|cput)|^TERM_(?:RUN|CPU)LIMIT|reached runtime time limit"
             r"|longer than (?:the )?specified deadline|timeout: sending signal",
-            "Stopped at the job's time limit",
+            _TIME_LIMIT,
         ),
-        (r"DUE TO PREEMPTION|^TERM_PREEMPT", "Preempted by the job scheduler"),
-        (r"DUE TO NODE FAILURE", "Stopped by the job scheduler, because a node failed"),
+        (r"DUE TO PREEMPTION|^TERM_PREEMPT", _PREEMPTED),
+        (r"DUE TO NODE FAILURE", _NODE_FAILED),
         (r" CANCELLED AT \d|^TERM_(?:OWNER|ADMIN)", "Cancelled in the job scheduler"),
         (r"^\^C|KeyboardInterrupt\s*$|signal=SIGINT", "Interrupted by Ctrl-C or SIGINT"),
         (r"^Terminated\s*$|[\d+-] +Terminated {2}.{0,200}(?:vllm|python)", "Stopped by SIGTERM"),
