@@ -49,12 +49,13 @@ class LoggedErrors:
         same_record = (line.writer, line.pid, line.origin) == (before.writer, before.pid, before.origin)
         return line.bare or (self._open is not None and same_record and line.level in (None, before.level))
 
-    def _continue(self, text: str, offline: Error | None) -> LoggedError | None:
+    def _continue(self, text: str, alone: Error | None) -> LoggedError | None:
+        """`alone` is the error that this text would be without the lines before it."""
         previous, before = self._previous, self._open
-        if previous is None or (before is None and (offline is not None or len(self._joined) < 40)):
+        if previous is None or (before is None and (alone is not None or len(self._joined) < 40)):
             self._previous = None
             return None
-        if before and before.of_memory and offline and offline.kind != before.error.kind:
+        if before and before.of_memory and alone and alone.kind != before.error.kind:
             return None
         self._continuations += 1
         self._joined = joined = f"{self._joined.rstrip()} {text.strip()}"[:MAX_MESSAGE_CHARACTERS]
