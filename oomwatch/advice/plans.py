@@ -79,7 +79,7 @@ def with_command(fix: Fix, launch: Launch) -> Fix:
         return replace(fix, why=f"make the change in {launch.flags['--config']}: {fix.why}")
     command = corrected_command(launch, fix.changes)
     secrets = variables_to_set(command or "")
-    to_set = f"set {listing(secrets)} first, because this report keeps no secrets" if secrets else ""
+    to_set = f"you must set {listing(secrets)} first, because reports keep no secrets" if secrets else ""
     return replace(fix, command=command, cost=clauses(fix.cost, to_set))
 
 
