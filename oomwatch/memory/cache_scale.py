@@ -31,7 +31,7 @@ class CacheScale:
 
 def cache_scale(facts: Facts, setup: Setup, layout: KvLayout, pool_bytes: int) -> CacheScale:
     """`layout` is the estimate's, and `pool_bytes` the logged pool or else the estimate's."""
-    figures, request, length = facts.failure.figures, facts.request_bytes, setup.max_model_len
+    figures, request, length = facts.failure.figures, facts.request_bytes, setup.logged_length
     estimated = layout.needed_bytes(length)
     if not setup.stand_in:
         # Sizes and the concurrency have two decimals, so they correct only a clear error.

@@ -169,7 +169,7 @@ class _Calibration:
         if not tokens or self._facts.failure.figures.kv_needed_bytes:
             # vLLM prints some overdrawn pools as empty.
             return pool or None
-        layout, length = self._real_rank(parts).layout, self.before.max_model_len
+        layout, length = self._real_rank(parts).layout, self.before.logged_length
         sizes = range(0, 2**41, layout.block_bytes)
         exact = sizes.step * bisect.bisect_left(sizes, tokens, key=lambda size: layout.logged_tokens(size, length))
         return exact if pool is None or abs(exact - pool) <= ROUNDING_BYTES + layout.block_bytes else pool

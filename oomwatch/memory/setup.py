@@ -120,6 +120,11 @@ class Setup:
         return max(0, given or 0) or self.shape.default_positions or self.model_limit or _UNSTATED_LENGTH
 
     @cached_property
+    def logged_length(self) -> int:
+        """The context that a real start's figures refer to: an `auto` length is logged once it is shortened."""
+        return max(0, effective_int(self.launch, "--max-model-len") or 0) or self.max_model_len
+
+    @cached_property
     def settled(self) -> Launch:
         """The launch with the defaults that depend on the model and the GPU filled in."""
         resolved = self.launch.resolved | {"--max-model-len": str(self.max_model_len)}
