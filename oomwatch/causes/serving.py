@@ -1,5 +1,6 @@
 """Work that needed more than the headroom: the multimodal encoder, a prefill or a decode batch."""
 
+import math
 from collections.abc import Sequence
 
 from oomwatch.causes.sentences import needed_and_free, outside_budget, pool_share
@@ -9,11 +10,14 @@ from oomwatch.engine.frames import Work
 from oomwatch.memory.failure_context import FailureContext
 from oomwatch.memory.failure_point import has_graphs
 from oomwatch.memory.shortage import Shortage
+from oomwatch.records.failure import FailedStep
 from oomwatch.records.units import MIB, counted, format_bytes
 from oomwatch.records.vocabulary import Cause, Confidence, Phase
 
 # A thousand sequences through the widest MLP stay below this.
 _LARGEST_DECODE_TENSOR_BYTES = 256 * MIB
+# Of Llama 3.1 8B. A sequence's float32 logits (501 KiB) take as much as six tokens in its MLP (84 KiB each).
+_VOCABULARY, _TOKENS_LIKE_A_SEQUENCE = 128_256, 6
 
 
 def encoder(ctx: FailureContext) -> Verdict | None:
@@ -57,6 +61,10 @@ def decode(ctx: FailureContext) -> Verdict | None:
     doing = "Sampling" if work == "sampler" else "Decoding"
     summary = [needed_and_free(ctx, f"{doing} {counted(sequences, 'sequence')}" if sequences else doing)]
     confidence: Confidence = "high" if dumped else "medium" if work in ("decode", "sampler") else "low"
+    if step and step.prefill_tokens > step.decode_tokens and work != "sampler":
+        prompts = counted(step.prefill_tokens, "prompt token")
+        summary.append(f"The step also held {prompts}, which need less memory than sampling that many sequences.")
+        confidence = "medium"
     return _verdict(ctx, "decode_batch", confidence, "decode", summary, "decode")
 
 
@@ -88,6 +96,8 @@ def _prefill_confidence(ctx: FailureContext) -> Confidence | None:
     if step and (step.prefill_tokens or step.decode_tokens):
         if work == "sampler" and step.decode_requests + step.prefill_requests > 1:
             return None  # its tensors grow with the sequences, whatever else the step holds
+        if work != "prefill" and _sampling_needs_more(ctx, step):
+            return None
         return "high" if step.prefill_tokens > step.decode_tokens else "medium" if work == "prefill" else None
     if work in ("prefill", "decode", "sampler"):
         return None if work != "prefill" else "high" if ctx.point.serving else "medium"
@@ -95,6 +105,13 @@ def _prefill_confidence(ctx: FailureContext) -> Confidence | None:
     if ctx.case.phase in ("prefill", "idle") or (large and (work == "forward" or ctx.case.live)):
         return "medium"
     return "low" if work == "forward" and ctx.case.phase != "decode" else None
+
+
+def _sampling_needs_more(ctx: FailureContext, step: FailedStep) -> bool:
+    """Return whether the batch's logits outweigh the step's prompts, and the tensor that failed too."""
+    vocabulary = ctx.case.shape.vocab_size if ctx.case.shape else _VOCABULARY
+    logits, requested = 4 * vocabulary * step.decode_requests, ctx.allocation.requested_bytes or math.inf
+    return requested < logits and step.prefill_tokens < _TOKENS_LIKE_A_SEQUENCE * step.decode_requests
 
 
 def _sign_of_prefill(ctx: FailureContext) -> str:

@@ -93,6 +93,26 @@ def test_the_sampler_is_decodes_even_in_a_step_with_prompts():
     assert diagnosed(failure).cause == "decode_batch"
 
 
+@pytest.mark.parametrize(
+    ("prompt_tokens", "sequences", "requested_gib", "verdict"),
+    [
+        (620, 163, 0.03, ("decode_batch", "medium")),
+        (1000, 163, 0.03, ("prefill_activations", "high")),
+        (620, 163, 0.08, ("prefill_activations", "high")),
+        (620, 8, 0.003, ("prefill_activations", "high")),
+    ],
+)
+def test_a_mixed_step_goes_to_the_work_that_needs_more_memory(prompt_tokens, sequences, requested_gib, verdict):
+    step = FailedStep(
+        prefill_requests=4, prefill_tokens=prompt_tokens, decode_requests=sequences, decode_tokens=sequences
+    )
+    failure = oom(
+        "vllm/model_executor/models/llama.py:forward", step=step, serving=True, allocation=allocation(requested_gib, 0)
+    )
+    incident = diagnosed(failure)
+    assert (incident.cause, incident.confidence) == verdict
+
+
 def test_training_code_is_the_trainers():
     training = ("train.py:step", "torch/autograd/graph.py:_engine_run_backward")
     incident = diagnosed(oom(*training, stage="weights", serving=False))
