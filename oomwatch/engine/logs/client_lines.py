@@ -1,5 +1,6 @@
 """Lines that repeat what a client sent or a model wrote. Such text may quote any log."""
 
+import functools
 import re
 from collections.abc import Sequence
 
@@ -24,7 +25,8 @@ _LABELS = (
     "|messages|content|body|payload|(?:generated|input|output|prompt|response)_text|user_message"
 )
 _OWNER = "(?:user|system|raw|model|llm|chat|request)_"
-_LABELLED = rf"(?i:(?<![\w-])(?:{_OWNER})?(?:{_LABELS}))\\?['\"]?[:=] ?[\[{{b]*\\?['\"]"
+_TEXT_OPENS = re.compile(r"[:=] ?[\[{b]*\\?['\"]")
+_LABELLED = rf"(?i:(?<![\w-])(?:{_OWNER})?(?:{_LABELS}))\\?['\"]?{_TEXT_OPENS.pattern}"
 _LABEL = re.compile(_LABELLED)
 _is_routine = finder(r"\b(?:info|debug|warn(?:ing)?)\b|^\W*$|^(?:\S+ ){0,4}\{['\"]", re.I)
 # An error's own words, and vLLM's settings, may come before such a label.
@@ -32,11 +34,17 @@ _is_the_logs_own = finder(r"ERROR|CRITICAL|Error\b|['\"=](?:error|critical|fatal
 _ACCESS = re.compile(r' HTTP/1\.[01]\\?" \d{3}')
 # A lack of memory reaches the code that handles a request in these classes. Any other class refuses the request.
 _is_the_servers_class = finder(r"Memory|Runtime|Accelerator|OSError|Engine|Ray")
-# For a line that wasn't taken apart: what stands before some words shows them to be quoted.
-introduces_a_quote = finder(
+_opens_a_quote = finder(
     rf"(?:WARNING|ERROR)\S{{0,12}} \S{{0,12}}?\d\d-\d\d |Error: |(?:{_PARSERS}|{_HANDLERS})\w*\.py:\d"
     rf"|\b[Rr]equest |[Rr]esponse[ _]|Prompt: |Generated text: |{_LABELLED}"
 )
+_remembered = functools.lru_cache(maxsize=64)(_opens_a_quote)
+_DIGITS_AS_ZERO = str.maketrans("123456789", "0" * 9)
+
+
+def introduces_a_quote(before: str) -> bool:
+    """Return whether this start of a line shows the rest to be quoted. Most starts differ only in their digits."""
+    return _remembered(before[:2000].translate(_DIGITS_AS_ZERO))
 
 
 def repeats_a_client(line: Line) -> bool:
@@ -49,7 +57,8 @@ def repeats_a_client(line: Line) -> bool:
 
 
 def _is_labelled(text: str) -> bool:
-    label = _LABEL.search(text)
+    # The first search is far quicker, and spares most lines the second.
+    label = _TEXT_OPENS.search(text) and _LABEL.search(text)
     return label is not None and _is_routine(before := text[: label.start()]) and not _is_the_logs_own(before)
 
 
