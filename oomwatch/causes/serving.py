@@ -10,14 +10,15 @@ from oomwatch.engine.frames import Work
 from oomwatch.memory.failure_context import FailureContext
 from oomwatch.memory.failure_point import has_graphs
 from oomwatch.memory.shortage import Shortage
+from oomwatch.memory.stand_ins import USUAL_VOCABULARY
 from oomwatch.records.failure import FailedStep
 from oomwatch.records.units import MIB, counted, format_bytes
 from oomwatch.records.vocabulary import Cause, Confidence, Phase
 
 # A thousand sequences through the widest MLP stay below this.
 _LARGEST_DECODE_TENSOR_BYTES = 256 * MIB
-# Of Llama 3.1 8B. A sequence's float32 logits (501 KiB) take as much as six tokens in its MLP (84 KiB each).
-_VOCABULARY, _TOKENS_LIKE_A_SEQUENCE = 128_256, 6
+# In Llama 3.1 8B, a sequence's float32 logits (501 KiB) take as much as six tokens in its MLP (84 KiB each).
+_TOKENS_LIKE_A_SEQUENCE = 6
 
 
 def encoder(ctx: FailureContext) -> Verdict | None:
@@ -109,7 +110,7 @@ def _prefill_confidence(ctx: FailureContext) -> Confidence | None:
 
 def _sampling_needs_more(ctx: FailureContext, step: FailedStep) -> bool:
     """Return whether the batch's logits outweigh the step's prompts, and the tensor that failed too."""
-    vocabulary = ctx.case.shape.vocab_size if ctx.case.shape else _VOCABULARY
+    vocabulary = ctx.case.shape.vocab_size if ctx.case.shape else USUAL_VOCABULARY
     logits, requested = 4 * vocabulary * step.decode_requests, ctx.allocation.requested_bytes or math.inf
     return requested < logits and step.prefill_tokens < _TOKENS_LIKE_A_SEQUENCE * step.decode_requests
 

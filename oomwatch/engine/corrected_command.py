@@ -72,7 +72,7 @@ def _typable_flags(launch: Launch) -> dict[str, str]:
     }
 
 
-def _keyword_arguments(changes: list[Change]) -> str | None:
+def _keyword_arguments(changes: list[Change]) -> str:
     """Return the changed arguments of `LLM(...)`. What is no argument goes in a comment."""
     arguments, notes = [], []
     for change in changes:

@@ -21,7 +21,7 @@ _EXPERT_SHARE = 0.8
 # With a 16-bit scale and a zero point for each group of 128.
 FOUR_BITS = Quantization("awq", 4 + 20 / 128)
 # Llama 3.1 8B, the size that most users serve.
-USUAL_PARAMETERS = 8e9
+USUAL_PARAMETERS, USUAL_VOCABULARY = 8e9, 128_256
 # The vision tower of Qwen2-VL, which most reports of encoders are about.
 USUAL_ENCODER = Encoder(parameters=675_000_000, elements_per_token=61_440, max_tokens=16_384)
 
@@ -56,7 +56,7 @@ def dense_shape(launch: Launch, parameters: float | None = None, gpu_bytes: floa
     def shape_of(width: int) -> ModelShape:
         hidden = 64 * width
         layers = min(128, max(8, hidden // 128))
-        return ModelShape(layers, hidden, hidden * 7 // 2, 64, 16, width, 128_256, quantization=quantization)
+        return ModelShape(layers, hidden, hidden * 7 // 2, 64, 16, width, USUAL_VOCABULARY, quantization=quantization)
 
     counted, target = (launch, gpu_bytes) if gpu_bytes else (Launch(), 2 * (parameters or USUAL_PARAMETERS))
     kept = quantization if gpu_bytes else None
