@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from oomwatch.records.postmortem import PostMortem
+from oomwatch.records.step import Step
 from oomwatch.records.timeline import Peak, PhaseSpan, Sample, Trace
 
 # A phase is known only in hindsight, so a sample may be sent again, corrected, for this long.
@@ -19,6 +20,8 @@ class Batch:
     phases: list[PhaseSpan] = field(default_factory=list)
     # Key: `time`, `memory` and `uuid`.
     peaks: list[Peak] = field(default_factory=list)
+    # Key: the second of `time`, and `phase`.
+    steps: list[Step] = field(default_factory=list)
     # Key: `uuid` and the first point's time.
     traces: list[Trace] = field(default_factory=list)
     # Key: the incident's `id`. A report without a timeline keeps the stored one.

@@ -6,6 +6,7 @@ from typing import Literal
 from oomwatch.records.failure import Evidence, Failure
 from oomwatch.records.launch import Launch, StartupMemory
 from oomwatch.records.machine import GpuState, HostState
+from oomwatch.records.probe import ProbeFindings
 from oomwatch.records.shape import ModelShape
 from oomwatch.records.vocabulary import Phase
 
@@ -41,3 +42,4 @@ class Case:
     peak_used_bytes: int | None = None
     trends: list[Trend] = field(default_factory=list)
     log_followed: bool = True
+    probe: ProbeFindings | None = None

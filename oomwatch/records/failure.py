@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from oomwatch.records.machine import Workload
+from oomwatch.records.step import Request
 from oomwatch.records.vocabulary import Stage
 
 FailureKind = Literal[
@@ -61,7 +62,7 @@ class Allocation:
 
 @dataclass(frozen=True, slots=True)
 class FailedStep:
-    """The batch in vLLM's scheduler dump."""
+    """The batch of the step that failed, from vLLM's scheduler dump or the probe."""
 
     prefill_requests: int = 0
     prefill_tokens: int = 0
@@ -71,6 +72,8 @@ class FailedStep:
     longest_context_tokens: int | None = None
     prompt_logprobs: bool = False
     multimodal: bool = False
+    # Those that cost most memory first.
+    requests: list[Request] = field(default_factory=list)
 
 
 @dataclass(slots=True)

@@ -3,10 +3,11 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from oomwatch.records.failure import Evidence
+from oomwatch.records.failure import Evidence, FailedStep
 from oomwatch.records.launch import Launch
 from oomwatch.records.ledger import Ledger
 from oomwatch.records.machine import GpuState, HostState
+from oomwatch.records.step import AllocatorState, Request
 from oomwatch.records.vocabulary import Cause, Confidence, Phase, Provenance, Stage, WarningKind
 
 Value = str | int | float | bool | None
@@ -30,8 +31,8 @@ class Fix:
     cost: str
     # The corrected command line, for a POSIX shell. For a script that embeds vLLM, the changed `LLM(...)`.
     command: str | None = None
-    # `model`: the changed command passes every check of the memory model. None: the values are unchecked.
-    checked: Literal["model"] | None = None
+    # `restart`: the changed command survived a rehearsal. `model`: it passes every check of the memory model.
+    checked: Literal["restart", "model"] | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,6 +112,12 @@ class Incident:
     gpus: list[GpuState] = field(default_factory=list)
     host: HostState | None = None
     provenance: Provenance = "real"
+    # The requests of the fatal step, those that cost most memory first, and its counts.
+    requests: list[Request] = field(default_factory=list)
+    step: FailedStep | None = None
+    # From the probe: the worker that failed first, and its allocator at that moment.
+    rank: int | None = None
+    allocator: AllocatorState | None = None
 
 
 @dataclass(frozen=True, slots=True)

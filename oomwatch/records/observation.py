@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from oomwatch.records.machine import GpuState, HostState
+from oomwatch.records.probe import ProbeOom, ProbeStart, ProbeSteps
 from oomwatch.records.vocabulary import SourceName
 
 
@@ -177,5 +178,17 @@ class SourceState:
 
 
 Observation = (
-    GpuUse | GpuSurvey | Xid | Scrape | ScrapeFailed | ProcessSurvey | ProcessExit | StopRequest | LogChunk | PodSurvey
+    GpuUse
+    | GpuSurvey
+    | Xid
+    | Scrape
+    | ScrapeFailed
+    | ProcessSurvey
+    | ProcessExit
+    | StopRequest
+    | LogChunk
+    | PodSurvey
+    | ProbeStart
+    | ProbeSteps
+    | ProbeOom
 )

@@ -7,6 +7,7 @@ from oomwatch.records.launch import Launch
 from oomwatch.records.ledger import Ledger
 from oomwatch.records.machine import GpuState, HostState, Workload
 from oomwatch.records.observation import SourceState
+from oomwatch.records.step import Step
 from oomwatch.records.timeline import IncidentMark
 from oomwatch.records.vocabulary import Cause, Phase, Provenance, Stage
 
@@ -23,6 +24,9 @@ class GpuStatus:
     # What each phase has added to the high-water mark since vLLM started. Neighbours' rises are left out.
     rise_bytes: dict[Phase, int] = field(default_factory=dict)
     xid_errors: int = 0
+    # From the probe: the largest working memory of each phase in the peak window, and what stays allocated.
+    working_bytes: dict[Phase, int] = field(default_factory=dict)
+    resident_bytes: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +45,18 @@ class StorageState:
     size_bytes: int | None = None
     reason: str | None = None
     remedy: str | None = None
+
+
+@dataclass(slots=True)
+class ProbeStatus:
+    """The steps since vLLM started. Workers that take the same steps count once."""
+
+    steps: int = 0
+    dropped_steps: int = 0
+    prefill_seconds: float = 0
+    decode_seconds: float = 0
+    # The largest step of each phase.
+    largest_steps: list[Step] = field(default_factory=list)
 
 
 @dataclass(slots=True)
@@ -70,3 +86,4 @@ class Snapshot:
     provenance: Provenance = "real"
     # For a demo, what is being replayed.
     notice: str | None = None
+    probe: ProbeStatus | None = None

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from oomwatch.records.incident import Incident
+from oomwatch.records.step import Step
 from oomwatch.records.vocabulary import Cause, Confidence, Memory, Phase, Provenance, Stage
 
 
@@ -34,6 +35,9 @@ class Sample:
     weights_bytes: int | None = None
     kv_pool_bytes: int | None = None
     gpus: list[GpuSample] = field(default_factory=list)
+    # From the probe: the time in steps that computed a prompt, and in the others. Merged samples hold the sum.
+    prefill_seconds: float | None = None
+    decode_seconds: float | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,6 +62,8 @@ class Peak:
     kv_usage: float | None = None
     stage: Stage | None = None
     owner: Literal["vllm", "neighbour", "unknown"] = "vllm"
+    # Of a step that the probe saw: its peak above what stays allocated between steps.
+    working_bytes: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,3 +107,5 @@ class Timeline:
     # Drawn from a log that fixes no year or zone: times are seconds on the log's own clock, not Unix seconds.
     relative: bool = False
     provenance: Provenance = "real"
+    # From the probe: the largest step of each phase in each `step_seconds`.
+    steps: list[Step] = field(default_factory=list)

@@ -31,7 +31,7 @@ Cause = Literal[
     "not_memory",
 ]
 Memory = Literal["gpu", "kv", "host"]
-SourceName = Literal["nvml", "vllm_metrics", "log", "process", "kubernetes"]
+SourceName = Literal["nvml", "vllm_metrics", "log", "process", "kubernetes", "probe"]
 Basis = Literal["measured", "estimated"]
 # Where data came from: a watched server or its log, the demo's default story, or any other run on the simulated GPU.
 Provenance = Literal["real", "replay", "simulated"]
