@@ -20,7 +20,7 @@ class Worker:
 
 @dataclass(frozen=True, slots=True)
 class ProbeStart:
-    """A worker has warmed up. It says so again every few seconds, for a daemon that started later."""
+    """A worker has warmed up. It says so again every 2 to 5 s, which tells the daemon that the probe is still on."""
 
     time: float
     worker: Worker
@@ -45,6 +45,9 @@ class ProbeSteps:
     largest: list[StepReading] = field(default_factory=list)
     # Steps since the worker began whose figures the daemon couldn't take.
     dropped: int = 0
+    # Of all `count` steps.
+    prefill_tokens: int = 0
+    decode_tokens: int = 0
 
 
 @dataclass(frozen=True, slots=True)
