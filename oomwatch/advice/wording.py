@@ -29,7 +29,7 @@ def make_fix(
         reason, price = _pool_words(before, after, pool, bool(levers or first))
         why, cost = [*why, reason], [*cost, price]
     own = with_companions(before.setup, [*levers.values(), *filter(None, [pool])])
-    changes = _merged([*first, *own])
+    changes = merged([*first, *own])
     fitted = before.precedents.get("context")
     renewed = new.pool.size < old.pool.size or not (fitted and fitted.passed)
     if "tokens" in before.unknown and renewed and not any(change.name in (CONTEXT, FREE_GPU) for change in changes):
@@ -82,7 +82,7 @@ def _tokens_of(part: int, whole: int) -> str:
     return f"{part:,} of {whole:,} tokens"
 
 
-def _merged(changes: list[Change]) -> list[Change]:
+def merged(changes: list[Change]) -> list[Change]:
     """A flag that is changed twice goes from its first value to its last."""
     joined: dict[str, Change] = {}
     for change in changes:

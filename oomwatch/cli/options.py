@@ -14,6 +14,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 DEFAULT_LISTEN = "127.0.0.1:9877"
 LONGEST_TOKEN = 1024
+_MAX_CONTEXT, _MAX_CONCURRENCY = 2**30, 2**20
 
 
 def option(flag: str, *names: str, **settings: Any) -> Callable[[F], F]:
@@ -45,6 +46,22 @@ def read_token(token: str | None, token_file: str | None) -> str | None:
     if token is not None and not re.fullmatch(rf"[!-~]{{1,{LONGEST_TOKEN}}}", token):
         raise UserError(f"the token must be 1 to {LONGEST_TOKEN} ASCII characters without spaces")
     return token
+
+
+def context_option(help_text: str) -> Callable[[F], F]:
+    def tokens(_context: click.Context, _option: click.Parameter, text: str | None) -> int | None:
+        from oomwatch.engine.flags import parse_int
+
+        count = parse_int(text and text.replace(",", ""))
+        if text is not None and not 0 < (count or 0) <= _MAX_CONTEXT:
+            raise UserError(f"--context needs a number of tokens, such as 8192 or 32K, not {text[:40]!r}")
+        return count
+
+    return option("--context", metavar="TOKENS", callback=tokens, help=help_text)
+
+
+def concurrency_option(help_text: str) -> Callable[[F], F]:
+    return option("--concurrency", metavar="N", type=click.IntRange(1, _MAX_CONCURRENCY), help=help_text)
 
 
 def format_option(*formats: str) -> Callable[[F], F]:

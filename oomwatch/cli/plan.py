@@ -5,17 +5,14 @@ from pathlib import Path
 
 import click
 
-from oomwatch.cli.options import data_dir_option, format_option, option
+from oomwatch.cli.options import concurrency_option, context_option, data_dir_option, format_option, option
 from oomwatch.cli.output import wants_color, write_result
 from oomwatch.cli.plan_input import gather
 from oomwatch.engine.cards import gpu_from_text
-from oomwatch.engine.flags import parse_int
 from oomwatch.engine.version import parse_version
 from oomwatch.plan.planner import make_plan
 from oomwatch.records.errors import UserError
 from oomwatch.report.plan import render_plan
-
-_MAX_CONTEXT, _MAX_CONCURRENCY = 2**30, 2**20
 
 
 @click.command(
@@ -26,8 +23,8 @@ _MAX_CONTEXT, _MAX_CONCURRENCY = 2**30, 2**20
 @option("--gpu-memory", metavar="SIZE|CARD", help="Each GPU's size (24GiB) or name (A10). Default: this machine's.")
 @option("--vllm-version", metavar="VERSION", help="Default: that of the log or image, else installed, else newest.")
 @option("--from", "from_", metavar="LOG|ID", help="Start from a real server's figures: its log, or an incident.")
-@option("--context", metavar="TOKENS", help="Find the flags for requests this long.")
-@option("--concurrency", metavar="N", type=click.IntRange(1, _MAX_CONCURRENCY), help="... and this many at once.")
+@context_option("Find the flags for requests this long.")
+@concurrency_option("... and this many at once.")
 @option("--strict", is_flag=True, help="Exit 1 unless the server is sure to start, serve and reach the goal.")
 @option("--hf-token", metavar="TOKEN", help="Hugging Face token for a gated model. Default: HF_TOKEN.")
 @data_dir_option()
@@ -37,7 +34,7 @@ def command(
     gpu_memory: str | None,
     vllm_version: str | None,
     from_: str | None,
-    context: str | None,
+    context: int | None,
     concurrency: int | None,
     strict: bool,
     hf_token: str | None,
@@ -51,9 +48,6 @@ def command(
     be a `docker run`, or just vLLM's YAML config. With --from, give only the flags to change. Exits 1 if the server
     won't start.
     """
-    tokens = parse_int(context and context.replace(",", ""))
-    if context is not None and not 0 < (tokens or 0) <= _MAX_CONTEXT:
-        raise UserError(f"--context needs a number of tokens, such as 8192 or 32K, not {context[:40]!r}")
     if vllm_version is not None and parse_version(vllm_version) is None:
         raise UserError(f"--vllm-version needs a version such as 0.19.0, not {vllm_version[:40]!r}")
     if hf_token:
@@ -65,7 +59,7 @@ def command(
         from oomwatch.cli.plan_what_if import gather_what_if
 
         model, notes = gather_what_if(from_, data_dir, list(words), gpu, vllm_version)
-    plan = make_plan(model, tokens, concurrency)
+    plan = make_plan(model, context, concurrency)
     plan.notes += notes
     write_result(render_plan(plan, format_, wants_color()))
     falls_short = not plan.fits or plan.serves is False or (plan.goal is not None and not plan.goal.reached)
