@@ -1,14 +1,17 @@
 """`oomwatch explain`: a post-mortem from saved logs."""
 
+import os
 import sys
 import time
 
 import click
 
+from oomwatch.advice.replay import add_replays
 from oomwatch.cli.log_input import read_runs
 from oomwatch.cli.options import format_option
 from oomwatch.cli.output import wants_color, write_result
 from oomwatch.records.errors import UserError
+from oomwatch.records.incident import UNSAVED_INPUT, Incident
 from oomwatch.records.units import format_bytes
 from oomwatch.report.render import render_explanation
 from oomwatch.report.safe import printable
@@ -59,4 +62,15 @@ def command(files: tuple[str, ...], format_: str) -> None:
         progress.wipe()
     explanation = explain_runs(runs, local_shape)
     explanation.notes[:0] = notes
+    _add_replays([report.incident for report in explanation.reports], files)
     write_result(render_explanation(explanation, format_, wants_color()))
+
+
+def _add_replays(incidents: list[Incident], files: tuple[str, ...]) -> None:
+    """Each incident is replayed from the file that holds its error. A pipe can't be read again."""
+    by_file: dict[str, list[Incident]] = {}
+    for incident in incidents:
+        file = next((each.source for each in incident.evidence if each.source in files), "")
+        by_file.setdefault(file if os.path.isfile(file) else UNSAVED_INPUT, []).append(incident)
+    for file, own in by_file.items():
+        add_replays(own, file)

@@ -1,6 +1,5 @@
 """Options that several commands share."""
 
-import os
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any, TypeVar
 import click
 
 from oomwatch.records.errors import UserError
+from oomwatch.store.folder import default_data_dir
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -27,7 +27,7 @@ def data_dir_option() -> Callable[[F], F]:
     return option(
         "--data-dir",
         type=Path,
-        default=lambda: Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")) / "oomwatch",
+        default=default_data_dir,
         show_default="~/.local/state/oomwatch",
         metavar="DIR",
         help="Folder of the store and the reports.",

@@ -4,6 +4,7 @@ import codecs
 import gzip
 import io
 import json
+import os
 import sys
 import zlib
 from collections.abc import Iterator
@@ -13,15 +14,17 @@ from pathlib import Path
 import click
 from click.core import ParameterSource
 
+from oomwatch.advice.replay import add_replays, replay_command
 from oomwatch.cli.options import data_dir_option, format_option, option
 from oomwatch.cli.output import wants_color, write_result
 from oomwatch.records.codec import to_json
 from oomwatch.records.errors import UserError
-from oomwatch.records.incident import Incident
+from oomwatch.records.incident import UNSAVED_INPUT, Incident
 from oomwatch.records.postmortem import PostMortem
 from oomwatch.report.record import MAX_DOCUMENT_CHARACTERS, read_reports
 from oomwatch.report.render import FORMATS, render_report
 from oomwatch.report.terminal import listing_text
+from oomwatch.store.folder import unless_default
 from oomwatch.store.store import Store
 
 LATEST = "latest"
@@ -73,12 +76,19 @@ def command(context: click.Context, id: str | None, data_dir: Path, from_: str |
         raise UserError(f"no oomwatch incident in {name}; for a vLLM log, use `oomwatch explain`")
     if id is None and format_ == "text" and len(reports) == 1:
         id = LATEST
-    write_result(_result(SavedReports(reports), name, id, format_))
+    saved = SavedReports(reports)
+    add_replays(list(saved.each_incident())[::-1], from_ if os.path.isfile(from_) else UNSAVED_INPUT)
+    write_result(_result(saved, name, id, format_))
 
 
 def _result(archive: Store | SavedReports, place: str, id: str | None, format_: str) -> str:
     if id is not None or format_ in ("markdown", "html"):
-        return render_report(find_report(archive, place, id or LATEST), format_, wants_color())
+        report = find_report(archive, place, id or LATEST)
+        if isinstance(archive, Store):
+            # The folder may have moved since the daemon wrote the command.
+            incident = report.incident
+            incident.replay = replay_command(incident, incident.id, unless_default(archive.data_dir))
+        return render_report(report, format_, wants_color())
     if format_ == "json":
         return json.dumps({"incidents": [to_json(incident) for incident in archive.each_incident()]}, indent=2) + "\n"
     incidents = list(islice(archive.each_incident(), _LISTED + 1))

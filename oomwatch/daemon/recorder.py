@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 
+from oomwatch.advice.replay import replay_command
 from oomwatch.daemon.clock import shift_incident, shift_timeline
 from oomwatch.records.batch import Batch
 from oomwatch.records.incident import Gap, Incident
@@ -13,6 +14,7 @@ from oomwatch.records.postmortem import PostMortem
 from oomwatch.records.snapshot import IncidentCount
 from oomwatch.records.timeline import Timeline, mark_of
 from oomwatch.records.vocabulary import Cause, Provenance
+from oomwatch.store.folder import unless_default
 from oomwatch.store.store import Store
 
 logger = logging.getLogger(__name__)
@@ -89,9 +91,9 @@ class Recorder:
             earlier, first_time = self._store.repeats(incident.fingerprint)
             count, first_time = earlier + 1, first_time if earlier else incident.time
         repeat = replace(incident.repeat, count=count, first_time=first_time)
-        report = PostMortem(
-            replace(incident, repeat=repeat, provenance=self._provenance), self._timeline(incident, now)
-        )
+        incident = replace(incident, repeat=repeat, provenance=self._provenance)
+        incident.replay = replay_command(incident, incident.id, unless_default(self._store.data_dir))
+        report = PostMortem(incident, self._timeline(incident, now))
         self._store.write(Batch(reports=[report]))
         if not stored:
             self._counts[incident.cause, incident.fatal] += 1

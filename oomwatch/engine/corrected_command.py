@@ -35,6 +35,43 @@ def corrected_command(launch: Launch, changes: list[Change]) -> str | None:
         return None
     if launch.embedded and not launch.argv:
         return _keyword_arguments(changes)
+    return _changed_script(launch, changes)
+
+
+def serve_command(launch: Launch) -> tuple[str, str] | None:
+    """Return the assignments of the launch's variables, and its flags as a plain `vllm serve` command.
+
+    A container, a shell or a redirection around it is left out, and so is the API key. None where it isn't known.
+    """
+    script = _changed_script(launch, []) or ""
+    if (found := find_invocation(script)) is None:
+        return None
+    variables = _assignments(script, found)
+    while found.inner:
+        script, found = found.inner[0].text, found.inner[1]
+        variables += _assignments(script, found)
+    arguments = read_arguments(found.arguments)
+    # Not every release of `vllm serve` takes `--model`.
+    models = [each.words[-1] for each in arguments if each.flag == "--model"]
+    typed = [script[word.start : word.end].replace("--model=", "", 1) for word in models[-1:]]
+    left_out = {word for each in arguments if each.flag in ("--model", "--api-key") for word in each.words}
+    typed += [script[word.start : word.end] for word in found.arguments if word not in left_out]
+    # The path says in which environment vLLM is. That of a container means nothing outside it.
+    paths = [word for word in found.command if word.text.endswith("/bin/vllm") and not found.container_verb]
+    program = script[paths[0].start : paths[0].end] if paths else "vllm"
+    return " ".join(variables), " ".join([program, "serve", *typed])
+
+
+def variables_to_set(command: str) -> list[str]:
+    """Return the variables without which the shell refuses to run a corrected command."""
+    return list(dict.fromkeys(re.findall(r"\$\{(\w+):\?\}", command)))
+
+
+def _assignments(script: str, found: Invocation) -> list[str]:
+    return [quote(word.text, expansions(script[word.start : word.end])) for word in found.assignments]
+
+
+def _changed_script(launch: Launch, changes: list[Change]) -> str | None:
     changes = list({change.name: change for change in [*_left_out_of_paste(launch), *changes]}.values())
     for script in (launch.typed or join_words(launch.argv or []), _rebuilt(launch)):
         found = find_invocation(script) if len(script) <= MAX_COMMAND_CHARACTERS else None
@@ -45,11 +82,6 @@ def corrected_command(launch: Launch, changes: list[Change]) -> str | None:
             stuck = any(_cannot_unset(found.levels()[-1], launch, change) for change in changes)
             return None if stuck else _with_variables(_edit(script, found, launch, changes))
     return None
-
-
-def variables_to_set(command: str) -> list[str]:
-    """Return the variables without which the shell refuses to run a corrected command."""
-    return list(dict.fromkeys(re.findall(r"\$\{(\w+):\?\}", command)))
 
 
 def _left_out_of_paste(launch: Launch) -> list[Change]:

@@ -11,6 +11,8 @@ from oomwatch.records.step import AllocatorState, Request
 from oomwatch.records.vocabulary import Cause, Confidence, Phase, Provenance, Stage, WarningKind
 
 Value = str | int | float | bool | None
+# In a replay command, these stand for flags that weren't seen, and for input that was no file.
+UNSEEN_FLAGS, UNSAVED_INPUT = "YOUR_FLAGS", "YOUR_FILE"
 
 
 @dataclass(frozen=True, slots=True)
@@ -118,6 +120,8 @@ class Incident:
     # From the probe: the worker that failed first, and its allocator at that moment.
     rank: int | None = None
     allocator: AllocatorState | None = None
+    # The `oomwatch rehearse` command that reproduces it, for a POSIX shell.
+    replay: str | None = None
 
 
 @dataclass(frozen=True, slots=True)

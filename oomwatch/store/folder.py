@@ -14,6 +14,15 @@ REPORTS = "reports"
 _OWN_FILE = re.compile(r"\.?(?P<id>[\w-]+)\.(html|md|json)(\.part)?")
 
 
+def default_data_dir() -> Path:
+    return Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")) / "oomwatch"
+
+
+def unless_default(data_dir: Path) -> str | None:
+    """Return the folder as a command must name it from any directory, or None if it needn't be named."""
+    return None if data_dir.absolute() == default_data_dir() else str(data_dir.absolute())
+
+
 def make(data_dir: Path) -> None:
     """A new folder is its owner's alone. One that exists, such as a mounted volume, keeps its mode."""
     data_dir.mkdir(0o700, parents=True, exist_ok=True)

@@ -3,6 +3,7 @@ import io
 import json
 import os
 import pty
+import shlex
 import subprocess
 import sys
 
@@ -16,7 +17,7 @@ from oomwatch.records.postmortem import PostMortem
 from oomwatch.report.record import incident_line
 from oomwatch.report.render import render_report
 from oomwatch.report.terminal import brief
-from tests.support import logs
+from tests.support import deployed_log, logs
 from tests.support.command_line import runner
 from tests.support.logs import ACCESS, crash, logged, serving, stats
 
@@ -49,6 +50,17 @@ def test_a_healthy_log_has_a_ledger_and_no_incident(explained):
     found = explained(serving())
     assert (found["incidents"], found["served"]) == ([], True)
     assert (found["ledger"]["weights_bytes"], found["ledger"]["kv_tokens"]) == (15 * 2**30, 40960)
+
+
+def test_a_failure_while_serving_is_replayed_from_the_file_that_holds_it(oomwatch, explained, tmp_path):
+    log = deployed_log.LOADING + deployed_log.SERVING + deployed_log.PROMPT_LOGPROBS_OOM
+    (tmp_path / "my log").write_text(log)
+    (tmp_path / "command").write_text("vllm serve example/model --max-model-len 8192\n")
+    text = oomwatch("explain", tmp_path / "command", tmp_path / "my log").out
+    origin = shlex.quote(str(tmp_path / "my log"))
+    assert f"  oomwatch rehearse --replay {origin} -- vllm serve example/model --max-model-len 8192\n" in text
+    [piped] = explained(log)["incidents"]
+    assert piped["replay"] == "oomwatch rehearse --replay YOUR_FILE -- vllm serve example/model YOUR_FLAGS"
 
 
 def test_a_log_that_ends_during_load_is_not_called_healthy(explained):

@@ -1,6 +1,7 @@
 import gzip
 import json
 import os
+import shlex
 import subprocess
 import sys
 
@@ -130,3 +131,20 @@ def test_a_full_or_closed_stream_gets_one_line_at_most(tmp_path, script, status,
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert (result.returncode, result.stderr.count("\n")) == (status, bool(complaint)), result.stderr
     assert complaint in result.stderr
+
+
+def test_the_replay_command_names_where_the_incident_was_read(run, tmp_path, monkeypatch):
+    def options(*arguments):
+        replay = json.loads(run("report", "aa11", "--format", "json", *arguments).out)["replay"]
+        return shlex.split(replay.split(" -- ")[0])[3:]
+
+    monkeypatch.chdir(tmp_path)
+    with Store.open(tmp_path / "oomwatch") as store:
+        store.write(Batch(reports=[OLD]))
+    assert options("--data-dir", "oomwatch") == ["aa11", "--data-dir", str(tmp_path / "oomwatch")]
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    assert options() == ["aa11"]
+    (tmp_path / "one.log").write_text(incident_line(OLD))
+    (tmp_path / "two.log").write_text(f"{incident_line(NEW)}\n{incident_line(OLD)}")
+    assert options("--from", "one.log") == ["one.log"]
+    assert options("--from", "two.log") == ["two.log#aa11"]
