@@ -24,7 +24,7 @@ WINDOW = f"in the last {PEAK_WINDOW_SECONDS} seconds"
 
 def render_metrics(snapshot: Snapshot) -> bytes:
     metrics = _Metrics()
-    for add_group in (_server, _gpus, _ledger, _kv_pool, _host, _incidents, _forecasts, _health):
+    for add_group in (_server, _gpus, _steps, _ledger, _kv_pool, _host, _incidents, _forecasts, _health):
         add_group(snapshot, metrics)
     return generate_latest(metrics)
 
@@ -88,6 +88,10 @@ def _gpus(snapshot: Snapshot, metrics: _Metrics) -> None:
         for phase, size in _rises(gpu).items():
             meaning = "What each phase has added to the high-water mark since vLLM started."
             add("gpu_memory_rise_bytes", meaning, size, phase=phase)
+        for phase, size in gpu.working_bytes.items():
+            meaning = f"The most that a step took {WINDOW}, above what stays allocated between steps."
+            add("gpu_memory_working_bytes", meaning, size, phase=phase)
+        add("gpu_memory_resident_bytes", "What PyTorch keeps allocated between steps.", gpu.resident_bytes)
         add("gpu_xid_errors_total", "Xid errors seen.", gpu.xid_errors)
 
 
@@ -104,6 +108,15 @@ def _rises(gpu: GpuStatus) -> dict[Phase, int]:
     # On a measured GPU, no rise while serving is a finding. A load may have come before oomwatch did.
     measured: dict[Phase, int] = {} if gpu.state.used_bytes is None else {"prefill": 0, "decode": 0}
     return measured | gpu.rise_bytes
+
+
+def _steps(snapshot: Snapshot, metrics: _Metrics) -> None:
+    if probe := snapshot.probe:
+        metrics.add("steps_total", "The engine's steps since vLLM started.", probe.steps)
+        metrics.add("steps_dropped_total", "Steps whose figures the probe could not send.", probe.dropped_steps)
+        for phase, seconds in (("prefill", probe.prefill_seconds), ("decode", probe.decode_seconds)):
+            meaning = "Time in steps since vLLM started. A step that computes a prompt is prefill's."
+            metrics.add("step_seconds_total", meaning, seconds, phase=phase)
 
 
 def _ledger(snapshot: Snapshot, metrics: _Metrics) -> None:

@@ -12,7 +12,7 @@ from oomwatch.records.launch import Launch
 from oomwatch.records.ledger import LEDGER_PARTS, Ledger
 from oomwatch.records.machine import GpuState, HostState, Workload
 from oomwatch.records.observation import SourceState
-from oomwatch.records.snapshot import GpuStatus, IncidentCount, Snapshot, StorageState
+from oomwatch.records.snapshot import GpuStatus, IncidentCount, ProbeStatus, Snapshot, StorageState
 from oomwatch.records.timeline import IncidentMark
 from oomwatch.server.exporter import render_metrics
 
@@ -30,7 +30,7 @@ def full_snapshot():
         prefill_share=0.75,
         launch=Launch(version="0.32.0", model="example/model"),
         ledger=Ledger(gpu=3, total_bytes=2400, kv_tokens=32000, basis=basis, **parts),
-        gpus=[GpuStatus(gpu, 2250, 140, {"load": 2000, "prefill": 160}, xid_errors=1)],
+        gpus=[GpuStatus(gpu, 2250, 140, {"load": 2000, "prefill": 160}, 1, {"prefill": 120, "decode": 45}, 1950)],
         workload=Workload(running=4, waiting=2, kv_usage=0.5, preemptions=7),
         kv_peak_usage=0.875,
         host=HostState(300, 350, 800, 5, 6400, 3200, 11, 64),
@@ -42,12 +42,14 @@ def full_snapshot():
             SourceState("vllm_metrics", "down", age_seconds=30.0, read_seconds=2.0),
             SourceState("log", "off"),
             SourceState("process", "waiting"),
+            SourceState("probe", "up"),
         ],
         storage=StorageState(size_bytes=4096),
         incident_counts=[IncidentCount("logprobs", True, 2), IncidentCount("kv_exhaustion", False, 3)],
         last_incident=IncidentMark("a1b2c3", 1900.5, 1900.5, "logprobs", "prefill", True, ""),
         public_url="http://localhost:9877",
         provenance="simulated",
+        probe=ProbeStatus(5000, 9, 42.5, 57.5),
     )
 
 
