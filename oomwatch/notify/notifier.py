@@ -19,7 +19,7 @@ from oomwatch.report.links import report_url
 from oomwatch.report.record import incident_line, report_from_json
 from oomwatch.report.render import render_report
 from oomwatch.report.safe import printable
-from oomwatch.report.terminal import brief
+from oomwatch.report.terminal import brief, replay_text
 from oomwatch.store.folder import report_file, write_report_file
 from oomwatch.store.store import Store
 
@@ -96,7 +96,8 @@ class Notifier:
         place = report_file(self._data_dir, incident.id, "html")
         link = report_url(self._public_url, incident.id) if self._public_url else str(place)
         heading = f"oomwatch: incident {printable(incident.id)}{', revised' if revised else ''}"
-        write_whole(self._err, f"\n{heading}\n{brief(incident).rstrip()}\n\nReport: {printable(link)}\n")
+        parts = [f"{heading}\n{brief(incident).rstrip()}", replay_text(incident), f"Report: {printable(link)}"]
+        write_whole(self._err, "\n" + "\n\n".join(filter(None, parts)) + "\n")
 
     def _write_line(self, report: PostMortem) -> None:
         if self._out:

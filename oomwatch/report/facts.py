@@ -8,9 +8,10 @@ from oomwatch.records.machine import GpuProcess, GpuState, HostState
 from oomwatch.records.postmortem import Explanation, PostMortem
 from oomwatch.records.timeline import Peak, Timeline
 from oomwatch.records.units import GIB, counted, format_duration
-from oomwatch.records.vocabulary import Phase
 from oomwatch.report import wording
 from oomwatch.report.ledger_view import footprint
+from oomwatch.report.mixing import Mix, split_mixed
+from oomwatch.report.steps import Named, largest_by_phase, step_line
 from oomwatch.report.thinning import trimmed
 from oomwatch.report.wording import percent, size, size_of
 
@@ -190,17 +191,30 @@ def timeline_scope(timeline: Timeline) -> str:
 
 def timeline_rows(timeline: Timeline) -> list[Row]:
     """The time spent in each phase, and the last peaks, for the formats without a chart."""
-    seconds: dict[Phase, float] = {}
-    for span in timeline.phases:
-        overlap = min(span.end, timeline.end) - max(span.start, timeline.start)
+    plain, mixed = split_mixed(timeline)
+    spans = [(span.start, span.end, wording.phase_name(span.phase)) for span in plain]
+    seconds: dict[str, float] = {}
+    for start, end, name in sorted(spans + [(span.start, span.end, wording.MIXED) for span in mixed]):
+        overlap = min(end, timeline.end) - max(start, timeline.start)
         if overlap > 0:
-            seconds[span.phase] = seconds.get(span.phase, 0) + overlap
+            seconds[name] = seconds.get(name, 0) + overlap
     phases = ", ".join(
-        f"{wording.phase_name(phase)} {format_duration(total) if total >= 1 else 'under 1 s'}"
-        for phase, total in seconds.items()
-        if total >= 1 or phase != "unknown"
+        f"{name} {format_duration(total) if total >= 1 else 'under 1 s'}"
+        for name, total in seconds.items()
+        if total >= 1 or name != "unknown"
     )
-    return [("Phases:", phases)] * bool(phases) + peak_rows(timeline)
+    rows = [("Phases:", phases)] * bool(phases)
+    if wording.MIXED in seconds:
+        timed = [(span.end - span.start, span.mix.share) for span in mixed if span.mix.timed and span.end > span.start]
+        share = sum(length * share for length, share in timed) / (sum(length for length, _ in timed) or 1)
+        rows.append(("Mixed:", Mix(share, timed=True).text() if timed else "prefill and decode in the same second"))
+    return rows + peak_rows(timeline)
+
+
+def largest_step_rows(timeline: Timeline) -> list[tuple[str, Named]]:
+    """The largest step of each phase that ended well, by its time."""
+    rows = [(step, step_line(step)) for step in largest_by_phase(timeline.steps)]
+    return [(_moment(timeline, step.time), replace(line, before=f"{step.phase}: {line.before}")) for step, line in rows]
 
 
 def peak_text(peak: Peak) -> str:
@@ -212,6 +226,9 @@ def peak_text(peak: Peak) -> str:
         return f"KV pool reached {size(peak.used_bytes) if peak.kv_usage is None else percent(peak.kv_usage)} {during}"
     what = "Host memory" if peak.memory == "host" else "GPU" if peak.gpu is None else f"GPU {peak.gpu}"
     rise = f"rose by {size(peak.rise_bytes)} to" if peak.rise_bytes else "reached"
+    if peak.working_bytes is not None:
+        moved = f"; its use {rise} {size(peak.used_bytes)}" if peak.rise_bytes else ""
+        return f"A step took {size(peak.working_bytes)} of {'the ' * (peak.gpu is None)}{what} {during}{moved}"
     return f"{what} {rise} {size(peak.used_bytes)} {'by another process' if peak.owner == 'neighbour' else during}"
 
 

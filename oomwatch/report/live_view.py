@@ -1,14 +1,16 @@
 """A daemon's snapshot as labelled text, for the live page and for `oomwatch status`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from oomwatch.records.incident import Incident
 from oomwatch.records.ledger import Ledger
-from oomwatch.records.snapshot import Snapshot
+from oomwatch.records.snapshot import PEAK_WINDOW_SECONDS, Snapshot
 from oomwatch.records.timeline import IncidentMark
-from oomwatch.records.units import counted, format_duration
+from oomwatch.records.units import counted, format_duration, listing
 from oomwatch.records.vocabulary import PHASES, Phase, SourceName
 from oomwatch.report import facts, wording
+from oomwatch.report.mixing import present_mix
+from oomwatch.report.steps import Named, largest_by_phase, step_line
 from oomwatch.report.wording import UNKNOWN, percent, size, size_of
 
 # How long an incident that is over stays at the top of the page.
@@ -44,10 +46,12 @@ class SourceRow:
 
 def figures(snapshot: Snapshot) -> list[Figure]:
     meaning = wording.STAGE_NAMES[snapshot.stage] if snapshot.stage and snapshot.phase == "load" else None
-    detail = meaning or _PHASE_MEANINGS[snapshot.phase]
+    name, detail = wording.phase_name(snapshot.phase), meaning or _PHASE_MEANINGS[snapshot.phase]
+    if mix := present_mix(snapshot):
+        name, detail = wording.MIXED, mix.text()
     if snapshot.restarts:
         detail += f"; {counted(snapshot.restarts, 'restart')}"
-    phase = Figure("Phase", wording.phase_name(snapshot.phase), detail, snapshot.phase == "down")
+    phase = Figure("Phase", name, detail, snapshot.phase == "down")
     return [phase, _headroom(snapshot), _kv_pool(snapshot), _requests(snapshot), _host(snapshot)]
 
 
@@ -69,6 +73,31 @@ def gpu_notes(snapshot: Snapshot) -> list[str]:
 def growth_phases(snapshot: Snapshot) -> list[Phase]:
     """The phases that have raised some GPU's high-water mark."""
     return [phase for phase in PHASES if any(gpu.rise_bytes.get(phase) for gpu in snapshot.gpus)]
+
+
+def working_rows(snapshot: Snapshot) -> list[tuple[str, Named]]:
+    """What the probe has seen: each GPU's working memory, the largest steps, and where the time went."""
+    rows = []
+    for gpu in snapshot.gpus:
+        working = [f"{size(gpu.working_bytes[phase])} in {phase}" for phase in PHASES if phase in gpu.working_bytes]
+        window = f"in the last {format_duration(PEAK_WINDOW_SECONDS)}"
+        recent = f"up to {listing(working)} {window}" if working else f"no step {window}"
+        if gpu.resident_bytes is not None:
+            recent += f"; {size(gpu.resident_bytes)} stay allocated between steps"
+        if working or gpu.resident_bytes is not None:
+            rows.append((f"GPU {gpu.state.gpu}", Named(recent)))
+    if probe := snapshot.probe:
+        for step in largest_by_phase(probe.largest_steps):
+            line = step_line(step)
+            rows.append((f"Largest {step.phase}", replace(line, before=f"{ago(snapshot, step.time)}: {line.before}")))
+        count = f"{probe.steps:,} since vLLM started"
+        if probe.steps:
+            count += f": {format_duration(probe.prefill_seconds)} in prefill"
+            count += f", {format_duration(probe.decode_seconds)} in decode"
+        if probe.dropped_steps:
+            count += f"; the figures of {counted(probe.dropped_steps, 'step')} were dropped"
+        rows.append(("Steps", Named(count)))
+    return rows
 
 
 def source_rows(snapshot: Snapshot) -> list[SourceRow]:

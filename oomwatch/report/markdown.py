@@ -5,7 +5,7 @@ import re
 from oomwatch.records.incident import Change, Incident
 from oomwatch.records.ledger import Ledger
 from oomwatch.records.postmortem import Explanation, PostMortem
-from oomwatch.report import facts, wording
+from oomwatch.report import facts, steps, wording
 from oomwatch.report.ledger_view import ledger_rows, ledger_scope, ledger_unknowns
 from oomwatch.report.safe import printable, printable_command
 
@@ -32,16 +32,25 @@ def _report(report: PostMortem) -> list[str]:
     if mark := wording.PROVENANCE_MARKS.get(incident.provenance):
         blocks.append(f"> **{mark[0]}.** {mark[1]}")
     details = [f"Confidence: **{incident.confidence}**", wording.outcome(incident)]
-    details += [_prose(wording.incident_time(incident) or ""), f"{_code(incident.cause)} {_code(incident.id)}"]
+    details += [_prose(wording.incident_time(incident) or ""), steps.rank_text(incident) or ""]
+    details.append(f"{_code(incident.cause)} {_code(incident.id)}")
+    request = steps.first_request(incident)
     blocks += [
         " · ".join(filter(None, details)),
         _prose(incident.summary),
+        *([_named(request)] if request else []),
         *map(_prose, facts.repeat_lines(incident, "→")),
     ]
     blocks += _advice(incident) + _ledger(incident.ledger)
+    blocks += _section("The step that failed", [f"{label}: {text}" for label, text in steps.failed_step_rows(incident)])
+    blocks += _section("Requests in the step, costliest first", [*map(_named, steps.request_lines(incident))])
+    if replay := incident.replay:
+        blocks += ["## Reproduce it", _block([printable_command(replay)], "sh"), _prose(wording.replay_hint(replay))]
     if timeline := report.timeline:
         rows = [_prose(" ".join(row)) for row in facts.timeline_rows(timeline)]
         blocks += _section(f"Timeline ({facts.timeline_scope(timeline)})", rows)
+        largest = facts.largest_step_rows(timeline)
+        blocks += _section("Largest steps", [f"{_prose(time)} {_named(line)}" for time, line in largest])
     blocks += _section("Impact", [f"{label}: {value}" for label, value in facts.impact_rows(incident)])
     blocks += _section("Events", [_prose(f"{time} {text}") for time, text in facts.event_rows(incident)])
     if incident.evidence:
@@ -90,6 +99,11 @@ def _setup(rows: list[facts.Row]) -> list[str]:
 
 def _section(title: str, items: list[str]) -> list[str]:
     return [f"## {title}", "\n".join(f"- {item}" for item in items)] if items else []
+
+
+def _named(line: steps.Named) -> str:
+    """Only the id is foreign text."""
+    return f"{line.before}{_code(line.id) if line.id else ''}{line.after}"
 
 
 def _prose(text: str) -> str:

@@ -11,13 +11,14 @@ from oomwatch.records.codec import from_json, to_json
 from oomwatch.records.incident import Incident
 from oomwatch.records.postmortem import Explanation, PostMortem
 from oomwatch.records.timeline import Timeline
-from oomwatch.report.thinning import thin_samples
+from oomwatch.report.thinning import largest_steps, thin_samples
 
 LINE_KEY = "oomwatch_incident"
 MAX_DOCUMENT_CHARACTERS = 64 * 2**20
 
 # What a line's timeline keeps. Samples are shared out among the GPUs, so that eight don't make it eight times longer.
 _LINE_SAMPLES, _LINE_MIN_SAMPLES, _LINE_PHASES, _LINE_MARKS, _LINE_TRACE_POINTS = 120, 30, 120, 24, 100
+_LINE_STEPS_A_PHASE = 6
 _DECODER = json.JSONDecoder(parse_constant=lambda name: None)
 _NOT_SPACE = re.compile(r"\S")
 _LINE_START = re.compile(r'\{\s*"' + LINE_KEY + r'"\s*:')
@@ -79,6 +80,7 @@ def _thin(timeline: Timeline) -> Timeline:
         phases=timeline.phases[-_LINE_PHASES:],
         peaks=timeline.peaks[-_LINE_MARKS:],
         incidents=timeline.incidents[-_LINE_MARKS:],
+        steps=largest_steps(timeline.steps, _LINE_STEPS_A_PHASE),
         traces=[replace(trace, points=trace.points[-_LINE_TRACE_POINTS:]) for trace in timeline.traces[-1:]],
     )
 

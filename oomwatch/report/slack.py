@@ -5,7 +5,7 @@ from typing import Any
 from urllib.parse import quote
 
 from oomwatch.records.incident import Incident
-from oomwatch.report import facts, wording
+from oomwatch.report import facts, steps, wording
 from oomwatch.report.safe import printable, printable_command
 
 # Slack refuses the whole message if one text is longer.
@@ -18,31 +18,43 @@ def slack_message(incident: Incident, link: str | None, grouped: int = 1) -> dic
     mark = wording.PROVENANCE_MARKS.get(incident.provenance)
     title = (f"[{mark[0]}] " if mark else "") + (incident.title or incident.cause)
     details = [incident.launch.model, f"confidence: {incident.confidence}", wording.outcome(incident)]
-    details += [wording.incident_time(incident), f"{incident.cause} {incident.id}"]
+    details += [wording.incident_time(incident), steps.rank_text(incident), f"{incident.cause} {incident.id}"]
     repeats = [f"{grouped:,} incidents like this since the last message; this is the latest."] if grouped > 1 else []
     fixes = [f"{'or' if at else 'Fix'}: {wording.fix_text(fix, _ARROW)}" for at, fix in enumerate(incident.fixes[:3])]
-    command = printable_command(incident.fixes[0].command or "") if incident.fixes else ""
+    command = _whole_command(incident.fixes[0].command if incident.fixes else None)
+    step = [f"{label}: {text}" for label, text in steps.failed_step_rows(incident)]
+    step += [f"• {line}" for line in steps.request_lines(incident)]
+    replay = _whole_command(incident.replay)
     sections = [
         [mark[1] if mark else "", incident.summary],
+        [str(steps.first_request(incident) or "")],
         [*repeats, *facts.repeat_lines(incident, _ARROW)],
         [*fixes[:1], *map(wording.fix_reasons, incident.fixes[:1]), *fixes[1:]]
         or [f"Next: {gap.remedy}" for gap in incident.not_observed[:3]],
-        # A command that is cut short would do something else.
-        [command] if len(_escape(command)) <= SECTION_CHARACTERS else [],
+        [command],
         [f"Avoid {avoid.change}: {avoid.why}" for avoid in incident.avoid[:3]],
+        ["The step that failed", *step] if step else [],
+        [f"Reproduce it. {wording.replay_hint(replay)}"] if replay else [],
+        [replay],
     ]
     blocks: list[dict[str, Any]] = [
         {"type": "header", "text": _plain([title], HEADER_CHARACTERS)},
         {"type": "context", "elements": [_plain([" | ".join(filter(None, details))], SECTION_CHARACTERS)]},
         *({"type": "section", "text": _plain(lines, SECTION_CHARACTERS)} for lines in sections if any(lines)),
     ]
-    # What a phone shows, and all that receivers without blocks show.
+    # What a phone shows, and all that receivers without blocks show. They may read mentions, so no request is in it.
     text = _fit([title, incident.launch.model or "", *repeats, *fixes[:1]], SECTION_CHARACTERS)
     if link:
         anchor = f"<{_escape(quote(link, safe=':/?=&%[]', errors='replace'))}|Open the report>"
         blocks.append({"type": "section", "text": {"type": "mrkdwn", "text": anchor, "verbatim": True}})
         text += f"\n{anchor}"
     return {"text": text, "blocks": blocks, "mrkdwn": False, "unfurl_links": False, "unfurl_media": False}
+
+
+def _whole_command(command: str | None) -> str:
+    """The command, or nothing where it is too long: one that is cut short would do something else."""
+    text = printable_command(command or "")
+    return text if len(_escape(text)) <= SECTION_CHARACTERS else ""
 
 
 def _plain(lines: list[str], limit: int) -> dict[str, Any]:

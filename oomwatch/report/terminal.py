@@ -6,7 +6,7 @@ from oomwatch.records.incident import Avoid, Fix, Incident
 from oomwatch.records.ledger import Ledger
 from oomwatch.records.postmortem import Explanation, PostMortem
 from oomwatch.records.vocabulary import Provenance
-from oomwatch.report import facts, wording
+from oomwatch.report import facts, steps, wording
 from oomwatch.report.console import WIDTH, Console, Style
 from oomwatch.report.ledger_view import ledger_rows, ledger_scope, ledger_unknowns
 from oomwatch.report.safe import printable_command
@@ -20,6 +20,13 @@ def brief(incident: Incident, color: bool = False) -> str:
     """The first screen: what happened and what to change."""
     console = Console(color)
     _write_brief(console, incident)
+    return console.text()
+
+
+def replay_text(incident: Incident) -> str:
+    """The section with the replay command, or nothing."""
+    console = Console()
+    _write_replay(console, incident)
     return console.text()
 
 
@@ -88,9 +95,12 @@ def _write_brief(console: Console, incident: Incident) -> None:
     write_provenance(console, incident.provenance)
     console.write(incident.title, "bad" if incident.fatal else "warn")
     details = [f"confidence: {incident.confidence}", wording.outcome(incident), wording.incident_time(incident)]
-    console.write(" | ".join(filter(None, [*details, f"{incident.cause} {incident.id}"])), "dim", wrap=False)
+    details += [steps.rank_text(incident), f"{incident.cause} {incident.id}"]
+    console.write(" | ".join(filter(None, details)), "dim", wrap=False)
     console.gap()
     console.write(incident.summary)
+    if request := steps.first_request(incident):
+        console.write(str(request))
     for line in facts.repeat_lines(incident):
         console.write(line)
     console.gap()
@@ -120,8 +130,12 @@ def _write_report(console: Console, report: PostMortem) -> None:
     incident = report.incident
     _write_brief(console, incident)
     write_ledger(console, incident.ledger)
-    if report.timeline:
-        console.rows(facts.timeline_rows(report.timeline), f"Timeline ({facts.timeline_scope(report.timeline)})")
+    console.rows(steps.failed_step_rows(incident), "The step that failed")
+    console.bullets(map(str, steps.request_lines(incident)), "Requests in the step, costliest first")
+    _write_replay(console, incident)
+    if timeline := report.timeline:
+        console.rows(facts.timeline_rows(timeline), f"Timeline ({facts.timeline_scope(timeline)})")
+        console.rows([(time, str(line)) for time, line in facts.largest_step_rows(timeline)], "Largest steps")
     console.rows(facts.impact_rows(incident), "Impact")
     console.rows(facts.event_rows(incident), "Events")
     if incident.evidence:
@@ -135,10 +149,19 @@ def _write_report(console: Console, report: PostMortem) -> None:
     console.bullets(map(wording.gap_text, incident.not_observed), "Not observed")
 
 
+def _write_replay(console: Console, incident: Incident) -> None:
+    if incident.replay:
+        console.heading("Reproduce it")
+        console.write(printable_command(incident.replay), indent=2, wrap=False)
+        console.write(wording.replay_hint(incident.replay), "dim", indent=2)
+
+
 def _write_recap(console: Console, incident: Incident) -> None:
     """A terminal shows the end of a long report, so the end repeats the verdict."""
     console.heading("In short")
     write_provenance(console, incident.provenance)
     console.write(f"{incident.title} ({incident.confidence} confidence)", "bad" if incident.fatal else "warn")
+    if request := steps.first_request(incident):
+        console.write(str(request))
     if incident.fixes:
         console.write(wording.fix_text(incident.fixes[0]), "bold", label="Fix", label_style="good", indent=_MARGIN)

@@ -1,4 +1,4 @@
-"""Fewer samples for the same timeline. Each figure keeps its maximum, so a short spike survives."""
+"""Fewer samples and steps for the same timeline. Each figure keeps its maximum, so a short spike survives."""
 
 import math
 from collections import Counter
@@ -7,10 +7,12 @@ from dataclasses import fields, replace
 from itertools import groupby
 from typing import TypeVar
 
+from oomwatch.records.step import Step
 from oomwatch.records.timeline import GpuSample, Sample, Timeline
 
 Number = TypeVar("Number", int, float)
-_FIGURES = [field.name for field in fields(Sample) if field.name not in ("time", "phase", "gpus")]
+_SUMS = ("prefill_seconds", "decode_seconds")
+_FIGURES = [field.name for field in fields(Sample) if field.name not in ("time", "phase", "gpus", *_SUMS)]
 
 
 def thin_samples(timeline: Timeline, limit: int) -> Timeline:
@@ -25,6 +27,13 @@ def thin_samples(timeline: Timeline, limit: int) -> Timeline:
     return replace(timeline, samples=merged, step_seconds=step)
 
 
+def largest_steps(steps: Iterable[Step], count: int) -> list[Step]:
+    """The `count` largest steps of each phase, in order of time, each with only its costliest request."""
+    by_size = sorted(steps, key=lambda step: (step.phase, -step.working_bytes, -step.time))
+    kept = [step for _, same in groupby(by_size, key=lambda step: step.phase) for step in list(same)[:count]]
+    return [replace(step, requests=step.requests[:1]) for step in sorted(kept, key=lambda step: step.time)]
+
+
 def trimmed(timeline: Timeline) -> Timeline:
     """The timeline without what lies outside its range, and without the empty stretch before the recording began."""
     start, end = timeline.start, timeline.end
@@ -34,7 +43,8 @@ def trimmed(timeline: Timeline) -> Timeline:
     times += [mark.time for mark in timeline.incidents if mark.time is not None and start <= mark.time <= end]
     if times and not timeline.relative:
         start = max(start, min(times))
-    return replace(timeline, start=start, samples=samples, phases=phases)
+    steps = [step for step in timeline.steps if start <= step.time <= end]
+    return replace(timeline, start=start, samples=samples, phases=phases, steps=steps)
 
 
 def greatest(values: Iterable[Number | None]) -> Number | None:
@@ -54,4 +64,10 @@ def _merge(time: float, samples: list[Sample]) -> Sample:
             for uses in by_gpu.values()
         ],
         **{name: greatest(getattr(sample, name) for sample in samples) for name in _FIGURES},
+        **{name: _total(getattr(sample, name) for sample in samples) for name in _SUMS},
     )
+
+
+def _total(values: Iterable[Number | None]) -> Number | None:
+    known = [value for value in values if value is not None]
+    return round(sum(known), 3) if known else None

@@ -3,11 +3,12 @@
 import re
 from datetime import datetime, timezone
 
-from oomwatch.records.incident import Change, Event, Fix, Forecast, Gap, Incident, Value
+from oomwatch.records.incident import UNSAVED_INPUT, UNSEEN_FLAGS, Change, Event, Fix, Forecast, Gap, Incident, Value
 from oomwatch.records.units import format_bytes, format_duration
 from oomwatch.records.vocabulary import Phase, Provenance, Stage
 
 UNKNOWN = "unknown"
+MIXED = "mixed"
 
 STAGE_NAMES: dict[Stage, str] = {
     "init": "initializing",
@@ -28,6 +29,7 @@ SOURCE_NAMES = {
     "log": "vLLM log",
     "process": "Processes",
     "kubernetes": "Kubernetes",
+    "probe": "Probe",
 }
 _PLAIN_FIRST_WORD = re.compile(r"(?!(?:vllm|oomwatch|kubectl|docker|dmesg|journalctl|pip)\b)[a-z][a-z']*[,;]?(?: |$)")
 _ACTIONS = {
@@ -71,13 +73,27 @@ def sentence(text: str) -> str:
 
 
 def cost_text(fix: Fix) -> str:
-    """The cost, and a warning where a flag's value wasn't checked against the memory model."""
+    """The cost, and whether the fix was proved by a restart or has a value that nothing checked."""
     unchecked = not fix.checked and any(change.direction in ("up", "down") for change in fix.changes)
-    return " ".join([f"Cost: {_closed(fix.cost)}"] * bool(fix.cost) + ["The value is unchecked."] * unchecked)
+    checks = ["The value is unchecked."] * unchecked
+    checks += ["Checked by a restart: it survived a rehearsal."] * (fix.checked == "restart")
+    return " ".join([f"Cost: {_closed(fix.cost)}"] * bool(fix.cost) + checks)
 
 
 def fix_reasons(fix: Fix) -> str:
     return f"{sentence(fix.why)} {cost_text(fix)}".strip()
+
+
+def replay_hint(command: str) -> str:
+    """What the replay command does, and what to fill in."""
+    hints = ["This starts a server of its own, and sends it requests of the same shape. Add --fix to prove a fix."]
+    if " --gpu-memory " not in command:
+        hints.append("Without a free GPU, add --gpu-memory CARD.")
+    if UNSAVED_INPUT in command:
+        hints.append(f"Save the input to a file, and put its name in place of {UNSAVED_INPUT}.")
+    if UNSEEN_FLAGS in command:
+        hints.append(f"The server's command wasn't seen: put its flags in place of {UNSEEN_FLAGS}.")
+    return " ".join(hints)
 
 
 def gap_text(gap: Gap) -> str:

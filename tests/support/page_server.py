@@ -20,7 +20,9 @@ class PageServer:
 
     def record(self, report):
         timeline = report.timeline or reports.Timeline(0, 0)
-        self.store.write(Batch(timeline.samples, timeline.phases, timeline.peaks, timeline.traces, [report]))
+        self.store.write(
+            Batch(timeline.samples, timeline.phases, timeline.peaks, timeline.steps, timeline.traces, [report])
+        )
 
     def advance(self, seconds, **changes):
         self.current = dataclasses.replace(self.current, time=self.current.time + seconds, **changes)

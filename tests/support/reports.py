@@ -3,14 +3,15 @@
 import dataclasses
 import itertools
 
-from oomwatch.records.failure import Evidence
+from oomwatch.records.failure import Evidence, FailedStep
 from oomwatch.records.incident import Avoid, Change, Event, Fix, Forecast, Gap, Impact, Incident, Repeat
 from oomwatch.records.launch import Launch
 from oomwatch.records.ledger import Ledger
 from oomwatch.records.machine import GpuProcess, GpuState, HostState, Workload
 from oomwatch.records.observation import SourceState
 from oomwatch.records.postmortem import Explanation, PostMortem
-from oomwatch.records.snapshot import GpuStatus, Snapshot
+from oomwatch.records.snapshot import GpuStatus, ProbeStatus, Snapshot
+from oomwatch.records.step import AllocatorState, Request, Step
 from oomwatch.records.timeline import GpuSample, IncidentMark, Peak, PhaseSpan, Sample, Timeline, Trace
 from oomwatch.records.units import GIB, MIB
 
@@ -121,6 +122,44 @@ def timeline(gpus=1, step=1, gap=range(0)):
 def report(**overrides):
     record = incident(**overrides)
     return PostMortem(record, dataclasses.replace(timeline(), provenance=record.provenance))
+
+
+def probed_report(id="cmpl-order-17-0"):
+    """`report` as the probe would see it on a busy server. The request `id` is in the fatal step and in a burst."""
+    requests = [
+        Request(id, 3000, 2048, True, prompt_logprobs=1),
+        Request("chatcmpl-photo", 900, 900, True, media_items=2),
+        Request("chatcmpl-talk", 40, 1, False, frequency_penalty=0.5, top_p=0.9),
+    ]
+    record = report(
+        requests=requests,
+        step=FailedStep(2, 2948, 14, 14),
+        rank=1,
+        allocator=AllocatorState(21 * GIB, 900 * MIB, 20 * MIB, 512 * MIB),
+        replay="oomwatch rehearse --replay a1b2c3d4 -- vllm serve acme/chat-7b --gpu-memory-utilization 0.95",
+    )
+    bursts = {
+        (100, "prefill"): Step(START + 100.2, 0, "prefill", 1000, 15, 1460 * MIB, [Request(id, 1000, 1000, True, prompt_logprobs=1)], work="logprobs"),
+        (140, "decode"): Step(START + 140.5, 0, "decode", 0, 300, 1200 * MIB, requests[2:]),
+    }  # fmt: skip
+    for index, sample in enumerate(record.timeline.samples):
+        if sample.phase in ("prefill", "decode") and index >= 80:
+            sample.prefill_share, sample.prefill_seconds, sample.decode_seconds = 0.9, 0.4, 0.6
+            for phase, tokens, mib in (("prefill", 400, 40 + index % 7 * 10), ("decode", 0, 20)):
+                usual = Step(sample.time + 0.5, 0, phase, tokens, 16, mib * MIB, [Request(f"cmpl-{index}", 400)])
+                record.timeline.steps.append(bursts.get((index, phase), usual))
+    return record
+
+
+def probed_snapshot(id="cmpl-order-17-0"):
+    largest = sorted(probed_report(id).timeline.steps, key=lambda step: step.working_bytes)[-2:]
+    record = snapshot(phase="prefill", prefill_share=0.9, probe=ProbeStatus(5000, 3, 42, 58, largest))
+    record.gpus[0].working_bytes, record.gpus[0].resident_bytes = (
+        {"decode": 1200 * MIB, "prefill": 1460 * MIB},
+        21 * GIB,
+    )
+    record.sources.append(SourceState("probe", "up"))
+    return record
 
 
 def healthy():

@@ -60,7 +60,11 @@ const chartHover = (() => {
       if (value !== null) rows.push(row(series.label, formatValue(value, series.unit), series.swatch));
     }
     const notes = data.notes.filter(([time]) => Math.abs(time - seconds) <= reach).slice(-3);
-    return [...rows, ...notes.map(([, text]) => element("p", text))];
+    // Of each phase, the largest step that is near. They come largest first.
+    const near = data.steps.filter(([time]) => failure === undefined && distance(time + 0.001) <= reach);
+    const steps = near.filter((step) => step === near.find(([, phase]) => phase === step[1]));
+    const texts = [data.mixes[index], ...steps.map(([, , text]) => text), ...notes.map(([, text]) => text)];
+    return [...rows, ...texts.filter(Boolean).map((text) => element("p", text))];
   }
 
   function draw() {

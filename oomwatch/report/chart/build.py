@@ -9,17 +9,20 @@ from oomwatch.records.incident import Incident
 from oomwatch.records.timeline import IncidentMark, PhaseSpan, Timeline
 from oomwatch.records.units import MIB, format_duration
 from oomwatch.records.vocabulary import PHASES
-from oomwatch.report import facts, wording
+from oomwatch.report import facts, steps, wording
 from oomwatch.report.chart.failures import with_failure
-from oomwatch.report.chart.geometry import Interval, Scale, Tick, joined, sample_intervals, time_ticks
+from oomwatch.report.chart.geometry import Interval, Scale, Tick, joined, sample_intervals, step_path, time_ticks
 from oomwatch.report.chart.panels import Panel, Panels, Series
+from oomwatch.report.mixing import MixedSpan, mix_of, split_mixed
 from oomwatch.report.safe import printable
-from oomwatch.report.thinning import thin_samples, trimmed
+from oomwatch.report.thinning import largest_steps, thin_samples, trimmed
 
 MAX_COLUMNS = 450
-_MAX_NOTES = 200
+_MAX_NOTES, _NAMED_STEPS_A_PHASE = 200, 100
 # In percent of the width.
 _MIN_BAND, _MARK_SPACING = 0.25, 1.0
+# Both colours of a mixed band stay two pixels high.
+_LEAST_DRAWN_SHARE = 0.1
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +32,8 @@ class Lane:
     style: str
     label: str
     path: str
+    # Of the mixed lane: prefill's part of its bands.
+    prefill_path: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +51,8 @@ class Chart:
     panels: list[Panel]
     ticks: list[Tick]
     hover: dict[str, Any]
+    # What the split of the mixed lane shows, if there is one.
+    mix_note: str | None
 
 
 def build_chart(
@@ -69,7 +76,11 @@ def build_chart(
     if timeline.step_seconds > 1 and not timeline.relative:
         caption += f"; the maximum of every {format_duration(timeline.step_seconds)}"
     hover = _hover(timeline, panels, failures)
-    return Chart(caption, _lanes(timeline), _marks(timeline), panels, time_ticks(timeline), hover)
+    plain, mixed = split_mixed(timeline)
+    bases = sorted({"time" if span.mix.timed else "tokens" for span in mixed})
+    mix_note = f"Mixed seconds, split by {' or '.join(bases)}" if bases else None
+    lanes = _lanes(timeline, plain, mixed)
+    return Chart(caption, lanes, _marks(timeline), panels, time_ticks(timeline), hover, mix_note)
 
 
 def _spans(timeline: Timeline) -> list[PhaseSpan]:
@@ -81,14 +92,23 @@ def _spans(timeline: Timeline) -> list[PhaseSpan]:
     return implied + recorded
 
 
-def _lanes(timeline: Timeline) -> list[Lane]:
-    rows: list[tuple[str, str, list[Interval]]] = [
-        (phase, wording.phase_name(phase), [(span.start, span.end) for span in timeline.phases if span.phase == phase])
-        for phase in PHASES
-    ]
-    rows.append(("gap", "no data", _gaps(timeline)))
-    scale = Scale(timeline.start, timeline.end)
-    return [Lane(style, label, _bands(intervals, scale)) for style, label, intervals in rows if intervals]
+def _lanes(timeline: Timeline, plain: list[PhaseSpan], mixed: list[MixedSpan]) -> list[Lane]:
+    scale, lanes = Scale(timeline.start, timeline.end), []
+    for phase in PHASES:
+        intervals = [(span.start, span.end) for span in plain if span.phase == phase]
+        lanes.append(Lane(phase, wording.phase_name(phase), _bands(intervals, scale)))
+        if phase == "prefill":
+            lanes.append(_mixed_lane(mixed, scale))
+    lanes.append(Lane("gap", "no data", _bands(_gaps(timeline), scale)))
+    return [lane for lane in lanes if lane.path]
+
+
+def _mixed_lane(mixed: list[MixedSpan], scale: Scale) -> Lane:
+    """Its bands are decode's, with prefill's share painted over them from below."""
+    columns = [(scale.across(span.start), scale.across(span.end)) for span in mixed]
+    shares = [min(max(span.mix.share, _LEAST_DRAWN_SHARE), 1 - _LEAST_DRAWN_SHARE) for span in mixed]
+    bands = _bands([(span.start, span.end) for span in mixed], scale)
+    return Lane("mixed", wording.MIXED, bands, step_path(columns, shares, Scale(0, 1), filled=True))
 
 
 def _gaps(timeline: Timeline) -> list[Interval]:
@@ -127,6 +147,10 @@ def _hover(timeline: Timeline, panels: list[Panel], failures: dict[float, Incide
     notes = [(peak.time, facts.peak_text(peak)) for peak in facts.distinct_peaks(timeline)[-_MAX_NOTES:]]
     notes += [(mark.time, mark.title) for mark in timeline.incidents[-_MAX_NOTES:] if mark.time is not None]
     notes += [(time, wording.sentence(text)) for time, each in failures.items() if (text := facts.free_text(each))]
+    notes += [(time, str(line)) for time, each in failures.items() if (line := steps.first_request(each))]
+    named = sorted(largest_steps(timeline.steps, _NAMED_STEPS_A_PHASE), key=lambda step: -step.working_bytes)
+    merged = timeline.step_seconds > 1
+    mixes = [wording.sentence(mix.text(merged)) if mix else None for mix in map(mix_of, timeline.samples)]
     # Before a log's first stats line, only the phases are known.
     intervals = sample_intervals(timeline)
     lead_in = [span for span in timeline.phases if not intervals or span.start < intervals[0][0]][-MAX_COLUMNS:]
@@ -136,6 +160,11 @@ def _hover(timeline: Timeline, panels: list[Panel], failures: dict[float, Incide
         "seconds": timeline.end - start,
         "spans": [[round(first - start, 2), round(last - start, 2)] for first, last in spans],
         "phases": [wording.phase_name(span.phase, span.stage) for span in lead_in] + _sample_phases(timeline),
+        "mixes": [None] * len(lead_in) + mixes,
+        "steps": [
+            [round(step.time - start, 2), step.phase, f"A {step.phase} step took {steps.step_line(step)}."]
+            for step in named
+        ],
         "series": [_series(series, len(lead_in)) for panel in panels for series in panel.series],
         "failures": [round(time - start, 2) for time in failures],
         "notes": [[round(time - start, 2), printable(text)] for time, text in notes],
@@ -147,7 +176,8 @@ def _sample_phases(timeline: Timeline) -> list[str]:
     names = []
     for sample in timeline.samples:
         position = bisect_right(starts, sample.time) - 1
-        names.append(wording.phase_name(sample.phase, timeline.phases[position].stage if position >= 0 else None))
+        stage = timeline.phases[position].stage if position >= 0 else None
+        names.append(wording.MIXED if mix_of(sample) else wording.phase_name(sample.phase, stage))
     return names
 
 

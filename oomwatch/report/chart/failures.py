@@ -19,6 +19,8 @@ def with_failure(timeline: Timeline, incident: Incident, time: float) -> Timelin
         replace(sample, phase=incident.phase, running=impact.running, waiting=impact.waiting, kv_usage=impact.kv_usage)
         for sample in step
     ]
+    # The steps before it may have been mixed, but this one has the incident's phase.
+    step = [replace(sample, prefill_share=None, prefill_seconds=None, decode_seconds=None) for sample in step]
     step[-1].weights_bytes, step[-1].kv_pool_bytes = ledger.weights_bytes, ledger.kv_pool_bytes
     # The host is read after each second, when a dying server has begun to let go.
     step[-1].host_bytes = greatest(sample.host_bytes for sample in step)

@@ -1,11 +1,13 @@
 """The plots that share the chart's time axis. A plot without data is left out."""
 
+from bisect import bisect_right
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Literal, NamedTuple
 
 from oomwatch.records.timeline import GpuSample, Timeline
 from oomwatch.records.units import GIB, MIB
+from oomwatch.records.vocabulary import Phase
 from oomwatch.report.chart.geometry import (
     Scale,
     Tick,
@@ -18,7 +20,7 @@ from oomwatch.report.chart.geometry import (
     trace_path,
 )
 from oomwatch.report.chart.owners import LAYERS, Layer, stack, with_ledger_held
-from oomwatch.report.chart.peaks import PeakMark, place_peaks
+from oomwatch.report.chart.peaks import PeakMark, place_peaks, place_steps
 from oomwatch.report.thinning import greatest
 from oomwatch.report.wording import percent, size, size_of
 
@@ -96,7 +98,7 @@ class Panels:
             drawn = {style for panel in stacks for style, _ in panel.areas}
             stacks[0].legend[:0] = [(layer, label) for layer, label in LAYERS.items() if layer in drawn]
             panels += [stacks[0], close_up, *stacks[1:]]
-        return [panel for panel in (*panels, self._kv_pool(), self._host(), self._requests()) if panel]
+        return [panel for panel in (*panels, self._steps(), self._kv_pool(), self._host(), self._requests()) if panel]
 
     def _name(self, gpu: Device) -> str:
         shared = sum(other.number == gpu.number for other in self._gpus) > 1
@@ -178,6 +180,36 @@ class Panels:
             for points in traces
             if any(scale.low <= later < earlier for (_, earlier), (_, later) in pairwise(points))
         )
+
+    def _steps(self) -> Panel | None:
+        """Each phase's largest step in each sample. NVML misses a step that fits in PyTorch's cache."""
+        steps = self._timeline.steps
+        if not steps or not self._samples:
+            return None
+        prefill, decode = self._working("prefill"), self._working("decode")
+        most = max(step.working_bytes for step in steps)
+        # Room above the largest for its mark.
+        scale = Scale(0, round_up_bytes(most * 1.1))
+        panel = Panel("Working memory of a step", f"peak {size(most)}", "medium")
+        panel.ticks = [Tick(0, size(scale.high)), Tick(50, size(scale.high / 2)), Tick(100, "0")]
+        panel.areas = [("prefill", step_path(self._columns, prefill, scale, filled=True))]
+        panel.lines = [("decode_line", step_path(self._columns, decode, scale, filled=False))]
+        panel.peaks = place_steps(steps, self._time, scale)
+        panel.legend = [("prefill", "Prefill"), ("decode_line", "Decode")]
+        panel.series = [
+            Series("Largest prefill step", "bytes", prefill, "prefill"),
+            Series("Largest decode step", "bytes", decode, "decode_line"),
+        ]
+        return panel
+
+    def _working(self, phase: Phase) -> list[int | None]:
+        starts = [sample.time for sample in self._samples]
+        sizes: list[int | None] = [None] * len(starts)
+        for step in self._timeline.steps:
+            if step.phase == phase:
+                position = max(bisect_right(starts, step.time) - 1, 0)
+                sizes[position] = max(sizes[position] or 0, step.working_bytes)
+        return sizes
 
     def _kv_pool(self) -> Panel | None:
         usage = [sample.kv_usage for sample in self._samples]

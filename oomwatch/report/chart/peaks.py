@@ -2,12 +2,15 @@
 
 from dataclasses import dataclass, replace
 
+from oomwatch.records.step import Step
 from oomwatch.records.timeline import Peak
 from oomwatch.report.chart.geometry import Scale
 from oomwatch.report.wording import phase_name, size
 
 # In percent of the smallest plot that shows labels.
 _MARK_SPACING, _LABEL_WIDTH, _LABEL_HEIGHT = 1.2, 18, 15
+# A step gets a mark from this many times its phase's median.
+_UNUSUAL_FACTOR, _MOST_STEP_MARKS = 2, 12
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,7 +40,26 @@ def place_peaks(peaks: list[Peak], time: Scale, height: Scale, labelled: bool) -
         value = peak.kv_usage if peak.memory == "kv" else peak.used_bytes
         if value is None or value < height.low or not time.low <= peak.time <= time.high:
             continue
-        mark = PeakMark(time.across(peak.time), height.down(value), _label(peak) if labelled else None)
+        marks.append(PeakMark(time.across(peak.time), height.down(value), _label(peak) if labelled else None))
+    return _uncrowded(marks)
+
+
+def place_steps(steps: list[Step], time: Scale, height: Scale) -> list[PeakMark]:
+    """Marks for each phase's largest step, and for those that stand out from its usual ones."""
+    marked = []
+    for phase in {step.phase for step in steps}:
+        own = sorted((step for step in steps if step.phase == phase), key=lambda step: -step.working_bytes)
+        usual = own[len(own) // 2].working_bytes
+        marked += own[:1] + [step for step in own[1:_MOST_STEP_MARKS] if step.working_bytes > _UNUSUAL_FACTOR * usual]
+    ranked = sorted(((step.working_bytes, step.phase, step.time) for step in marked), reverse=True)
+    marks = [PeakMark(time.across(at), height.down(took), f"{size(took)} {phase}") for took, phase, at in ranked]
+    return _uncrowded(marks)
+
+
+def _uncrowded(candidates: list[PeakMark]) -> list[PeakMark]:
+    """An earlier mark keeps its place and its label."""
+    marks: list[PeakMark] = []
+    for mark in candidates:
         if any(abs(mark.x - other.x) < _MARK_SPACING or _label_covers(other, mark) for other in marks):
             continue
         crowded = any(_labels_collide(mark, other) or _label_covers(mark, other) for other in marks)
