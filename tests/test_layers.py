@@ -29,8 +29,8 @@ IMPURE = {
 }
 
 
-def imports(layer, without=None):
-    for path in set((ROOT / "oomwatch" / layer).rglob("*.py")) - {without}:
+def imports(layer, without=()):
+    for path in set((ROOT / "oomwatch" / layer).rglob("*.py")) - set(without):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Import):
                 yield from (alias.name for alias in node.names)
@@ -53,8 +53,8 @@ def test_a_pure_layer_reads_no_clock_file_or_socket(layer):
     assert IMPURE.isdisjoint(name.split(".")[0] for name in imports(layer))
 
 
-def test_only_the_plugin_that_runs_inside_vllm_imports_vllm_or_torch():
-    names = imports("", without=ROOT / "oomwatch/gpusim/plugin.py")
+def test_only_the_plugins_that_run_inside_vllm_import_vllm_or_torch():
+    names = imports("", without=[ROOT / "oomwatch/gpusim/plugin.py", *ROOT.glob("oomwatch/probe/*/gpu.py")])
     assert {"vllm", "torch"}.isdisjoint(name.split(".")[0] for name in names)
 
 

@@ -13,7 +13,7 @@ from oomwatch.cli.output import discard_output
 from oomwatch.records.errors import UserError
 from oomwatch.supervisor.oomwatch import warn
 
-COMMANDS = ("run", "watch", "explain", "plan", "report", "status", "demo")
+COMMANDS = ("run", "watch", "explain", "plan", "report", "status", "demo", "install-probe")
 
 
 class LazyGroup(click.Group):
@@ -23,7 +23,7 @@ class LazyGroup(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
-        command: click.Command = importlib.import_module(f"oomwatch.cli.{cmd_name}").command
+        command: click.Command = importlib.import_module(f"oomwatch.cli.{cmd_name.replace('-', '_')}").command
         return command
 
     def resolve_command(

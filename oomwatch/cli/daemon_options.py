@@ -1,6 +1,7 @@
 """The options of `watch` and `run`. They are checked here, before anything starts."""
 
 import math
+import os
 import re
 from contextlib import suppress
 from pathlib import Path
@@ -41,6 +42,11 @@ def _gpus(_context: click.Context, _option: click.Parameter, texts: tuple[str, .
     return ids
 
 
+def _socket(_context: click.Context, _option: click.Parameter, text: str | None) -> str | None:
+    """vLLM may change its working directory."""
+    return os.path.abspath(text) if text else None
+
+
 def listen_option(function: F) -> F:
     help_text = "Address of the page, the API and /metrics."
     settings = {"default": DEFAULT_LISTEN, "show_default": True, "metavar": "HOST:PORT", "callback": _address}
@@ -53,6 +59,7 @@ def daemon_options(function: F) -> F:
         option("--log", metavar="FILE", help="vLLM's log file."),
         option("--pid", type=click.IntRange(1, 2**22), metavar="PID", help="vLLM's process. Default: detected."),
         option("--gpu", "gpus", multiple=True, metavar="ID", callback=_gpus, help="Index or UUID. Default: vLLM's."),
+        option("--probe-socket", metavar="PATH", callback=_socket, help="Where to listen for the probe."),
         listen_option,
         data_dir_option(),
         option("--public-url", metavar="URL", callback=_url, help="This daemon's address in links."),

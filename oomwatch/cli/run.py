@@ -12,6 +12,7 @@ import click
 from oomwatch.cli.daemon_options import daemon_options, settings_from
 from oomwatch.cli.options import option, read_token
 from oomwatch.records.errors import UserError
+from oomwatch.sources.probe.setup import private_address, with_probe
 from oomwatch.supervisor import oomwatch as entry
 from oomwatch.supervisor.supervisor import SIGNALS
 
@@ -19,6 +20,7 @@ KUBERNETES_TERMINATION_LOG = "/dev/termination-log"
 
 
 @click.command("run", short_help="Start vLLM and watch it.", context_settings={"allow_interspersed_args": False})
+@option("--probe", is_flag=True, help="Load the probe into vLLM's workers, to see each step and its requests.")
 @daemon_options
 @option(
     "--termination-log",
@@ -27,11 +29,11 @@ KUBERNETES_TERMINATION_LOG = "/dev/termination-log"
     help=f"Where a fatal verdict is also written. Default: {KUBERNETES_TERMINATION_LOG}, if it exists.",
 )
 @click.argument("argv", nargs=-1, type=click.UNPROCESSED, metavar="-- COMMAND...")
-def command(argv: tuple[str, ...], **options: Any) -> None:
+def command(argv: tuple[str, ...], probe: bool, **options: Any) -> None:
     """Start vLLM, or any command that starts it, and watch it.
 
     \b
-        oomwatch run -- vllm serve Qwen/Qwen2.5-7B-Instruct
+        oomwatch run --probe -- vllm serve Qwen/Qwen2.5-7B-Instruct
 
     Output and signals pass through. The exit status is the command's. If the engine died and the command still exits
     with 0, it is 1.
@@ -47,9 +49,13 @@ def command(argv: tuple[str, ...], **options: Any) -> None:
     if settings.log and os.path.isdir(settings.log):
         entry.warn(f"--log needs a file, and {settings.log} is a directory; the command's output is read instead")
         settings.log = None
-    handover = {"settings": asdict(settings), "path": [path for path in sys.path if path]}
     # Python refuses to pass on a variable with no name.
-    env = {name: value for name, value in os.environ.items() if name} | {entry.HANDOVER_VARIABLE: json.dumps(handover)}
+    env = {name: value for name, value in os.environ.items() if name}
+    if probe:
+        settings.probe_socket = settings.probe_socket or private_address()
+        env = with_probe(env, settings.probe_socket)
+    handover = {"settings": asdict(settings), "path": [path for path in sys.path if path]}
+    env[entry.HANDOVER_VARIABLE] = json.dumps(handover)
     # Blocked signals wait until the supervisor is ready. As PID 1, we would otherwise lose them.
     signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
     os.execve(sys.executable, [sys.executable, "-S", entry.__file__, *argv], env)

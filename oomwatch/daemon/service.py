@@ -39,6 +39,12 @@ NO_LOG = SourceState(
     "no log was named, and only the log tells of a failed allocation",
     "Pass --log FILE or --kubernetes-container NAME, or start vLLM with `oomwatch run`.",
 )
+NO_PROBE = SourceState(
+    "probe",
+    "off",
+    "the probe wasn't asked for, and only the probe sees each step",
+    "Start vLLM with `oomwatch run --probe`, or pass --probe-socket PATH.",
+)
 
 
 def prepare_process() -> None:
@@ -94,9 +100,10 @@ def reading(monitor: Monitor, settings: Settings, log_state: SourceState = NO_LO
         clock=clock,
         emit=emit,
         command=settings.command,
+        probe_socket=settings.probe_socket,
     )
     runners += [SourceRunner(source, emit, clock) for source in _log_sources(settings, monitor)]
-    fixed = [] if any(runner.source.name == "log" for runner in runners) else [log_state]
+    fixed = [state for state in (log_state, NO_PROBE) if all(runner.source.name != state.source for runner in runners)]
     monitor.source_states = lambda: [runner.state() for runner in runners] + fixed
     for runner in runners:
         runner.start()

@@ -14,6 +14,7 @@ class Settings:
     log: str | None = None
     pid: int | None = None
     gpus: list[str] = field(default_factory=list)
+    probe_socket: str | None = None
     public_url: str | None = None
     token: str | None = field(default=None, repr=False)
     webhook_url: str | None = field(default=None, repr=False)

@@ -29,7 +29,7 @@ class ProbeStart:
 
 @dataclass(frozen=True, slots=True)
 class ProbeSteps:
-    """One worker's steps from `start` to `time`, a second at most. An idle worker sends none."""
+    """One worker's steps from the first's `start` to the last's end, about twice a second. Idle, it sends none."""
 
     time: float
     worker: Worker
@@ -38,7 +38,8 @@ class ProbeSteps:
     # In steps that computed a prompt, and in the others.
     prefill_seconds: float
     decode_seconds: float
-    # The least that PyTorch kept allocated between two steps, and the most that it had reserved.
+    # The least that PyTorch kept allocated between two steps, and the most that it had reserved for steps:
+    # what is free in the pools of CUDA graphs is left out.
     resident_bytes: int
     reserved_bytes: int
     # The step with the highest peak, for each kind of work.

@@ -89,4 +89,5 @@ class AllocatorState:
     # Reserved and unused, outside the pools of CUDA graphs.
     cached_bytes: int
     largest_free_block_bytes: int
+    # Reserved and unused, inside those pools. With the live and the cached bytes, it is all that is reserved.
     graph_pool_bytes: int

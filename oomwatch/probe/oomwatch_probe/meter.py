@@ -1,0 +1,117 @@
+"""Measuring a worker's steps as they run."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import threading
+from collections import deque
+from time import monotonic
+from typing import Any
+
+from .batch import Batch, still_known
+from .gpu import Gpu
+from .link import Message
+from .step import Fold, Step
+
+# The engine follows its last step with an empty one, where that step's time is read. An engine inside its caller's
+# process doesn't. After this long, such a step is sent with the time that the host spent in it.
+LONGEST_WAIT_SECONDS = 10
+# Steps that were queued behind an OOM still run, while its traceback holds the failed step's tensors.
+# Their figures would mislead.
+AFTERMATH_SECONDS = 5
+LONGEST_MESSAGE = 2000
+# From these words to the end of their line. Other errors are never sent, as they can quote a request.
+_OUT_OF_MEMORY = re.compile(r"(?i)(?:(?:CUDA|HIP).{0,40}out.of.memory|\w+_STATUS_ALLOC_FAILED).*")
+
+
+class Meter:
+    """Only `take_fold` is for other threads."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu = gpu
+        self._known: dict[str, Message] = {}
+        self.step: Step | None = None
+        self._failed_allocation: Message = {}
+        self._resume_at = 0.0
+        self._lock = threading.Lock()
+        # The host runs ahead of the GPU. These steps have returned, but the GPU may still be at them.
+        self._untimed: deque[Step] = deque()
+        self._last_end = 0.0
+        self._fold: Fold | None = None
+        self._graph_pool_bytes = 0
+
+    def note_graph_pools(self) -> None:
+        """No step can use what is free in them, so it doesn't count as reserved."""
+        self._graph_pool_bytes = (self._gpu.allocator_state() or {}).get("graph_pool_bytes", 0)
+
+    def begin(self, scheduler_output: Any) -> None:
+        self.end()
+        self._time_finished_steps()
+        self._known = still_known(self._known, scheduler_output)
+        if scheduler_output.total_num_scheduled_tokens and monotonic() >= self._resume_at:
+            batch, gpu = Batch(scheduler_output, self._known), self._gpu
+            self._failed_allocation = {}
+            self.step = Step(batch, monotonic(), gpu.take_reading()[0], gpu.record_event())
+
+    def enter(self, part: int) -> None:
+        if (step := self.step) and step.part != part:
+            self._close_part(step)
+            step.part = part
+
+    def end(self) -> None:
+        step, self.step = self.step, None
+        if step:
+            step.events.append(self._gpu.record_event())
+            step.seconds = monotonic() - step.began
+            self._close_part(step)
+            self._untimed.append(step)
+
+    def note_failed_allocation(self, device: int, requested: int, _allowed: int, free: int) -> None:
+        """The step may catch the error and go on, so this is only kept for `fail`."""
+        if self.step and device == self._gpu.index:
+            self._failed_allocation = {"requested_bytes": requested, "free_bytes": free}
+            self._failed_allocation["allocator"] = self._gpu.allocator_state()
+
+    def fail(self, error: Exception) -> Message | None:
+        """Give up the step. Return what to send, if it ran out of GPU memory."""
+        step, self.step = self.step, None
+        words = _OUT_OF_MEMORY.search(str(error)) if isinstance(error, RuntimeError) else None
+        if not (step and words):
+            return None
+        step.seconds, self._resume_at = monotonic() - step.began, monotonic() + AFTERMATH_SECONDS
+        self._close_part(step)
+        # After some errors every call to CUDA fails.
+        with contextlib.suppress(RuntimeError):
+            self._time_finished_steps()
+        allocation = self._failed_allocation if "Tried to allocate" in words[0] else {}
+        return {"step": step.describe(step.work_of(step.part)), "message": words[0][:LONGEST_MESSAGE], **allocation}
+
+    def take_fold(self, final: bool = False) -> Fold | None:
+        """Return the steps since the last call. With `final`, none is held back for its time."""
+        with self._lock:
+            while self._untimed and (final or monotonic() - self._untimed[0].began > LONGEST_WAIT_SECONDS):
+                self._fold_oldest()
+            fold, self._fold = self._fold, None
+        return fold
+
+    def _close_part(self, step: Step) -> None:
+        _, peak, reserved = self._gpu.take_reading()
+        step.peaks[step.part] = max(step.peaks[step.part], peak - step.resident_bytes)
+        step.reserved_bytes = max(step.reserved_bytes, reserved - self._graph_pool_bytes)
+
+    def _time_finished_steps(self) -> None:
+        with self._lock:
+            while self._untimed and self._untimed[0].events[1].query():
+                step = self._untimed[0]
+                step.seconds = step.events[0].elapsed_time(step.events[1]) / 1000
+                # It waited on the GPU for the step before it.
+                step.began = max(step.began, min(self._last_end, monotonic() - step.seconds))
+                self._last_end = step.began + step.seconds
+                self._fold_oldest()
+
+    def _fold_oldest(self) -> None:
+        step = self._untimed.popleft()
+        self._gpu.spare_events.extend(step.events)
+        self._fold = self._fold or Fold(step)
+        self._fold.add(step)
