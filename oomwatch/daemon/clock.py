@@ -43,6 +43,7 @@ def shift_timeline(batch: Batch, seconds: int) -> Batch:
         samples=[replace(sample, time=sample.time + seconds) for sample in batch.samples],
         phases=[replace(span, start=span.start + seconds, end=span.end + seconds) for span in batch.phases],
         peaks=[replace(peak, time=peak.time + seconds) for peak in batch.peaks],
+        steps=[replace(step, time=step.time + seconds) for step in batch.steps],
         traces=[replace(trace, points=[(at + seconds, used) for at, used in trace.points]) for trace in batch.traces],
     )
 

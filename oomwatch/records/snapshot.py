@@ -27,6 +27,8 @@ class GpuStatus:
     # From the probe: the largest working memory of each phase in the peak window, and what stays allocated.
     working_bytes: dict[Phase, int] = field(default_factory=dict)
     resident_bytes: int | None = None
+    # What PyTorch holds, whether allocated or cached for its next steps.
+    reserved_bytes: int | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -21,6 +21,7 @@ from oomwatch.records.observation import (
     ScrapeFailed,
     StopRequest,
 )
+from oomwatch.records.probe import ProbeOom, ProbeStart, ProbeSteps
 
 OBSERVED: dict[str, Any] = {
     "gpu_use": GpuUse,
@@ -28,6 +29,9 @@ OBSERVED: dict[str, Any] = {
     "processes": ProcessSurvey,
     "process_exit": ProcessExit,
     "stop": StopRequest,
+    "probe_start": ProbeStart,
+    "probe_steps": ProbeSteps,
+    "probe_oom": ProbeOom,
 }
 # The server of a recording that has no processes.
 SERVER = Member(1, "vllm", "server")

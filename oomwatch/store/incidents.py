@@ -15,7 +15,7 @@ from oomwatch.records.codec import from_json, to_json
 from oomwatch.records.incident import Incident
 from oomwatch.records.postmortem import PostMortem
 from oomwatch.records.timeline import IncidentMark, Timeline, mark_of
-from oomwatch.store import peaks, samples, traces
+from oomwatch.store import peaks, samples, steps, traces
 from oomwatch.store.packing import dump, load, pack, unpack
 from oomwatch.store.series import Row, is_time
 
@@ -179,10 +179,11 @@ def _pack_timeline(timeline: Timeline) -> bytes:
     """As rows, which take a fraction of the memory of JSON objects."""
     return pack(
         {
-            **to_json(replace(timeline, samples=[], peaks=[], traces=[])),
+            **to_json(replace(timeline, samples=[], peaks=[], traces=[], steps=[])),
             "samples": [samples.to_row(sample) for sample in timeline.samples],
             "peaks": [peaks.to_row(peak) for peak in timeline.peaks],
             "traces": [traces.to_row(trace) for trace in timeline.traces if trace.points],
+            "steps": [steps.to_row(step) for step in timeline.steps],
         }
     )
 
@@ -190,10 +191,11 @@ def _pack_timeline(timeline: Timeline) -> bytes:
 def _unpack_timeline(data: bytes) -> Timeline:
     value = unpack(data)
     return replace(
-        from_json(Timeline, value | {"samples": [], "peaks": [], "traces": []}),
+        from_json(Timeline, value | {"samples": [], "peaks": [], "traces": [], "steps": []}),
         samples=[samples.from_row(row) for row in _draining(value["samples"])],
         peaks=[peaks.from_row(row) for row in _draining(value["peaks"])],
         traces=[traces.from_row(row) for row in _draining(value["traces"])],
+        steps=[steps.from_row(row) for row in _draining(value.get("steps", []))],
     )
 
 

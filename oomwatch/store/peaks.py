@@ -13,8 +13,8 @@ from oomwatch.store.series import Row, Series
 
 # Stored rows go by position, so a new field of Peak is appended.
 FIELDS = [field.name for field in fields(Peak)]
-TIME, MEMORY, UUID, USED, RISE, KV_USAGE = (
-    FIELDS.index(name) for name in ("time", "memory", "uuid", "used_bytes", "rise_bytes", "kv_usage")
+TIME, MEMORY, UUID, USED, RISE, KV_USAGE, WORKING = (
+    FIELDS.index(name) for name in ("time", "memory", "uuid", "used_bytes", "rise_bytes", "kv_usage", "working_bytes")
 )
 PEAKS_PER_BLOCK = 24
 MAX_PEAKS = 1000
@@ -95,4 +95,5 @@ def _height(row: Row) -> tuple[float, int]:
 
 
 def _rise(row: Row) -> int:
-    return row[RISE] or 0
+    # Rows from before the probe are shorter.
+    return max(filter(None, (row[RISE], *row[WORKING : WORKING + 1])), default=0)

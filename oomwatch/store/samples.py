@@ -22,7 +22,11 @@ FIGURES = (
     "host_limit_bytes",
     "weights_bytes",
     "kv_pool_bytes",
+    "prefill_seconds",
+    "decode_seconds",
 )
+# Merged rows hold the sum of these figures, and the maximum of the others.
+SUMMED = ("prefill_seconds", "decode_seconds")
 GPU_FIELDS = ("gpu", "uuid", "min_bytes", "max_bytes", "total_bytes", "other_bytes")
 ROUND_STEPS = (1, 2, 5, 10, 20, 30, 60, 120, 300)
 COARSEST_STEP = 600
@@ -49,7 +53,11 @@ def merge(rows: Iterable[Row], step: int) -> Iterator[Row]:
     """One row for each step that has any. `rows` are in order of time."""
     for start, group in itertools.groupby(rows, lambda row: align(row[0], step)):
         _, phases, gpus, *figures = itertools.zip_longest(*group)
-        yield [start, _seconds_by_phase(phases), _merge_gpus(gpus), *(_extreme(max, values) for values in figures)]
+        merged = (
+            _total(values) if name in SUMMED else _extreme(max, values)
+            for name, values in zip(FIGURES, figures, strict=False)
+        )
+        yield [start, _seconds_by_phase(phases), _merge_gpus(gpus), *merged]
 
 
 SAMPLES = Series("samples", steps=(1, 10, 60, COARSEST_STEP), summarise=lambda rows, step: list(merge(rows, step)))
@@ -95,6 +103,11 @@ def _merge_gpus(gpu_lists: Iterable[list[Row]]) -> list[Row]:
         indexes, _, least, *others = itertools.zip_longest(*readings)
         merged.append([indexes[-1], uuid, _extreme(min, least), *(_extreme(max, values) for values in others)])
     return merged
+
+
+def _total(values: Sequence[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return round(sum(known), 3) if known else None
 
 
 def _extreme(pick: Callable[..., Any], values: Sequence[Any]) -> Any:

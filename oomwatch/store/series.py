@@ -36,6 +36,8 @@ class Series:
     steps: tuple[int, ...] = (1,)
     # The rows that stand for the given ones at a step.
     summarise: Callable[[list[Row], int], list[Row]] = lambda rows, step: rows
+    # What is kept of a minute's rows at step 1.
+    thin: Callable[[list[Row]], list[Row]] = lambda rows: rows
 
     def add(self, db: sqlite3.Connection, rows: Iterable[Row]) -> None:
         values = [(self.name, row[0], self.key(row), dump(row)) for row in rows if is_time(row[0])]
@@ -57,7 +59,7 @@ class Series:
         db.execute("DELETE FROM recent WHERE series = ? AND time >= ? AND time < ?", (self.name, minute, end))
         for step in self.steps:
             if step <= BLOCK_SECONDS:
-                rows = rows if step == 1 else self.summarise(rows, step)
+                rows = self.thin(rows) if step == 1 else self.summarise(rows, step)
                 self._put(db, step, minute, rows)
         self._roll_up(db, minute)
 

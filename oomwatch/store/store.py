@@ -173,7 +173,7 @@ class Store(AbstractContextManager["Store"]):
         if batch.samples and is_time(batch.samples[-1].time):
             self._now = batch.samples[-1].time
         until = align(self._now - REVISION_SECONDS, BLOCK_SECONDS)
-        times = [record.time for records in (batch.samples, batch.peaks) for record in records]
+        times = [record.time for records in (batch.samples, batch.peaks, batch.steps) for record in records]
         due = until != self._sealed_until or min(times, default=math.inf) < until
         self._sealed_until = until
         return due

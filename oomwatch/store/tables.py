@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 from oomwatch.records.batch import Batch
 from oomwatch.records.timeline import Timeline
-from oomwatch.store import incidents, peaks, phases, samples, traces
+from oomwatch.store import incidents, peaks, phases, samples, steps, traces
 from oomwatch.store.packing import dump, load
 from oomwatch.store.schema import transaction
-from oomwatch.store.series import BLOCK_SECONDS, MAX_TIME, align
+from oomwatch.store.series import BLOCK_SECONDS, MAX_TIME, align, is_time
 
-ALL_SERIES = (samples.SAMPLES, peaks.PEAKS, traces.TRACES)
+ALL_SERIES = (samples.SAMPLES, peaks.PEAKS, traces.TRACES, steps.STEPS)
 # Up to an hour, with room for the rounding of its edges, every phase, peak and trace is given.
 EXACT_SECONDS = 3600 + 2 * BLOCK_SECONDS
 
@@ -21,6 +21,7 @@ def write(db: sqlite3.Connection, batch: Batch, seal_at: float | None) -> None:
         samples.SAMPLES.add(db, map(samples.to_row, batch.samples))
         peaks.PEAKS.add(db, map(peaks.to_row, batch.peaks))
         traces.TRACES.add(db, (traces.to_row(trace) for trace in batch.traces if trace.points))
+        steps.STEPS.add(db, (steps.to_row(step) for step in batch.steps if is_time(step.time)))
         for span in batch.phases:
             phases.add(db, span)
         for report in batch.reports:
@@ -89,6 +90,7 @@ def timeline(databases: Sequence[sqlite3.Connection], start: float, end: float, 
         step = result.step_seconds = samples.choose_step(first, last, max_samples)
         result.samples = samples.read(databases, math.floor(first), math.floor(last) + 1, step)
         result.peaks = peaks.read(databases, first, last, exact)
+        result.steps = steps.read(databases, first, last, step)
         spans = phases.read(databases, first, last, exact)
         result.phases = phases.from_samples(result.samples, step, last) if spans is None else spans
     return result

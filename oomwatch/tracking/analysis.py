@@ -13,24 +13,28 @@ from oomwatch.records.launch import Launch, StartupMemory
 from oomwatch.records.ledger import Ledger
 from oomwatch.records.machine import HostState, Workload
 from oomwatch.records.postmortem import PostMortem
-from oomwatch.records.snapshot import Snapshot
+from oomwatch.records.probe import ProbeOom, ProbeStart, ProbeSteps, Worker
+from oomwatch.records.snapshot import GpuStatus, ProbeStatus, Snapshot
 from oomwatch.records.timeline import Sample
 from oomwatch.records.vocabulary import Confidence, Phase, Stage
 from oomwatch.tracking.attribution import LONGEST_STEP_SECONDS, serving_phase
 from oomwatch.tracking.crash_reports import Crash
 from oomwatch.tracking.forecasts import host_use
-from oomwatch.tracking.gpus import TRACE_SECONDS, Gpus
+from oomwatch.tracking.gpus import TRACE_SECONDS, Gpu, Gpus
 from oomwatch.tracking.headroom_warnings import headroom_warnings
 from oomwatch.tracking.levels import HostLevel, PoolLevel
 from oomwatch.tracking.lifecycle import Lifecycle
 from oomwatch.tracking.log_feed import LogFeed
 from oomwatch.tracking.phases import PhaseTrack
+from oomwatch.tracking.probed_phases import REPORT_LAG_SECONDS, paint_probed
+from oomwatch.tracking.probed_seconds import ProbedWork
 from oomwatch.tracking.reporting import Reporting, SavedState, read_memo
 from oomwatch.tracking.rises import Rise
 from oomwatch.tracking.samples import Sampler
 from oomwatch.tracking.server_run import ServerRun
 from oomwatch.tracking.serving import BLIND_SECONDS, STATS_LINE_SECONDS
 from oomwatch.tracking.state_at_failure import ShapeOf, StateAtFailure
+from oomwatch.tracking.timeline_steps import TimelineSteps, step_of
 from oomwatch.tracking.work import Interval
 
 
@@ -45,6 +49,7 @@ class LiveAnalysis:
         self._reporting = Reporting(memos, shape_of)
         self._log, self._sampler = LogFeed(self._lifecycle), Sampler(now)
         self._gpus, self._pool, self._host = Gpus(), PoolLevel(), HostLevel()
+        self._steps = TimelineSteps()
         # The server that the GPUs' high-water marks are of.
         self._charted = self._server_run.serving
         # The present phase, unless it serves.
@@ -102,6 +107,8 @@ class LiveAnalysis:
             case seen.PodSurvey():
                 self._host.limit = observation.memory_limit_bytes
                 lifecycle.on_pod(observation)
+            case ProbeStart() | ProbeSteps() | ProbeOom():
+                self._read_probe(observation)
         self._follow_lifecycle(time, reported_before=isinstance(observation, seen.LogChunk) and observation.seen)
 
     def advance(self, now: float, final: bool = False) -> Batch:
@@ -110,6 +117,9 @@ class LiveAnalysis:
         self._log.advance(now, self.settling, final)
         self._follow_lifecycle(now)
         server_run = self._server_run
+        server_run.serving.probed = server_run.probe.is_on(now)
+        if self._outside is None and server_run.serving.probed:
+            paint_probed(self._track, server_run, int(now if final else now - REPORT_LAG_SECONDS), now)
         unobserved = server_run.serving.is_blind(now) and now - (server_run.served_at or 0) > BLIND_SECONDS
         if self._outside is None and unobserved:
             server_run.serving.pass_blindly(now)
@@ -117,11 +127,13 @@ class LiveAnalysis:
 
         gpus = self._gpus.all()
         for gpu in gpus:
-            gpu.collect(now, self._phase_of_rise, batch)
+            gpu.collect(now, self._phase_of_rise, batch, final)
+        batch.steps = self._steps.collect()
         present = self._present(now)
         batch.peaks += self._pool.collect(now, self._track, present.kv_pool_bytes)
         batch.peaks += self._host.collect(now, self._track)
-        batch.samples = self._sampler.collect(now, present, gpus, self._track, server_run.serving.intervals)
+        intervals, probed = server_run.serving.intervals, partial(self._probed_work, now=now)
+        batch.samples = self._sampler.collect(now, present, gpus, self._track, intervals, probed)
         if batch.samples and not server_run.ending:
             served_seconds = 0 if server_run.served_at is None else now - server_run.served_at
             states = [gpu.status(now).state for gpu in gpus]
@@ -139,7 +151,7 @@ class LiveAnalysis:
 
     def snapshot(self, now: float) -> Snapshot:
         server_run, host = self._server_run, self._host.latest(now)
-        launch, statuses = server_run.launch(), [gpu.status(now) for gpu in self._gpus.all()]
+        launch, statuses = server_run.launch(), self._gpu_statuses(now)
         ledger = self._ledger(launch, now)
         phase, stage = self._phase(now)
         latest = server_run.serving.intervals[-1] if server_run.serving.intervals and self._outside is None else None
@@ -152,11 +164,14 @@ class LiveAnalysis:
             if (figures := (launch, ledger, self._shape_of(launch.model))) != self._warned_of:
                 self._warned_of, self._headroom_warnings = deepcopy(figures), headroom_warnings(*figures)
             warnings += self._headroom_warnings
+        share = latest.prefill_share if latest and phase != "unknown" else None
+        if self._outside is None and (work := self._probed_work(int(now - REPORT_LAG_SECONDS) - 1, now)):
+            share = share if work.prefill_share is None else work.prefill_share
         return Snapshot(
             now,
             phase,
             stage,
-            prefill_share=latest.prefill_share if latest and phase != "unknown" else None,
+            prefill_share=share,
             launch=launch,
             ledger=ledger,
             gpus=statuses,
@@ -167,7 +182,42 @@ class LiveAnalysis:
             host_peak_bytes=self._host.window.bytes_at(now),
             restarts=self._lifecycle.restarts,
             warnings=warnings,
+            probe=self._probe_status(),
         )
+
+    def _read_probe(self, report: ProbeStart | ProbeSteps | ProbeOom) -> None:
+        if not self._lifecycle.on_probe(report):
+            return
+        self._server_run.serving.probed = True
+        self._follow_lifecycle(report.start if isinstance(report, ProbeSteps) else report.time)
+        if not isinstance(report, ProbeStart):
+            readings = report.largest if isinstance(report, ProbeSteps) else [report.step]
+            gpu = self._gpu_of(report.worker)
+            gpu.steps.add(readings)
+            for reading in readings:
+                self._steps.add(step_of(reading, report.worker, gpu.state))
+
+    def _gpu_of(self, worker: Worker) -> Gpu:
+        return self._gpus.of_worker(worker, alone=len(self._server_run.probe.workers()) == 1)
+
+    def _probed_work(self, second: int, now: float) -> ProbedWork | None:
+        server_run = self._server_run
+        return None if server_run.ended_before(second) else server_run.probe.work_in(second, now)
+
+    def _gpu_statuses(self, now: float) -> list[GpuStatus]:
+        server_run = self._server_run
+        workers = server_run.probe.workers() if server_run.probe.is_on(now) and not server_run.ending else []
+        latest = {self._gpu_of(run.worker): run.latest for run in workers if run.latest}
+        statuses = {gpu: gpu.status(now) for gpu in self._gpus.all()}
+        for gpu, report in latest.items():
+            statuses[gpu].resident_bytes, statuses[gpu].reserved_bytes = report.resident_bytes, report.reserved_bytes
+        return list(statuses.values())
+
+    def _probe_status(self) -> ProbeStatus | None:
+        probe = self._server_run.probe
+        readings = [(reading, run.worker) for run in probe.workers() for reading in run.largest.values()]
+        largest = {pair[0].phase: pair for pair in sorted(readings, key=lambda pair: pair[0].working_bytes)}
+        return probe.status([step_of(*pair, self._gpu_of(pair[1]).state) for pair in largest.values()])
 
     def _read_scrape(self, scrape: seen.Scrape) -> None:
         port_was_closed = self._server_run.refused_since is not None
@@ -197,8 +247,7 @@ class LiveAnalysis:
         server_run, phase = self._server_run, self._server_run.phase_outside_serving(now)
         if server_run.serving is not self._charted or (phase == "load" and self._outside == ("down", None)):
             self._charted = server_run.serving
-            for gpu in self._gpus.all():
-                gpu.begin_run()
+            self._gpus.begin_run()
         if phase is None:
             self._outside = None
             self._reporting.note_serving(server_run, now)
@@ -209,6 +258,8 @@ class LiveAnalysis:
     def _close(self, server_run: ServerRun, reported_before: bool) -> None:
         ending = server_run.ending
         assert ending is not None
+        if self._outside is None and server_run.serving.probed:
+            paint_probed(self._track, server_run, int(ending.time), ending.time)
         at_failure = StateAtFailure() if server_run.historical else self._at_failure(server_run, ending.time)
         self._reporting.crashes.add(Crash(server_run, ending, at_failure, reported_before))
         if server_run.historical:
@@ -228,8 +279,10 @@ class LiveAnalysis:
         for crash in reporting.crashes.collect(now, self._log.revision, self._lifecycle.pod_watched, final):
             assert crash.incident is not None
             incidents.append(crash.incident)
-            scraped_at = crash.server_run.serving.scraped_at
-            if crash.incident.phase in ("prefill", "decode") and scraped_at and crash.at_failure.phase != "unknown":
+            scraped_at, probe = crash.server_run.serving.scraped_at, crash.server_run.probe
+            if not probe.survived and (oom := probe.oom_behind(crash.ending.time)):
+                self._track.paint(oom.step.time, min(oom.time, crash.ending.time), oom.step.phase)
+            elif crash.incident.phase in ("prefill", "decode") and scraped_at and crash.at_failure.phase != "unknown":
                 # The fatal step reached no metric.
                 self._track.paint(scraped_at, crash.ending.time, crash.incident.phase)
         batch.reports = [PostMortem(incident) for incident in incidents]
@@ -285,7 +338,7 @@ class LiveAnalysis:
         ending = self._server_run.ending
         # The second in which it died is still the server's.
         memory = None if ending and int(now) - 1 > ending.time else self._server_run.memory()
-        pool = memory.kv_pool_bytes if memory and memory.kv_tokens else None
+        pool = memory.kv_pool_bytes if memory and (memory.kv_tokens or self._server_run.serving.probed) else None
         if pool is None and memory and memory.kv_blocks and self._outside is None:
             # V0 logs only the blocks.
             pool = self._ledger(self._server_run.launch(), now).kv_pool_bytes

@@ -83,7 +83,7 @@ class CrashReports:
             ending = crash.ending
             recent = now - ending.time < OPEN_SECONDS
             signs = (len(ending.exits), ending.termination, ending.unhealthy, ending.gone, ending.outlived)
-            evidence = (signs, crash.recovery, log_revision if recent else None)
+            evidence = (signs, crash.server_run.probe.oom, crash.recovery, log_revision if recent else None)
             if evidence == crash.judged_on or not (final or now >= _due(crash, pod_watched)):
                 continue
             if len(changed) == MOST_AT_ONCE and not final:

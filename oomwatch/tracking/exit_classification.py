@@ -7,6 +7,8 @@ from dataclasses import replace
 from oomwatch.engine.logs.errors import status_of_exit_code
 from oomwatch.records.failure import Evidence, Failure, FailureKind
 from oomwatch.records.observation import ProcessExit
+from oomwatch.records.probe import ProbeOom
+from oomwatch.tracking.probed_failure import failure_of_oom
 from oomwatch.tracking.server_run import Ending, ServerRun
 
 ASKED_TO_STOP = (-signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP)
@@ -21,6 +23,8 @@ def failure_of(server_run: ServerRun, ending: Ending) -> Failure | None:
         logged = None
     if logged and _is_not_of_vllm(logged, server_run, ending):
         logged = None
+    if (oom := _fatal_oom(server_run, ending)) and (logged is None or logged.kind in ("process_died", "other_error")):
+        return _ended_by(oom, logged, server_run, ending)
     if logged is None and kind is None and (asked or not _died_silently(server_run, ending)):
         return None
 
@@ -59,6 +63,22 @@ def job_finished(server_run: ServerRun, ending: Ending) -> bool:
     if logged is None or logged.kind != "gpu_allocation" or server_run.is_api_server or server_status(ending) != 0:
         return False
     return bool(logged.frames) and not any(frame.file.startswith("vllm") for frame in logged.frames)
+
+
+def _fatal_oom(server_run: ServerRun, ending: Ending) -> ProbeOom | None:
+    """A script that exits with 0 has caught the error. A server exits with 0 when its engine dies."""
+    caught = not server_run.is_api_server and server_status(ending) == 0 and not server_run.logged_failure
+    return None if caught or server_run.probe.survived else server_run.probe.oom_behind(ending.time)
+
+
+def _ended_by(oom: ProbeOom, logged: Failure | None, server_run: ServerRun, ending: Ending) -> Failure:
+    """`logged` is what the log has of it: only a death or another error that followed."""
+    failure = failure_of_oom(oom, fatal=True)
+    if logged:
+        failure.related, failure.step, failure.stamp = [logged.message], logged.step, logged.stamp
+        failure.evidence += logged.evidence
+    failure.evidence += _outside_evidence(server_run, ending)
+    return failure
 
 
 def _logged_end(server_run: ServerRun, ending: Ending) -> Failure | None:

@@ -1,5 +1,6 @@
 """Following each GPU: its range in every second, its rises, and what each phase added."""
 
+import itertools
 import math
 from collections import Counter, deque
 from collections.abc import Callable
@@ -8,11 +9,13 @@ from dataclasses import dataclass
 from oomwatch.records.batch import REVISION_SECONDS, Batch
 from oomwatch.records.machine import GpuState
 from oomwatch.records.observation import GpuSurvey, GpuUse, Xid
+from oomwatch.records.probe import Worker
 from oomwatch.records.snapshot import GpuStatus
 from oomwatch.records.timeline import GpuSample, Peak, Trace
 from oomwatch.records.units import MIB
 from oomwatch.records.vocabulary import Confidence, Phase, Stage
 from oomwatch.tracking.attribution import owner_of
+from oomwatch.tracking.gpu_steps import REPORT_SECONDS, GpuSteps
 from oomwatch.tracking.rises import Rise, RiseFinder
 from oomwatch.tracking.window import WindowMaximum
 
@@ -40,6 +43,7 @@ class Gpu:
         self.used: int | None = None
         self.seen_at = -math.inf
         self.xid_errors = 0
+        self.steps = GpuSteps()
         # Since vLLM started.
         self.peak_used: int | None = None
         self._own_mark: int | None = None
@@ -49,6 +53,8 @@ class Gpu:
         self._surveys: deque[tuple[float, GpuState]] = deque(maxlen=24)
         self._points: deque[tuple[float, int]] = deque(maxlen=50 * TRACE_SECONDS)
         self._open_peaks: list[_OpenPeak] = []
+        # The top of the latest rise that can no longer be revised.
+        self._closed_at = -math.inf
         self._traces: list[Trace] = []
         self._ranges: dict[int, tuple[int, int]] = {}
 
@@ -89,7 +95,7 @@ class Gpu:
             return None
         return GpuSample(self.state.gpu, self.uuid, *span, self.state.total_bytes, self.state.other_bytes)
 
-    def collect(self, now: float, phase_of: PhaseOf, batch: Batch) -> None:
+    def collect(self, now: float, phase_of: PhaseOf, batch: Batch, final: bool) -> None:
         self._note(self._finder.settle(now))
         for opened in self._open_peaks:
             opened.after = opened.after or next((s for time, s in self._surveys if time >= opened.rise.top_time), None)
@@ -97,6 +103,7 @@ class Gpu:
             if peak != opened.peak:
                 opened.peak = peak
                 batch.peaks.append(peak)
+        batch.peaks += self._step_peaks(math.inf if final else now)
         self.close_peaks(before=now - REVISION_SECONDS)
         batch.traces += self._traces
         self._traces = []
@@ -123,15 +130,18 @@ class Gpu:
             state = GpuState(state.gpu, state.uuid, state.name, total, note=note)
         fresh = state.used_bytes is not None and total is not None and self.peak_used is not None
         headroom = max(0, (total or 0) - (self.peak_used or 0)) if fresh else None
-        return GpuStatus(state, self._window.bytes_at(now), headroom, dict(added), self.xid_errors)
+        working = self.steps.working_bytes(now)
+        return GpuStatus(state, self._window.bytes_at(now), headroom, dict(added), self.xid_errors, working)
 
     def begin_run(self) -> None:
         self._open_peaks, self._added = [], Counter()
         # What the last server may still hold is not this one's peak.
         self.peak_used, self._own_mark = None, 0
+        self.steps.begin_run()
 
     def close_peaks(self, before: float = math.inf) -> None:
         while self._open_peaks and self._open_peaks[0].rise.top_time < before:
+            self._closed_at = self._open_peaks[0].rise.top_time
             self._own_mark = _charge(self._open_peaks.pop(0), self._own_mark, self._added)
 
     def _lose(self) -> None:
@@ -148,7 +158,11 @@ class Gpu:
         rise = opened.rise
         phase, stage, confidence = phase_of(rise)
         owner = owner_of(rise.size, opened.before, opened.after)
-        if owner == "unknown" and confidence == "high":
+        working = None
+        if owner != "neighbour" and phase != "load" and (step := self.steps.cause_of(rise)):
+            step.needs_peak, working = False, step.reading.working_bytes
+            phase, confidence, owner = step.reading.phase, "high", "vllm"
+        elif owner == "unknown" and confidence == "high":
             confidence = "medium"
         return Peak(
             rise.top_time,
@@ -161,7 +175,22 @@ class Gpu:
             rise_bytes=int(rise.size),
             stage=stage,
             owner=owner,
+            working_bytes=working,
         )
+
+    def _step_peaks(self, now: float) -> list[Peak]:
+        """Return a peak for each unusual step, once it is clear that no rise will stand for it."""
+        peaks, rise = [], self._finder.rise
+        for step in self.steps.recent:
+            if not step.needs_peak or now < step.end or (rise and step.overlaps(rise, REPORT_SECONDS)):
+                continue
+            step.needs_peak, reading = False, step.reading
+            if reading.time <= self._closed_at <= step.end:
+                continue
+            used = next((state.used_bytes for time, state in reversed(self._surveys) if time <= step.end), None)
+            place = (self.state.gpu, self.state.uuid, used, None if used is None else 0)
+            peaks.append(Peak(reading.time, "gpu", reading.phase, "high", *place, working_bytes=reading.working_bytes))
+        return peaks
 
 
 def _charge(opened: _OpenPeak, mark: int | None, added: Counter[Phase]) -> int | None:
@@ -181,17 +210,45 @@ class Gpus:
 
     def __init__(self) -> None:
         self._by_uuid: dict[str, Gpu] = {}
+        # Those that only the probe knows to be vLLM's.
+        self._unwatched: dict[str, Gpu] = {}
         # Every GPU of the latest survey, whoever uses it.
         self.machine: list[GpuState] = []
 
     def all(self) -> list[Gpu]:
-        return list(self._by_uuid.values())
+        return [*self._by_uuid.values(), *self._unwatched.values()]
+
+    def of_worker(self, worker: Worker, alone: bool) -> Gpu:
+        """`alone`: it is vLLM's only worker. Its GPU may be a MIG slice, whose UUID is not that of the card."""
+        key = worker.uuid or f"engine {worker.engine}, device {worker.device}"
+        if gpu := self._by_uuid.get(key):
+            return gpu
+        listed = next((state for state in self.machine if state.uuid == key), None)
+        if alone and listed is None and len(self._by_uuid) == 1:
+            self._unwatched.pop(key, None)
+            return next(iter(self._by_uuid.values()))
+        if key not in self._unwatched:
+            # Each data-parallel engine may call its GPU 0, and no two GPUs may share a number.
+            taken = {state.gpu for state in (*self.machine, *(gpu.state for gpu in self._unwatched.values()))}
+            index = listed.gpu if listed else next(n for n in itertools.count(worker.device) if n not in taken)
+            state = GpuState(index, worker.uuid, note="Only the probe sees this GPU")
+            self._unwatched[key] = Gpu(state, key)
+        return self._unwatched[key]
+
+    def begin_run(self) -> None:
+        self._unwatched = {}
+        for gpu in self.all():
+            gpu.begin_run()
 
     def observe(self, observation: GpuUse | GpuSurvey | Xid) -> None:
         if isinstance(observation, GpuSurvey):
             self.machine = observation.gpus
             watched = {state.uuid: state for state in observation.gpus if state.watched and state.uuid}
             self._by_uuid = {uuid: self._by_uuid.get(uuid) or Gpu(state, uuid) for uuid, state in watched.items()}
+            indexes = {state.gpu for state in watched.values()}
+            self._unwatched = {
+                key: gpu for key, gpu in self._unwatched.items() if key not in watched and gpu.state.gpu not in indexes
+            }
             for uuid, state in watched.items():
                 self._by_uuid[uuid].survey(observation.time, state)
         elif gpu := self._by_uuid.get(observation.uuid):

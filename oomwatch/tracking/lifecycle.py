@@ -9,8 +9,10 @@ from oomwatch.engine.processes import as_typed
 from oomwatch.records.incident import Event
 from oomwatch.records.launch import Launch
 from oomwatch.records.observation import PodSurvey, ProcessExit, ProcessSurvey, Scrape, ScrapeFailed, Termination
+from oomwatch.records.probe import ProbeOom, ProbeStart, ProbeSteps, Worker
 from oomwatch.records.run import Run
 from oomwatch.tracking.phases import PhaseTrack
+from oomwatch.tracking.probed_run import SILENT_SECONDS, ProbedRun
 from oomwatch.tracking.server_run import Ending, ServerRun, read_command
 from oomwatch.tracking.serving import Serving
 
@@ -34,6 +36,8 @@ class Lifecycle:
         self._ended: list[ServerRun] = []
         # When the present run's process, container or port was first seen.
         self._alive_since: float | None = None
+        # When each living worker was last heard, and in which run. In a new container, a PID comes again.
+        self._workers: dict[Worker, tuple[float, ProbedRun]] = {}
 
     def take_ended(self) -> list[ServerRun]:
         ended, self._ended = self._ended, []
@@ -122,6 +126,28 @@ class Lifecycle:
         stays_closed = server_run.pid is None and failed.time - server_run.refused_since > REFUSED_SECONDS
         if server_run.ending or stopping or stays_closed:
             self._end(server_run, server_run.refused_since).gone = True
+
+    def on_probe(self, report: ProbeStart | ProbeSteps | ProbeOom) -> bool:
+        """Return whether the report is of the present run. A worker may live on for a while after its server."""
+        time, server_run = report.time, self.server_run
+        self._workers = {worker: last for worker, last in self._workers.items() if time - last[0] < SILENT_SECONDS}
+        _, probe = self._workers.get(report.worker, (None, None))
+        if probe is None and isinstance(report, ProbeStart) and server_run.ended_before(time - STRAGGLER_SECONDS):
+            server_run = self._begin(time)
+        # One that goes on working is the present server's, whatever made that seem a new one.
+        just_ended = self._previous is not None and not self._previous.ended_before(time - STRAGGLER_SECONDS)
+        if probe is None or (isinstance(report, ProbeSteps) and not just_ended):
+            probe = server_run.probe
+        self._workers[report.worker] = time, probe
+        probe.add(report)
+        if probe is server_run.probe and not server_run.ending:
+            # A server's load lasts until its port opens. A job has no port.
+            if not isinstance(report, ProbeStart):
+                self._serve(report.start if isinstance(report, ProbeSteps) else time)
+            elif not server_run.is_api_server and not (server_run.run and server_run.run.is_server):
+                self._serve(time)
+            server_run.running = server_run.engine_seen = True
+        return probe is server_run.probe
 
     def on_live_log(self, time: float, runs: list[Run]) -> None:
         for run in filter(_has_content, runs):

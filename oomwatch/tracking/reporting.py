@@ -7,9 +7,12 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from oomwatch.records.codec import from_json, to_json
+from oomwatch.records.failure import Failure
 from oomwatch.records.incident import Incident
 from oomwatch.tracking.crash_reports import CrashReports
 from oomwatch.tracking.episode_reports import EpisodeReport, EpisodeReports
+from oomwatch.tracking.probed_failure import failure_of_oom
+from oomwatch.tracking.probed_run import SAME_FAILURE_SECONDS
 from oomwatch.tracking.server_run import ServerRun
 from oomwatch.tracking.state_at_failure import ShapeOf, StateAtFailure, case_of, events_of, incident_of
 
@@ -53,7 +56,7 @@ class Reporting:
         incidents = self._episode_reports.collect(
             now, server_run, lambda failure: case_of(failure, server_run, at_failure(now), self._shape_of), final
         )
-        for failure in server_run.run.failures if server_run.run and not server_run.ending else []:
+        for failure in [] if server_run.ending else _failures(server_run):
             if failure.fatal or failure.key in server_run.reported:
                 continue
             if failure.time is not None and now - failure.time >= SURVIVED_AFTER_SECONDS:
@@ -71,6 +74,16 @@ class Reporting:
             log_cursor or saved.log_cursor, self._episode_reports.memo, termination, self._launch_memo
         )
         return {key: value for key, value in to_json(self._saved).items() if value != getattr(saved, key)}
+
+
+def _failures(server_run: ServerRun) -> list[Failure]:
+    """Those in the log, and an OOM that vLLM has survived without logging it."""
+    logged, probe = server_run.run.failures if server_run.run else [], server_run.probe
+    if probe.oom is None or not probe.survived:
+        return logged
+    times = [failure.time or 0 for failure in logged if failure.kind == "gpu_allocation"]
+    is_logged = any(abs(time - probe.oom.time) <= SAME_FAILURE_SECONDS for time in times)
+    return logged if is_logged else [*logged, failure_of_oom(probe.oom, fatal=False)]
 
 
 def read_memo(kind: type[T], memo: str | None) -> T | None:

@@ -26,20 +26,21 @@ class RiseFinder:
         self._least_rise, self._fall = least_rise, fall
         self._rest_seconds, self._longest_seconds = rest_seconds, longest_seconds
         self._base = self._latest = math.inf
-        self._rise: Rise | None = None
+        # The one under way.
+        self.rise: Rise | None = None
         self._gained_at = 0.0
 
     def add(self, time: float, value: float, notable: bool = False) -> Rise | None:
         """Return a rise that has ended. A `notable` reading begins or tops one, however little it rose."""
         ended = self.settle(time)
-        if notable and self._rise and value <= self._rise.top:
+        if notable and self.rise and value <= self.rise.top:
             ended = self.finish()
         self._latest = value
-        rise = self._rise
+        rise = self.rise
         if rise is None:
             self._base = min(self._base, value)
             if notable or value - self._base >= self._least_rise:
-                self._rise, self._gained_at = Rise(time, self._base, time, value), time
+                self.rise, self._gained_at = Rise(time, self._base, time, value), time
         elif value > rise.top:
             if value - rise.top >= self._least_rise / 4:
                 self._gained_at = time
@@ -49,18 +50,18 @@ class RiseFinder:
         return ended
 
     def settle(self, now: float) -> Rise | None:
-        if self._rise and (
-            now - self._gained_at >= self._rest_seconds or now - self._rise.start >= self._longest_seconds
+        if self.rise and (
+            now - self._gained_at >= self._rest_seconds or now - self.rise.start >= self._longest_seconds
         ):
             return self.finish()
         return None
 
     def finish(self) -> Rise | None:
-        rise, self._rise, self._base = self._rise, None, self._latest
+        rise, self.rise, self._base = self.rise, None, self._latest
         return rise
 
     def forget(self) -> None:
         """Readings stopped. A difference across the gap belongs to no known moment, so it is no rise."""
         self._latest = math.inf
-        if self._rise is None:
+        if self.rise is None:
             self._base = math.inf

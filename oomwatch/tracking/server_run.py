@@ -13,9 +13,11 @@ from oomwatch.records.failure import Failure
 from oomwatch.records.incident import Event
 from oomwatch.records.launch import Launch, StartupMemory
 from oomwatch.records.observation import ProcessExit, Scrape, Termination
+from oomwatch.records.probe import ProbeFindings
 from oomwatch.records.run import Run
 from oomwatch.records.vocabulary import Phase, Stage
 from oomwatch.tracking.forecasts import Forecaster
+from oomwatch.tracking.probed_run import ProbedRun
 from oomwatch.tracking.serving import Serving
 from oomwatch.tracking.work import Pool
 
@@ -59,6 +61,7 @@ class ServerRun:
     # The last launch before this one that reached serving.
     last_good: Launch | None = None
     forecaster: Forecaster = field(default_factory=Forecaster)
+    probe: ProbedRun = field(default_factory=ProbedRun)
     # Over before anything watched it: known from a saved log, the backlog or Kubernetes alone.
     historical: bool = False
     pid: int | None = None
@@ -158,7 +161,12 @@ class ServerRun:
         if self.scrape:
             memory.kv_tokens = memory.kv_tokens or self.pool().tokens
             memory.kv_pool_bytes = memory.kv_pool_bytes or pinned_pool_bytes(self.scrape)
-        return memory
+        return self.probe.complete(memory)
+
+    def findings(self, failure: Failure | None = None) -> ProbeFindings | None:
+        """What the probe saw of this start, with the OOM behind `failure`. None without the probe."""
+        is_oom = failure is not None and failure.kind == "gpu_allocation"
+        return self.probe.findings(self.probe.oom_behind(failure.time or 0) if failure and is_oom else None)
 
     def pool(self) -> Pool:
         tokens, block_tokens = pool_tokens(self.scrape, self.run.memory.kv_tokens if self.run else None)

@@ -27,6 +27,8 @@ class Serving:
         self.intervals: deque[Interval] = deque(maxlen=64)
         self.workload = Workload()
         self.scraped_at: float | None = None
+        # While the probe is on, it paints the phases.
+        self.probed = False
         self._track = track
         self._logged_work: dict[str, Work] = {}
         self._engines: dict[str, EngineWork] = {}
@@ -42,7 +44,7 @@ class Serving:
 
     def add_scrape(self, scrape: Scrape, pool: Pool, just_loaded: bool) -> Interval:
         """`just_loaded`: the load was seen to end a moment ago, so the counters began at zero then."""
-        start = min(self._track.end or scrape.time, scrape.time)
+        start = min((self.scraped_at if self.probed else self._track.end) or scrape.time, scrape.time)
         blind = self.is_blind(scrape.time) and not just_loaded
         works = []
         for metrics in scrape.engines:
@@ -52,7 +54,8 @@ class Serving:
         self.scraped_at, self.workload = scrape.time, _workload(scrape.engines)
         work = together(works)
         if blind:
-            self._track.extend(scrape.time, "unknown")
+            if not self.probed:
+                self._track.extend(scrape.time, "unknown")
             start, work = scrape.time, replace(work, mean_first_token_seconds=None)
         return self._add(start, scrape.time, work)
 
@@ -81,7 +84,9 @@ class Serving:
     def pass_blindly(self, now: float) -> None:
         """Time goes by without scrapes."""
         start = self._track.end or now
-        if not self._steps:
+        if self.probed:
+            self._steps = []
+        elif not self._steps:
             self._track.extend(now, "unknown")
         elif now - start >= 1:
             self._add(start, now, Work("unknown"))
@@ -99,17 +104,20 @@ class Serving:
         )
         self._largest_prompt = max(self._largest_prompt, work.mean_new_prompt_tokens)
         self._largest_batch = max(self._largest_batch, work.running)
+        if not self.probed:
+            self._paint(interval, steps)
+        self.intervals.append(interval)
+        return interval
 
-        phase: Phase = "kv_growth" if work.pool_bound else work.activity
+    def _paint(self, interval: Interval, steps: list[tuple[float, Step]]) -> None:
+        phase: Phase = "kv_growth" if interval.work.pool_bound else interval.work.activity
         if phase == "prefill" and steps:
             self._paint_steps(interval, steps)
         else:
-            self._track.paint(start, end, phase)
+            self._track.paint(interval.start, interval.end, phase)
         unseen = self._first_steps.unseen_prefill(interval, self.intervals)
         if unseen and not steps:
             self._track.paint(*unseen, "prefill")
-        self.intervals.append(interval)
-        return interval
 
     def _paint_steps(self, interval: Interval, steps: list[tuple[float, Step]]) -> None:
         prefills = [(ended - step.seconds, ended) for ended, step in steps if step.prompt_tokens]

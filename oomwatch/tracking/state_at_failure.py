@@ -52,6 +52,7 @@ def case_of(failure: Failure, server_run: ServerRun, at_failure: StateAtFailure,
         peak_used_bytes=at_failure.peak_used_bytes,
         trends=at_failure.trends,
         log_followed=server_run.run is not None,
+        probe=server_run.findings(failure),
     )
 
 

@@ -66,7 +66,8 @@ def test_each_step_holds_the_extremes_of_exactly_its_seconds(hours, first, lengt
     for merged, group in zip(timeline.samples, groups, strict=True):
         assert merged.time == group[0].time
         for figure in samples.FIGURES:
-            assert getattr(merged, figure) == max(getattr(one, figure) for one in group)
+            values = [getattr(one, figure) for one in group]
+            assert getattr(merged, figure) == (round(sum(values), 3) if figure.endswith("_seconds") else max(values))
         counts = Counter(one.phase for one in group)
         assert counts[merged.phase] == max(counts.values())
         for index, gpu in enumerate(merged.gpus):

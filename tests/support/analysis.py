@@ -40,7 +40,7 @@ class Records:
         self.now, self.memos = now, dict(memos or {})
         self.analysis = LiveAnalysis(now, SavedState(**self.memos), lambda model: shape)
         self.reports, self.traces = [], []
-        self._samples, self._phases, self._peaks = {}, {}, {}
+        self._samples, self._phases, self._peaks, self._steps = {}, {}, {}, {}
 
     def observe(self, *observations):
         for observation in observations:
@@ -60,6 +60,7 @@ class Records:
         self._samples.update({sample.time: sample for sample in batch.samples})
         self._phases.update({span.start: span for span in batch.phases})
         self._peaks.update({(peak.time, peak.memory, peak.uuid): peak for peak in batch.peaks})
+        self._steps.update({(int(step.time), step.phase): step for step in batch.steps})
         self.traces += batch.traces
         self.reports += [(self.now, report.incident) for report in batch.reports]
         self.memos.update(batch.memos)
@@ -67,6 +68,10 @@ class Records:
     @property
     def samples(self):
         return [self._samples[time] for time in sorted(self._samples)]
+
+    @property
+    def steps(self):
+        return sorted(self._steps.values(), key=lambda step: step.time)
 
     @property
     def spans(self):

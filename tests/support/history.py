@@ -38,6 +38,8 @@ def sample(second, gpus=1, phase=None):
         weights_bytes=16 * GIB,
         kv_pool_bytes=50 * GIB,
         gpus=readings,
+        prefill_seconds=draw.randrange(500) / 1000,
+        decode_seconds=draw.randrange(500) / 1000,
     )
 
 

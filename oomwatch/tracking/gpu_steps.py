@@ -1,0 +1,57 @@
+"""One GPU's recent steps, as the probe reported them."""
+
+from collections import defaultdict, deque
+from dataclasses import dataclass
+
+from oomwatch.records.step import StepReading
+from oomwatch.records.vocabulary import Phase
+from oomwatch.tracking.rises import Rise
+from oomwatch.tracking.unusual_steps import UnusualSteps
+from oomwatch.tracking.window import WindowMaximum
+
+# NVML is read 50 times a second, on a thread that may be kept waiting.
+READING_LAG_SECONDS = 0.25
+# A reported step stands for those like it in the same report.
+REPORT_SECONDS = 1
+# Two phases a second, for longer than a rise stays open to revision.
+MOST_RECENT = 64
+
+
+@dataclass(slots=True, eq=False)
+class SeenStep:
+    reading: StepReading
+    # It is unusual, and has no peak yet.
+    needs_peak: bool
+
+    @property
+    def end(self) -> float:
+        return self.reading.time + self.reading.seconds + READING_LAG_SECONDS
+
+    def overlaps(self, rise: Rise, slack: float = 0) -> bool:
+        return self.reading.time - slack <= rise.top_time and rise.start <= self.end + slack
+
+
+class GpuSteps:
+    def __init__(self) -> None:
+        self.recent: deque[SeenStep] = deque(maxlen=MOST_RECENT)
+        self._unusual: defaultdict[Phase, UnusualSteps] = defaultdict(UnusualSteps)
+        self._windows: defaultdict[Phase, WindowMaximum] = defaultdict(WindowMaximum)
+
+    def add(self, readings: list[StepReading]) -> None:
+        """Take the steps of one report."""
+        largest = {reading.phase: reading for reading in sorted(readings, key=lambda one: one.working_bytes)}
+        for phase, reading in largest.items():
+            self._windows[phase].add(reading.time + reading.seconds, reading.working_bytes)
+            self.recent.append(SeenStep(reading, needs_peak=self._unusual[phase].add(reading)))
+
+    def begin_run(self) -> None:
+        self._unusual.clear()
+
+    def working_bytes(self, now: float) -> dict[Phase, int]:
+        return {phase: size for phase, window in self._windows.items() if (size := window.bytes_at(now)) is not None}
+
+    def cause_of(self, rise: Rise) -> SeenStep | None:
+        """A small step beside a large rise is only a bystander. But PyTorch may reserve more than a step needs."""
+        near = [step for step in self.recent if step.overlaps(rise, REPORT_SECONDS)]
+        large = [step for step in near if step.reading.working_bytes >= rise.size / 2]
+        return max(large, key=lambda step: (step.overlaps(rise), step.reading.working_bytes), default=None)
