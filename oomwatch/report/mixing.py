@@ -24,7 +24,7 @@ class Mix:
         """A merged sample keeps only the greatest share of the tokens."""
         if self.timed:
             return f"prefill {percent(self.share)} and decode {percent(1 - self.share)} of the time"
-        return f"prefill and decode; {'up to ' * merged}{percent(self.share)} of the tokens are prompt tokens"
+        return f"prefill and decode; {'up to ' * merged}{percent(self.share)} prompt tokens"
 
 
 @dataclass(frozen=True, slots=True)

@@ -86,9 +86,9 @@ def fix_reasons(fix: Fix) -> str:
 
 def replay_hint(command: str) -> str:
     """What the replay command does, and what to fill in."""
-    hints = ["This starts a server of its own, and sends it requests of the same shape. Add --fix to prove a fix."]
-    if " --gpu-memory " not in command:
-        hints.append("Without a free GPU, add --gpu-memory CARD.")
+    hints = ["This starts a server of its own, and sends it requests of the same shape."]
+    no_gpu = "" if " --gpu-memory " in command else ", or --gpu-memory CARD if you have no free GPU"
+    hints.append(f"Before --replay, add --fix to prove a fix{no_gpu}.")
     if UNSAVED_INPUT in command:
         hints.append(f"Save the input to a file, and put its name in place of {UNSAVED_INPUT}.")
     if UNSEEN_FLAGS in command:

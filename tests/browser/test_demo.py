@@ -19,7 +19,7 @@ def demo(folder, story):
     ("story", "mark", "panel"),
     [
         ("recording", "Replay", "KV pool in use"),
-        ("prefill", "Simulated", "Working memory"),
+        ("prefill", "Simulated", "Rest of vLLM"),
         ("leftover", "Simulated", "Other processes"),
         ("context", "Simulated", "GPU 0 memory"),
     ],

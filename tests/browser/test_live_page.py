@@ -37,6 +37,16 @@ def test_an_update_keeps_the_range_the_focus_and_the_hover(server, visit):
     expect(page.locator(".ranges [aria-current]")).to_have_text("2m")
 
 
+def test_the_probes_figures_appear_when_it_starts_to_send(server, visit):
+    page = visit(server.url, width=360)
+    expect(page.get_by_text("Working memory by phase")).to_be_hidden()
+    server.current = reports.probed_snapshot("<img src=x>" + "W" * 300)
+    server.advance(5)
+    expect(page.locator(".figures")).to_contain_text("mixed")
+    expect(page.locator("[data-key=working] .request").first).to_contain_text("<img src=x>")
+    assert page.evaluate("document.documentElement.scrollWidth") <= 360
+
+
 def test_a_patched_page_equals_a_fresh_one(server, visit):
     page = visit(server.url)
     changes = [{"gpus": [], "warnings": [], "last_incident": None}, {"gpus": reports.snapshot(8).gpus, "provenance": "replay", "last_incident": server.current.last_incident}]  # fmt: skip

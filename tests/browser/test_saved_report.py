@@ -20,6 +20,7 @@ CRAMPED = """() => {
 }"""
 TIMELINES = {
     "eight GPUs for a week, with a gap": reports.timeline(8, 2740, range(90, 105)),
+    "the probe's steps": reports.probed_report().timeline,
     "no GPU": reports.timeline(0),
     "ten seconds": dataclasses.replace(reports.timeline(), start=reports.START + 193, end=reports.START + 203),
     "the log's clock": dataclasses.replace(reports.timeline(0, 10), relative=True),
@@ -41,9 +42,9 @@ def point_at(page, across):
     return box["x"] + box["width"] * across, box["y"] + 20
 
 
-def test_the_verdict_the_fix_and_the_ledger_fit_the_first_screen(open_report):
-    page = open_report(reports.report())
-    for selector in ("h1", ".fix .changes", ".fix .command", ".avoid", ".bar"):
+def test_the_verdict_the_request_the_fix_and_the_ledger_fit_the_first_screen(open_report):
+    page = open_report(reports.probed_report())
+    for selector in ("h1", ".culprit .request", ".fix .changes", ".fix .command", ".avoid", ".bar"):
         expect(page.locator(selector)).to_be_in_viewport(ratio=1)
 
 
@@ -75,6 +76,46 @@ def test_hovering_shows_the_values_and_the_peak(open_report):
         expect(page.locator(".hover")).to_contain_text(text)
     page.mouse.move(1, 1)
     expect(page.locator(".hover")).to_be_hidden()
+
+
+def test_hovering_near_a_burst_names_its_request(open_report):
+    page = open_report(reports.probed_report())
+    page.mouse.move(*point_at(page, 101.2 / 220))
+    for text in ("mixed", "Prefill 40% and decode 60% of the time", "took 1.43 GiB", "request: cmpl-order-17-0"):
+        expect(page.locator(".hover")).to_contain_text(text)
+    page.mouse.move(*point_at(page, 140.5 / 220))
+    for text in ("Largest decode step1.17 GiB", "request: chatcmpl-talk"):
+        expect(page.locator(".hover")).to_contain_text(text)
+    page.mouse.move(*point_at(page, 200 / 220))
+    expect(page.locator(".hover")).to_contain_text("16 requests was cmpl-order-17-0")
+
+
+def test_the_keyboard_reaches_a_burst_in_its_own_second(open_report):
+    page = open_report(reports.probed_report())
+    page.mouse.move(*point_at(page, 98.5 / 220))
+    page.locator(".chart").focus()
+    for _ in range(4):
+        page.keyboard.press("ArrowRight")
+        text = page.locator(".hover").inner_text()
+        assert ("cmpl-order-17-0" in text) == ("20:28:20" in text)
+    assert "20:28:2" in text
+
+
+def test_the_replay_command_is_copied_exactly(open_report):
+    report = reports.probed_report()
+    page = open_report(report, permissions=["clipboard-read", "clipboard-write"])
+    page.locator(".replay button").click()
+    page.get_by_text("Copied").wait_for()
+    assert page.evaluate("navigator.clipboard.readText()") == report.incident.replay
+
+
+def test_an_awkward_id_neither_runs_nor_widens_the_page(open_report):
+    page = open_report(reports.probed_report("<img src=x onerror=alert(1)>\u05d0" + "W" * 300), width=360)
+    page.mouse.move(*point_at(page, 100.5 / 220))
+    expect(page.locator(".hover")).to_contain_text("<img src=x")
+    expect(page.locator(".hover")).to_be_in_viewport(ratio=1)
+    assert page.locator("img").count() == 0
+    assert page.evaluate("document.documentElement.scrollWidth") <= 360
 
 
 def test_a_gap_shows_no_values(open_report):

@@ -184,7 +184,7 @@ def test_the_chart_draws_each_phases_steps_and_marks_the_bursts():
     prefill, decode = (series.values for series in panel.series)
     assert (prefill[100], decode[100], decode[140], prefill[60]) == (1460 * MIB, 20 * MIB, 1200 * MIB, None)
     assert [mark.label for mark in panel.peaks] == ["1.43 GiB prefill", "1.17 GiB decode"]
-    assert "cmpl-order-17-0" in chart.hover["steps"][0][2]
+    assert "cmpl-order-17-0" in chart.hover["steps"][0][1]
 
 
 def test_the_line_in_the_output_keeps_the_bursts_and_stays_small():

@@ -60,10 +60,9 @@ const chartHover = (() => {
       if (value !== null) rows.push(row(series.label, formatValue(value, series.unit), series.swatch));
     }
     const notes = data.notes.filter(([time]) => Math.abs(time - seconds) <= reach).slice(-3);
-    // Of each phase, the largest step that is near. They come largest first.
-    const near = data.steps.filter(([time]) => failure === undefined && distance(time + 0.001) <= reach);
-    const steps = near.filter((step) => step === near.find(([, phase]) => phase === step[1]));
-    const texts = [data.mixes[index], ...steps.map(([, , text]) => text), ...notes.map(([, text]) => text)];
+    // Steps come largest first, and a step's time is its start.
+    const step = failure === undefined && data.steps.find(([time]) => distance(time + 0.001) <= reach);
+    const texts = [data.mixes[index], step?.[1], ...notes.map(([, text]) => text)];
     return [...rows, ...texts.filter(Boolean).map((text) => element("p", text))];
   }
 

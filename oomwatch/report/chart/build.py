@@ -162,8 +162,7 @@ def _hover(timeline: Timeline, panels: list[Panel], failures: dict[float, Incide
         "phases": [wording.phase_name(span.phase, span.stage) for span in lead_in] + _sample_phases(timeline),
         "mixes": [None] * len(lead_in) + mixes,
         "steps": [
-            [round(step.time - start, 2), step.phase, f"A {step.phase} step took {steps.step_line(step)}."]
-            for step in named
+            [round(step.time - start, 2), f"A {step.phase} step took {steps.step_line(step)}."] for step in named
         ],
         "series": [_series(series, len(lead_in)) for panel in panels for series in panel.series],
         "failures": [round(time - start, 2) for time in failures],

@@ -12,7 +12,7 @@ LAYERS = {
     "kv_used": "KV pool, used",
     "kv_free": "KV pool, free",
     "kv_pool": "KV pool, use unknown",
-    "working": "Working memory",
+    "working": "Rest of vLLM",
     "unattributed": "Not attributed",
     "other_processes": "Other processes",
 }

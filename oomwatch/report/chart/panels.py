@@ -166,7 +166,7 @@ class Panels:
         self._draw(panel, scale, {"in_use": shown}, shown, capacity)
         if trace := self._trace(gpu, scale):
             panel.lines.append(("trace", trace))
-            panel.legend = [("in_use", "Each step's maximum"), ("trace", "Every reading")]
+            panel.legend = [("in_use", "Each column's maximum"), ("trace", "Every reading")]
         panel.peaks = self._peaks("gpu", scale, gpu)
         return panel
 
