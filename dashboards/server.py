@@ -32,6 +32,7 @@ def server() -> dashboard.Dashboard:
     sections: dict[str, Sequence[Any]] = {
         "Now": [*_figures(), _phases()],
         "GPU": _gpu_charts(),
+        "Steps, from the probe": _step_charts(),
         "KV pool and host": _pool_and_host_charts(),
         "Incidents and sources": [parts.incident_rows(HERE, {}), _sources()],
     }
@@ -131,6 +132,43 @@ def _gpu_charts() -> list[timeseries.Panel]:
         .fill_opacity(70)
         .span(8),
     ]
+
+
+def _step_charts() -> list[timeseries.Panel]:
+    def rate(metric: str) -> str:
+        return f"rate({_now(metric)}[$__rate_interval])"
+
+    working = chart(
+        "Working memory by phase",
+        "The most that one step took in the two minutes before, on any GPU. The live page names the request.",
+        "bytes",
+        {"{{phase}}": f"max by (phase) ({_greatest('gpu_memory_working_bytes')})"},
+    )
+    busy = chart(
+        "Time by phase",
+        "The share of the time in steps that computed a prompt, and in those that only decoded.",
+        "percentunit",
+        {"{{phase}}": rate("step_seconds_total")},
+    )
+    resident = chart(
+        "Allocated between steps",
+        "What PyTorch keeps while no step runs. If it keeps growing, memory leaks.",
+        "bytes",
+        {GPU_LEGEND: _now("gpu_memory_resident_bytes")},
+    )
+    steps = chart(
+        "Steps a second",
+        "A dropped step ran as usual, but its figures didn't reach oomwatch.",
+        "short",
+        {"steps": rate("steps_total"), "dropped": rate("steps_dropped_total")},
+    )
+    panels = [
+        _colored_by_phase(working),
+        _colored_by_phase(busy).stacking(StackingConfig().mode(StackingMode.NORMAL)).fill_opacity(70),
+        resident,
+        steps.override_by_name("dropped", color("red")),
+    ]
+    return [panel.no_value("Needs the probe") for panel in panels]
 
 
 def _colored_by_phase(panel: Panel) -> Panel:

@@ -84,12 +84,12 @@ groups:
           description: *server
           runbook_url: docs/runbook.md#oomwatchgpuneighbour
 
-      # A source that is off or waiting is not blind, nor is the metrics endpoint of a vLLM that isn't serving.
+      # A source that is off or waiting is not blind, nor are the metrics or the probe of a vLLM that isn't serving.
       - alert: OomwatchSourceBlind
         expr: |
           max without (state) (oomwatch_source_state{state="down"}) == 1
           unless (
-            oomwatch_source_up{source="vllm_metrics"}
+            oomwatch_source_up{source=~"vllm_metrics|probe"}
             and on (job, instance) oomwatch_phase{phase=~"load|down"} == 1
           )
         for: 5m

@@ -211,6 +211,22 @@ tests:
               description: ""
               runbook_url: docs/runbook.md#oomwatchsourceblind
 
+  - name: a probe is blind only if it is down while vLLM serves
+    interval: 1m
+    input_series:
+      - {series: 'oomwatch_phase{job="j",instance="loading",phase="load"}', values: 1x10}
+      - {series: 'oomwatch_source_up{job="j",instance="loading",source="probe"}', values: 0x10}
+      - {series: 'oomwatch_source_state{job="j",instance="loading",source="probe",state="down"}', values: 1x10}
+      - {series: 'oomwatch_source_up{job="j",instance="off",source="probe"}', values: 0x10}
+      - {series: 'oomwatch_source_state{job="j",instance="off",source="probe",state="off"}', values: 1x10}
+      - {series: 'oomwatch_source_state{job="j",instance="off",source="probe",state="down"}', values: 0x10}
+      - {series: 'oomwatch_source_up{job="j",instance="serving",source="probe"}', values: 0x10}
+      - {series: 'oomwatch_source_state{job="j",instance="serving",source="probe",state="down"}', values: 1x10}
+    promql_expr_test:
+      - expr: count by (alertname, instance) (ALERTS)
+        eval_time: 10m
+        exp_samples: [{labels: '{alertname="OomwatchSourceBlind",instance="serving"}', value: 1}]
+
   - name: any other source that is down is blind during load too
     interval: 1m
     input_series:
