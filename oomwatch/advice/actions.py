@@ -46,7 +46,7 @@ def breaks_with_expandable_segments(ctx: FailureContext) -> bool:
 
 
 def _expandable_segments(ctx: FailureContext) -> list[Fix]:
-    stranded, env = ctx.allocation.torch_unallocated_bytes or 0, ctx.launch.env
+    stranded, env = ctx.cached_bytes or 0, ctx.launch.env
     name = next((name for name in _ALLOCATOR_VARIABLES if name in env), _ALLOCATOR_VARIABLES[0])
     present = env.get(name)
     useless = stranded < max(ctx.shortfall or 0, _STRANDED_BYTES_WORTH_A_FIX) or breaks_with_expandable_segments(ctx)

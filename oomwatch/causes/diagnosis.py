@@ -3,6 +3,7 @@
 import hashlib
 import re
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import TypeVar
 
 from oomwatch.advice.incident import advise
@@ -59,7 +60,9 @@ def diagnose_or_raise(case: Case) -> Incident:
     outlived = not case.failure.fatal and case.failure.kind not in ("kv_pressure", "context_too_long")
     outcome = "This did not end vLLM." if outlived else None
     summary = " ".join(_present([*verdict.summary, outcome, releases.newer_than_known(case.launch.version)]))
-    incident = _incident(case, verdict.cause, phase, title, summary, stage)
+    incident = _incident(ctx.case, verdict.cause, phase, title, summary, stage)
+    if ctx.probed:
+        incident.rank, incident.allocator = ctx.probed.worker.rank, ctx.probed.allocator
     incident.confidence, incident.ledger = verdict.confidence, ctx.ledger
     incident.fixes, incident.avoid = advise(ctx, _present(verdict.shortages))
     if not incident.fixes and verdict.confidence == "low":
@@ -94,6 +97,8 @@ def _incident(case: Case, cause: Cause, phase: Phase, title: str, summary: str, 
         launch=case.launch,
         gpus=case.gpus,
         host=case.host,
+        requests=failure.step.requests if failure.step else [],
+        step=failure.step and replace(failure.step, requests=[]),
     )
 
 

@@ -1,5 +1,7 @@
 """What wasn't observed and would have made the verdict or its numbers firmer."""
 
+from oomwatch.engine import releases
+from oomwatch.engine.version import parse_version
 from oomwatch.memory.failure_context import FailureContext
 from oomwatch.records.incident import Fix, Gap
 
@@ -28,4 +30,12 @@ def common_gaps(ctx: FailureContext, fixes: list[Fix]) -> list[Gap]:
         gaps.append(Gap("The GPU's size and its other processes", remedy))
     if kind == "gpu_allocation" and ctx.point.serving and ctx.failure.step is None and not case.live:
         gaps.append(Gap("The failed step's batch", "add the 'Dumping scheduler output' line (vLLM 0.9 and later)"))
+    if kind == "gpu_allocation" and ctx.point.serving and case.probe is None and _can_be_probed(ctx):
+        what = "Each step's own peak, the options of requests that began earlier, and PyTorch's free blocks"
+        gaps.append(Gap(what, "start the server with `oomwatch run --probe`"))
     return gaps
+
+
+def _can_be_probed(ctx: FailureContext) -> bool:
+    version = parse_version(ctx.launch.version)
+    return not ctx.on_v0 and ctx.launch.platform != "rocm" and (version is None or version in releases.PROBED)

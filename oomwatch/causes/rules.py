@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from oomwatch.causes import (
+    fragmentation,
     free_memory,
     graphs,
     host,
@@ -30,6 +31,7 @@ _RULES: tuple[Callable[[FailureContext], Verdict | None], ...] = (
     wake_up.wake_up,
     neighbours.neighbour,
     leak.memory_leak,
+    fragmentation.measured_fragmentation,
     # On the CPU backend logprobs fail in host RAM.
     logprobs.logprobs,
     host.host_memory,
@@ -44,7 +46,7 @@ _RULES: tuple[Callable[[FailureContext], Verdict | None], ...] = (
     kv_exhaustion.kv_exhaustion,
     # Failed allocations, by where they happened.
     trainer.trainer,
-    unexplained.fragmented_weights,
+    fragmentation.fragmented_weights,
     weights.weights_too_large,
     startup.sampler_warmup,
     graphs.cuda_graphs,
@@ -54,7 +56,7 @@ _RULES: tuple[Callable[[FailureContext], Verdict | None], ...] = (
     serving.encoder,
     serving.prefill,
     serving.decode,
-    unexplained.fragmentation,
+    fragmentation.fragmentation,
     other_endings.killed,
     other_endings.probe_kill,
     other_endings.not_memory,

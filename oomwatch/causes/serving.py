@@ -3,8 +3,8 @@
 import math
 from collections.abc import Sequence
 
+from oomwatch.causes.fragmentation import stranded
 from oomwatch.causes.sentences import needed_and_free, outside_budget, pool_share
-from oomwatch.causes.unexplained import stranded_bytes
 from oomwatch.causes.verdict import Verdict
 from oomwatch.engine.frames import Work
 from oomwatch.memory.failure_context import FailureContext
@@ -12,7 +12,7 @@ from oomwatch.memory.failure_point import has_graphs
 from oomwatch.memory.shortage import Shortage
 from oomwatch.memory.stand_ins import USUAL_VOCABULARY
 from oomwatch.records.failure import FailedStep
-from oomwatch.records.units import MIB, counted, format_bytes
+from oomwatch.records.units import MIB, counted
 from oomwatch.records.vocabulary import Cause, Confidence, Phase
 
 # A thousand sequences through the widest MLP stay below this.
@@ -85,9 +85,9 @@ def _verdict(
     # Prompt logprobs would have come next in that step.
     work = "logprobs" if work == "prefill" and ctx.failure.step and ctx.failure.step.prompt_logprobs else work
     shortages = [Shortage("serving", work), Shortage("media") if media else None, Shortage("fragments")]
-    if stranded := stranded_bytes(ctx):
+    if in_pieces := stranded(ctx):
         shortages.insert(0, shortages.pop())
-        summary = [*summary, f"PyTorch held another {format_bytes(stranded)} unused, but not in one piece."]
+        summary = [*summary, in_pieces]
     summary = [*summary, pool_share(ctx), outside_budget(ctx), unused]
     return Verdict(cause, confidence, summary, shortages, phase=phase)
 

@@ -1,8 +1,8 @@
-"""`fragmentation` and `undetermined`: failed GPU allocations that no step of vLLM's work accounts for."""
+"""`undetermined`: a failed GPU allocation that no step of vLLM's work accounts for."""
 
 import math
 
-from oomwatch.causes.hints import allocation_shortage, may_take_pictures
+from oomwatch.causes.hints import may_take_pictures
 from oomwatch.causes.sentences import needed_and_free, outside_budget, pool_share
 from oomwatch.causes.verdict import Verdict
 from oomwatch.engine import signs
@@ -11,27 +11,12 @@ from oomwatch.memory.failure_context import FailureContext
 from oomwatch.memory.failure_point import has_graphs
 from oomwatch.memory.shortage import Shortage
 from oomwatch.records.incident import Gap
-from oomwatch.records.units import GIB, MIB, format_bytes
+from oomwatch.records.units import GIB, MIB
 
-# Some cache is always in pieces. It is the cause only where it is this much of the GPU.
-_STRANDED_SHARE = 0.04
-_STRANDED_SHARE_AMONG_WEIGHTS = 0.15
 # Loading frees next to nothing, so PyTorch's cache is nearly empty; any forward pass leaves more.
 _UNUSED_CACHE_BYTES = 64 * MIB
-_FRAGMENTS = Shortage("fragments")
 _TINY_BUDGET_SHARE = 0.15
 _FAR_BEYOND_BUDGET_SHARE = 0.25
-
-
-def fragmented_weights(ctx: FailureContext) -> Verdict | None:
-    too_large = (ctx.weights or 0) > (ctx.total or 0)
-    if ctx.point.stage != "weights" or too_large:
-        return None
-    return _fragmentation(ctx, _STRANDED_SHARE_AMONG_WEIGHTS)
-
-
-def fragmentation(ctx: FailureContext) -> Verdict | None:
-    return _fragmentation(ctx, _STRANDED_SHARE)
 
 
 def undetermined(ctx: FailureContext) -> Verdict:
@@ -44,7 +29,11 @@ def undetermined(ctx: FailureContext) -> Verdict:
             first = "the sampler's warm-up, " if may_warm_up else ""
             summary.append(f"That size suggests {first}a long prompt, prompt logprobs or a large picture.")
         return Verdict(
-            "undetermined", "low", summary, [Shortage("serving", ctx.point.work or "prefill"), _FRAGMENTS], [gap]
+            "undetermined",
+            "low",
+            summary,
+            [Shortage("serving", ctx.point.work or "prefill"), Shortage("fragments")],
+            [gap],
         )
     if (ctx.allocation.requested_bytes or 0) > (ctx.total or math.inf):
         summary.append("That is more than the whole GPU, so only a smaller input can fit.")
@@ -53,25 +42,6 @@ def undetermined(ctx: FailureContext) -> Verdict:
     places = "profiling, allocating the KV pool or warming up" if _past_the_weights(ctx) else places
     summary.append(f"Nothing shows whether it was {places}. Each has its own fix.")
     return Verdict("undetermined", "low", summary, _by_likelihood(ctx), [gap])
-
-
-def stranded_bytes(ctx: FailureContext, share: float = _STRANDED_SHARE) -> int | None:
-    """PyTorch's unused cache, where it is large enough to be worth blaming."""
-    stranded, requested = ctx.allocation.torch_unallocated_bytes, ctx.allocation.requested_bytes
-    if ctx.failure.kind != "gpu_allocation" or not stranded or not requested:
-        return None
-    return stranded if stranded >= max(requested, GIB, share * (ctx.total or 0)) else None
-
-
-def _fragmentation(ctx: FailureContext, share: float) -> Verdict | None:
-    stranded = stranded_bytes(ctx, share)
-    if stranded is None:
-        return None
-    summary = [
-        needed_and_free(ctx, "An allocation"),
-        f"PyTorch held another {format_bytes(stranded)} unused, but not in one piece.",
-    ]
-    return Verdict("fragmentation", "medium", summary, [_FRAGMENTS, allocation_shortage(ctx)])
 
 
 def _by_likelihood(ctx: FailureContext) -> list[Shortage | None]:

@@ -16,6 +16,7 @@ from oomwatch.memory.figure import Figure, estimate
 from oomwatch.memory.holders import CONTEXT_OR_DESKTOP_BYTES
 from oomwatch.memory.model import MemoryModel, Precedent, Rank, estimate_model, make_rank, provisional_pool
 from oomwatch.memory.parts import Parts
+from oomwatch.memory.probed import estimate_of, held_bytes, measured_ratio
 from oomwatch.memory.serving import step_bytes
 from oomwatch.memory.setup import Setup
 from oomwatch.records.incident import Change
@@ -227,9 +228,17 @@ class _Calibration:
         if check is None:
             return parts
         overlooked = check.margin_bytes + missing
-        if step == "serving" and self.load.work:
+        if step == "serving" and self.load.work and facts.probe and (oom := facts.probe.oom) and requested:
+            # The probe saw how far the step got, so the room that it had is no guess.
+            room = held_bytes(oom) + (free if free < requested else 0)
+            sized = measured_ratio(self.before, facts.probe, self.load.work)
+            needed = held_bytes(oom) + requested if sized else room + missing
+            estimated = self.load.measured * estimate_of(self.before, oom.step, self.load.work)
+            self.load = replace(self.load, scale=max(1, needed / max(estimated, MIB)))
+            overlooked = check.available_bytes - room
+        elif step == "serving" and self.load.work:
             # That step may have been smaller than the flags allow.
-            failed = self._failed_step_bytes()
+            failed = int(self.load.measured * self._failed_step_bytes())
             overlooked = check.available_bytes - failed + missing
             own = min(max(0, overlooked), 2 * requested)
             self.load, overlooked = replace(self.load, scale=1 + own / max(failed, MIB)), overlooked - own

@@ -184,7 +184,7 @@ def _serving_peak(model: MemoryModel, rank: Rank) -> Figure:
     """The profile's own peak recurs, less what compiling added. Only work beyond it is in doubt."""
     parts, load = rank.parts, model.load
     profiled = max(parts.activation.size - _compiling_bytes(model.setup, rank), parts.warm_up.size)
-    step = step_bytes(model.setup, load.work) if load.work else 0
+    step = load.measured * step_bytes(model.setup, load.work) if load.work else 0
     size = max(profiled, load.scale * step)
     # A real step that exceeded its estimate has shown its waste.
     return estimate(size, max(0, step * max(1 + _STEP_WASTE, load.scale + _STEP_WASTE / 3) - size))

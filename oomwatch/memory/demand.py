@@ -2,6 +2,7 @@
 
 from oomwatch.memory.facts import Facts
 from oomwatch.memory.model import Rank
+from oomwatch.memory.probed import measured_ratio
 from oomwatch.memory.serving import Load
 from oomwatch.memory.setup import Setup
 from oomwatch.records.machine import Workload
@@ -31,4 +32,5 @@ def seen_load(facts: Facts, setup: Setup, rank: Rank) -> Load:
     # A fix must not trade the crash for a full pool, nor is it asked for a larger one.
     tokens = int(_ANSWER_SHARE * max(longest, tokens_in((workload.kv_usage or 0) * pool / (workload.running or 1))))
     requests = min(wanting, int(layout.concurrency(pool, tokens) / _ANSWER_SHARE))
-    return Load(facts.shortage.work, 1, requests, tokens, least_context=int(_ANSWER_SHARE * longest))
+    work, least_context = facts.shortage.work, int(_ANSWER_SHARE * longest)
+    return Load(work, 1, requests, tokens, least_context, measured=measured_ratio(setup, facts.probe, work) or 1)

@@ -15,6 +15,7 @@ from oomwatch.records.failure import Allocation, Failure
 from oomwatch.records.launch import Launch, StartupMemory
 from oomwatch.records.ledger import Ledger
 from oomwatch.records.machine import GpuState
+from oomwatch.records.probe import ProbeFindings
 from oomwatch.records.shape import ModelShape, Recurrence
 from oomwatch.records.units import GIB
 
@@ -48,6 +49,7 @@ class Facts:
     host_room_bytes: int | None = None
     failure: Failure = field(default_factory=lambda: Failure("other_error", ""))
     shortage: Shortage | None = None
+    probe: ProbeFindings | None = None
 
     @property
     def allocation(self) -> Allocation:
@@ -76,6 +78,8 @@ def facts_of_ledger(launch: Launch, ledger: Ledger, served: bool) -> Facts:
     """A ledger doesn't keep by how much a budget was overdrawn, so an empty pool counts as unknown."""
     names = ("weights_bytes", "kv_pool_bytes", "activation_bytes", "non_torch_bytes", "cuda_graph_bytes", "kv_tokens")
     sizes = {name: getattr(ledger, name) or None for name in names if ledger.basis.get(name) == "measured"}
+    if ledger.activation_phase:
+        sizes["activation_bytes"] = ledger.profiled_bytes if ledger.basis.get("profiled_bytes") == "measured" else None
     gpu = GpuState(
         ledger.gpu or 0, total_bytes=ledger.total_bytes, used_bytes=0, other_bytes=ledger.other_processes_bytes
     )

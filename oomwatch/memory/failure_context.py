@@ -13,12 +13,14 @@ from oomwatch.memory.checks import WHILE_SERVING
 from oomwatch.memory.facts import Facts, likely_weights
 from oomwatch.memory.failure_point import FailurePoint, failure_point
 from oomwatch.memory.ledger import build_ledger, explain_unreached
+from oomwatch.memory.probed import failed_step, failed_work
 from oomwatch.memory.shortage import Shortage
 from oomwatch.records.case import Case
 from oomwatch.records.failure import Allocation, Failure
 from oomwatch.records.launch import Launch, StartupMemory
 from oomwatch.records.ledger import Ledger
 from oomwatch.records.machine import GpuProcess, GpuState, HostState
+from oomwatch.records.probe import ProbeOom
 from oomwatch.records.units import GIB
 from oomwatch.records.vocabulary import Stage
 
@@ -48,6 +50,17 @@ class FailureContext:
     @property
     def failure(self) -> Failure:
         return self.case.failure
+
+    @property
+    def probed(self) -> ProbeOom | None:
+        """The failure as the probe saw it."""
+        return self.case.probe.oom if self.case.probe else None
+
+    @property
+    def cached_bytes(self) -> int | None:
+        """What PyTorch held unused. The error's own figure counts the CUDA graphs' pools, which no step can use."""
+        allocator = self.probed.allocator if self.probed else None
+        return allocator.cached_bytes if allocator else self.allocation.torch_unallocated_bytes
 
     @property
     def on_cpu(self) -> bool:
@@ -146,6 +159,7 @@ class FailureContext:
             host_room_bytes=self.host_room and self.host_room // 2 if self.on_cpu else None,
             failure=self.failure,
             shortage=shortage,
+            probe=case.probe,
         )
 
     @property
@@ -155,7 +169,7 @@ class FailureContext:
 
 
 def failure_context(case: Case) -> FailureContext:
-    hints = frame_hints(case.failure.frames)
+    case, hints = _with_probe(case, frame_hints(case.failure.frames))
     launch, point = _launch(case, hints), failure_point(case, hints)
     on_gpu = case.failure.kind in ("gpu_allocation", "free_memory_check")
     allocation = case.failure.allocation or Allocation()
@@ -176,13 +190,25 @@ def failure_context(case: Case) -> FailureContext:
     refused = case.failure.kind in _POOL_REFUSALS and not point.serving
     allocated = not (no_pool_yet or refused or (point.stage == "kv_alloc" and on_gpu))
     peak = case.peak_used_bytes if case.gpus and gpu is case.gpus[0] else None
-    ledger = build_ledger(launch, held, gpu, peak, allocation if on_gpu else Allocation(), case.shape, allocated)
+    failed = allocation if on_gpu else Allocation()
+    ledger = build_ledger(launch, held, gpu, peak, failed, case.shape, allocated, case.probe, case.step_rise_bytes)
     ledger.basis.update({part: "estimated" for part in estimated if part in ledger.basis})
     if point.stage and case.failure.fatal and (point.certain or case.live):
         explain_unreached(ledger, point.stage)
     if no_pool_yet:
         ledger.unknown["kv_pool_bytes"] = "this version allocates the pool after the warm-up"
     return FailureContext(case, launch, memory, point, ledger, rules, allocation, gpu)
+
+
+def _with_probe(case: Case, hints: FrameHints) -> tuple[Case, FrameHints]:
+    """Return the case with the step that the probe saw fail. Frames name its work more closely than the probe."""
+    if case.probe is None or case.probe.oom is None:
+        return case, hints
+    if case.failure.kind != "gpu_allocation":
+        return replace(case, probe=replace(case.probe, oom=None)), hints
+    reading = case.probe.oom.step
+    failure = replace(case.failure, step=failed_step(reading, case.failure.step))
+    return replace(case, failure=failure), replace(hints, work=hints.work or failed_work(reading))
 
 
 def _launch(case: Case, hints: FrameHints) -> Launch:
@@ -200,6 +226,8 @@ def _launch(case: Case, hints: FrameHints) -> Launch:
 
 
 def _failed_gpu(case: Case, allocation: Allocation) -> GpuState | None:
-    """Live, the error's index is CUDA's and may not be NVML's, so the tightest GPU is the better guess."""
+    """Live, the error's index is CUDA's and may not be NVML's. Without the probe, the tightest GPU is the guess."""
+    oom = case.probe.oom if case.probe else None
     named = [gpu for gpu in case.gpus if gpu.gpu == allocation.gpu and not case.live]
+    named = [gpu for gpu in case.gpus if oom and gpu.uuid == oom.worker.uuid] or named
     return next(iter(named or case.gpus), None)

@@ -1,5 +1,6 @@
 """One GPU's ledger, from what vLLM printed and what the GPU showed."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 from oomwatch.engine.budget import budget_rules, inside_bytes
@@ -11,9 +12,10 @@ from oomwatch.records.failure import Allocation
 from oomwatch.records.launch import Launch, StartupMemory
 from oomwatch.records.ledger import LEDGER_PARTS, Ledger
 from oomwatch.records.machine import GpuState
+from oomwatch.records.probe import ProbeFindings
 from oomwatch.records.shape import ModelShape
 from oomwatch.records.units import GIB, MIB, format_bytes
-from oomwatch.records.vocabulary import STAGES, Basis, Stage
+from oomwatch.records.vocabulary import STAGES, Basis, Phase, Stage
 
 _WHY_UNKNOWN = {
     "total_bytes": "neither the log nor NVML gave the GPU's size; nvidia-smi's output beside a log would",
@@ -62,6 +64,8 @@ def build_ledger(
     allocation: Allocation | None = None,
     shape: ModelShape | None = None,
     pool_allocated: bool = True,
+    findings: ProbeFindings | None = None,
+    step_rise_bytes: Mapping[Phase, int] | None = None,
 ) -> Ledger:
     """Return a ledger whose known parts add up to the total, where that is known. None is negative.
 
@@ -100,6 +104,7 @@ def build_ledger(
     _settle_pool(ledger, launch, total if used is None else used, pool_allocated)
     _add_budget_remainder(ledger, launch, memory, total)
     _add_context_and_others(ledger, launch, memory, gpu, allocation)
+    _add_steps(ledger, used, findings or ProbeFindings(), step_rise_bytes or {}, at_failure)
     if used is not None:
         if not at_failure and ledger.basis.get("activation_bytes") == "measured":
             # A server that is idle has given the profiled peak back, and will take it again.
@@ -204,6 +209,23 @@ def _add_context_and_others(
         ledger.unknown["context_bytes"] = "this version counts it as non-torch memory"
     elif ledger.weights_bytes is not None:
         _put(ledger, "context_bytes", typical, "estimated")
+
+
+def _add_steps(
+    ledger: Ledger, used: int | None, findings: ProbeFindings, rises: Mapping[Phase, int], at_failure: bool
+) -> None:
+    """Raise the activations to the worst step, or to all that the steps were seen to add, their cache included."""
+    profiled = ledger.activation_bytes or 0
+    steps = [findings.oom.step] if at_failure and findings.oom else findings.largest.values()
+    worst = max(steps, key=lambda step: step.working_bytes, default=None)
+    unexplained = (used or 0) - sum(getattr(ledger, part) or 0 for part in _HELD) - findings.resident_growth_bytes
+    risen = profiled + min(unexplained, sum(rises.values()))
+    size = max(risen, worst.working_bytes if worst else 0)
+    if size <= profiled + _ROUNDING_BYTES:
+        return
+    ledger.activation_phase = worst.phase if worst else max(rises, key=lambda phase: rises[phase])
+    _put(ledger, "profiled_bytes", ledger.activation_bytes, ledger.basis.get("activation_bytes", "estimated"))
+    _put(ledger, "activation_bytes", size, "measured" if worst else "estimated")
 
 
 def _balance(ledger: Ledger, target: int, rest: str) -> None:

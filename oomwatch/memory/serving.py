@@ -35,6 +35,8 @@ class Load:
     # What a fix must go on admitting.
     least_context: int = 0
     least_sequences: int = 0
+    # What this server's own steps took for each byte of that work's estimate.
+    measured: float = 1
 
 
 def step_bytes(setup: Setup, work: Work | None, tokens: int | None = None, sequences: int | None = None) -> int:

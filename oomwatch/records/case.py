@@ -43,3 +43,5 @@ class Case:
     trends: list[Trend] = field(default_factory=list)
     log_followed: bool = True
     probe: ProbeFindings | None = None
+    # By phase, what the steps added to the use of `gpus[0]` since it began to serve.
+    step_rise_bytes: dict[Phase, int] = field(default_factory=dict)

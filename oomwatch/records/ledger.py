@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from oomwatch.records.vocabulary import Basis
+from oomwatch.records.vocabulary import Basis, Phase
 
 LEDGER_PARTS = (
     "weights_bytes",
@@ -30,7 +30,7 @@ class Ledger:
     # CUDA and NCCL, before the weights.
     context_bytes: int | None = None
     non_torch_bytes: int | None = None
-    # The profiled peak.
+    # The profiled peak, or what the worst step took where that is more.
     activation_bytes: int | None = None
     other_processes_bytes: int | None = None
     unattributed_bytes: int | None = None
@@ -41,3 +41,6 @@ class Ledger:
     basis: dict[str, Basis] = field(default_factory=dict)
     # By field name, why a figure is unknown.
     unknown: dict[str, str] = field(default_factory=dict)
+    # Where `activation_bytes` is a step's: its phase, and the profiled peak that it passed.
+    activation_phase: Phase | None = None
+    profiled_bytes: int | None = None

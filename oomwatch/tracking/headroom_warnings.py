@@ -1,41 +1,82 @@
 """Warnings that the GPU's headroom is too small for a peak that hasn't come yet."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 from oomwatch.advice.plans import warning_advice
+from oomwatch.engine.frames import Work
 from oomwatch.memory.calibration import model_of
 from oomwatch.memory.checks import SERVING_ROOM_BYTES, check_of
 from oomwatch.memory.facts import facts_of_ledger
-from oomwatch.memory.serving import Load, logprob_bytes, logprob_rows
+from oomwatch.memory.model import MemoryModel
+from oomwatch.memory.probed import measured_ratio
+from oomwatch.memory.serving import Load, logprob_bytes, logprob_rows, step_bytes
 from oomwatch.records.incident import Forecast
 from oomwatch.records.launch import Launch
 from oomwatch.records.ledger import Ledger
+from oomwatch.records.probe import ProbeFindings
 from oomwatch.records.shape import ModelShape
 from oomwatch.records.units import format_bytes
 
 # vLLM fills a GPU by design. With this share left, nothing is unusual, whatever a request might ask for.
 _NORMAL_SHARE = 0.05
+_IF_LOGPROBS = "If clients may send prompt_logprobs or echo: "
 
 
-def headroom_warnings(launch: Launch, ledger: Ledger, shape: ModelShape | None) -> list[Forecast]:
+def headroom_warnings(
+    launch: Launch, ledger: Ledger, shape: ModelShape | None, findings: ProbeFindings | None = None
+) -> list[Forecast]:
+    """Return one warning at most. With the probe it is about the largest step that the flags admit."""
     headroom, total = ledger.headroom_bytes, ledger.total_bytes
-    if headroom is None or not total or headroom >= _NORMAL_SHARE * total:
+    if headroom is None or not total or (findings is None and headroom >= _NORMAL_SHARE * total):
         return []
-    about = "about " if ledger.basis.get("headroom_bytes") == "estimated" else ""
-    left = f"Only {about}{format_bytes(headroom)} of {format_bytes(total)} are left at the worst peak so far"
-    model = model_of(replace(facts_of_ledger(launch, ledger, served=True), shape=shape, headroom_bytes=headroom))
+    # What earlier steps took is PyTorch's to use again.
+    reusable = (ledger.activation_bytes or 0) - (ledger.profiled_bytes or 0) if ledger.activation_phase else 0
+    facts = facts_of_ledger(launch, ledger, served=True)
+    model = model_of(replace(facts, shape=shape, headroom_bytes=headroom + reusable))
+    found = _of_largest_steps(model, findings) if findings else _of_low_headroom(model, ledger)
+    return [Forecast("low_headroom", *first, ledger.gpu)] if (first := next(found, None)) else []
+
+
+def _of_largest_steps(model: MemoryModel, findings: ProbeFindings) -> Iterator[tuple[str, str]]:
+    """Yield a summary and advice for each kind of step that may not fit. Work that clients do send comes first."""
+    setup = model.setup
+    tokens = min(setup.batched_tokens, setup.max_model_len)
+    subjects: dict[Work, str] = {
+        "prefill": f"A step of {min(setup.batched_tokens, setup.sequences * setup.max_model_len):,} prompt tokens",
+        "decode": f"Sampling {setup.sequences:,} sequences with penalties",
+        "logprobs": f"A {tokens:,}-token prompt with prompt_logprobs",
+    }
+    ratios = {work: measured_ratio(setup, findings, work) for work in subjects}
+    for work in sorted(subjects, key=lambda work: ratios[work] is None):
+        ratio = ratios[work]
+        # Without the model's config only a measurement gives a size. An embedding model samples nothing.
+        if (ratio is None and (setup.stand_in or model.unknown)) or (work != "prefill" and not setup.samples):
+            continue
+        loaded = replace(model, load=Load(work, measured=ratio or 1))
+        needed, peak = (ratio or 1) * step_bytes(setup, work), check_of(loaded, "serving")
+        if peak is None or needed <= peak.available_bytes:
+            continue
+        basis = "going by this server's own steps" if ratio else "by an estimate"
+        left = format_bytes(max(0, peak.available_bytes))
+        summary = f"{subjects[work]} would need {format_bytes(needed)}, {basis}; {left} are left."
+        yield summary, _IF_LOGPROBS * (work == "logprobs" and not ratio) + warning_advice(loaded)
+
+
+def _of_low_headroom(model: MemoryModel, ledger: Ledger) -> Iterator[tuple[str, str]]:
+    headroom, about = ledger.headroom_bytes or 0, "about " * (ledger.basis.get("headroom_bytes") == "estimated")
+    total = format_bytes(ledger.total_bytes or 0)
+    left = f"Only {about}{format_bytes(headroom)} of {total} are left at the worst peak so far"
     peak = check_of(model, "serving")
     if peak and peak.margin_bytes < 0:
         needed = max(SERVING_ROOM_BYTES, headroom - peak.margin_bytes)
-        summary = f"{left}; a long prompt can need {format_bytes(needed)} more."
-        return [Forecast("low_headroom", summary, warning_advice(model), ledger.gpu)]
+        yield f"{left}; a long prompt can need {format_bytes(needed)} more.", warning_advice(model)
     model = replace(model, load=Load("logprobs"))
-    peak, tokens = check_of(model, "serving"), model.setup.batched_tokens
-    if shape is None or peak is None or peak.margin_bytes >= 0:
-        return []
-    summary = (
-        f"{left}; one request with prompt_logprobs would need {format_bytes(logprob_bytes(model.setup, tokens))}"
-        f" ({logprob_rows(model.setup, tokens):,} tokens x {shape.vocab_size:,} vocabulary) and end the engine."
-    )
-    advice = f"If clients may send prompt_logprobs or echo: {warning_advice(model)}"
-    return [Forecast("low_headroom", summary, advice, ledger.gpu)]
+    peak, setup = check_of(model, "serving"), model.setup
+    if not setup.stand_in and peak and peak.margin_bytes < 0:
+        tokens = setup.batched_tokens
+        summary = (
+            f"{left}; one request with prompt_logprobs would need {format_bytes(logprob_bytes(setup, tokens))}"
+            f" ({logprob_rows(setup, tokens):,} tokens x {setup.shape.vocab_size:,} vocabulary) and end the engine."
+        )
+        yield summary, _IF_LOGPROBS + warning_advice(model)

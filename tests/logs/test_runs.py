@@ -31,7 +31,8 @@ def test_eight_ranks_and_three_processes_are_one_failure():
     assert (failure.gpus, failure.stamp, failure.time) == (list(range(8)), "03-04 10:01:40", None)
     assert [frame.function for frame in failure.frames[:3]] == ["worker_busy_loop", "execute_model", "forward"]
     assert Frame("vllm/v1/engine/core.py", "run_busy_loop") in failure.frames
-    assert failure.step == FailedStep(1, 2046, 2, 2, longest_prompt_tokens=6000, longest_context_tokens=700)
+    assert failure.step == FailedStep(1, 2046, 2, 2, 6000, 700, requests=failure.step.requests)
+    assert [request.id for request in failure.step.requests] == ["new-1", "old-1", "old-2"]
     assert failure.workload == Workload(3, 7, 0.25)
     assert failure.evidence[0].line == 28
 

@@ -7,7 +7,9 @@ from oomwatch.engine.command import parse_command
 from oomwatch.records.case import Case
 from oomwatch.records.failure import Allocation, Failure, Frame
 from oomwatch.records.launch import Launch, StartupMemory
+from oomwatch.records.probe import ProbeFindings, ProbeOom, Worker
 from oomwatch.records.shape import ModelShape
+from oomwatch.records.step import AllocatorState, Request, StepReading
 from oomwatch.records.units import GIB
 
 SHAPE_7B = ModelShape(28, 3584, 18944, 28, 4, 128, 152064)
@@ -60,6 +62,22 @@ def frames(*names) -> list[Frame]:
 def oom(*names, **fields) -> Failure:
     fields = {"message": "CUDA out of memory.", "allocation": allocation()} | fields
     return Failure("gpu_allocation", frames=frames(*names), **fields)
+
+
+def reading(work, size, tokens=0, sequences=0, resident=21, **options) -> StepReading:
+    """A step of one prompt of so many tokens, beside so many sequences that decode."""
+    request = Request("cmpl-mine-0", tokens or 10, tokens or 1, bool(tokens), **options)
+    peak = {"sampler_bytes" if work in ("logprobs", "decode") else "forward_bytes": gib(size)}
+    counts = int(bool(tokens)), tokens, sequences, sequences
+    return StepReading(0, 0.1, work, *counts, resident_bytes=gib(resident), requests=[request], **peak)
+
+
+def findings(*steps, failed=None, requested=0.5, cached=0.05, block=0.02, growth=0) -> ProbeFindings:
+    failure = None
+    if failed:
+        allocator = AllocatorState(failed.resident_bytes + failed.working_bytes, gib(cached), gib(block), gib(0.3))
+        failure = ProbeOom(0, Worker(7, rank=1), failed, "CUDA out of memory.", gib(requested), gib(0.1), allocator)
+    return ProbeFindings({step.work: step for step in steps}, failure, gib(growth))
 
 
 def diagnosed(failure, launch=None, memory=None, **fields):

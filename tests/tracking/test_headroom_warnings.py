@@ -1,8 +1,10 @@
 import pytest
 
+from oomwatch.memory.ledger import build_ledger
 from oomwatch.records.ledger import Ledger
+from oomwatch.records.machine import GpuState
 from oomwatch.tracking.headroom_warnings import headroom_warnings
-from tests.support.made_cases import SHAPE_7B, gib, launch
+from tests.support.made_cases import SHAPE_7B, findings, gib, launch, reading, started
 
 
 def warnings(headroom, total=24, arguments="", shape=SHAPE_7B, version="0.19.0", **parts):
@@ -42,3 +44,41 @@ def test_the_advice_fits_the_server():
 
 def test_missing_figures_warn_of_nothing():
     assert warnings(None) == warnings(0.1, total=None) == warnings(0.7, shape=None) == []
+
+
+def probed_warnings(*steps, arguments="--max-num-batched-tokens 7000", shape=SHAPE_7B, risen=0):
+    """A server with 4 GiB for a step, of which earlier steps have `risen` into PyTorch's cache."""
+    started_with, seen = launch(f"--max-model-len 16384 {arguments}"), findings(*steps)
+    gpu = GpuState(0, total_bytes=gib(24), used_bytes=gib(21.3 + risen), other_bytes=0)
+    memory = started(kv_pool=4.6, tokens=86_128)
+    ledger = build_ledger(started_with, memory, gpu, findings=seen, step_rise_bytes={"prefill": gib(risen)})
+    return headroom_warnings(started_with, ledger, shape, seen)
+
+
+@pytest.mark.parametrize("shape", [SHAPE_7B, None])
+@pytest.mark.parametrize(("seen", "needed"), [(1.43, "10.0 GiB"), (2, "14.0 GiB")])
+def test_a_small_step_with_logprobs_tells_what_the_largest_would_need(shape, seen, needed):
+    (warning,) = probed_warnings(reading("logprobs", seen, 1000, prompt_logprobs=20), shape=shape)
+    assert f"A 7,000-token prompt with prompt_logprobs would need {needed}, going by this server's" in warning.summary
+    assert "; 4.0 GiB are left" in warning.summary and warning.advice.startswith("restart with --")
+
+
+def test_the_cache_that_earlier_steps_left_is_room_for_the_next():
+    (warning,) = probed_warnings(reading("logprobs", 2.86, 2000, prompt_logprobs=1), risen=2.6)
+    assert "; 4.0 GiB are left" in warning.summary
+
+
+def test_work_that_was_not_seen_is_warned_of_as_an_estimate_and_only_with_the_config():
+    (warning,) = probed_warnings()
+    assert "by an estimate" in warning.summary and warning.advice.startswith("If clients may send prompt_logprobs")
+    assert probed_warnings(shape=None) == []
+
+
+def test_work_that_clients_do_send_is_warned_of_first():
+    (warning,) = probed_warnings(reading("decode", 1, sequences=32, frequency_penalty=0.5))
+    assert warning.summary.startswith("Sampling 256 sequences with penalties would need 8.0 GiB")
+
+
+def test_a_server_whose_largest_steps_fit_is_not_warned():
+    steps = reading("prefill", 0.3, 2048), reading("logprobs", 1.43, 1000, prompt_logprobs=1)
+    assert probed_warnings(*steps, arguments="--max-num-batched-tokens 2048") == []
