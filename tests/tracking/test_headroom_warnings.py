@@ -56,16 +56,16 @@ def probed_warnings(*steps, arguments="--max-num-batched-tokens 7000", shape=SHA
 
 
 @pytest.mark.parametrize("shape", [SHAPE_7B, None])
-@pytest.mark.parametrize(("seen", "needed"), [(1.43, "10.0 GiB"), (2, "14.0 GiB")])
+@pytest.mark.parametrize(("seen", "needed"), [(1.43, "10 GiB"), (2, "14 GiB")])
 def test_a_small_step_with_logprobs_tells_what_the_largest_would_need(shape, seen, needed):
     (warning,) = probed_warnings(reading("logprobs", seen, 1000, prompt_logprobs=20), shape=shape)
     assert f"A 7,000-token prompt with prompt_logprobs would need {needed}, going by this server's" in warning.summary
-    assert "; 4.0 GiB are left" in warning.summary and warning.advice.startswith("restart with --")
+    assert "; 4 GiB are left" in warning.summary and warning.advice.startswith("restart with --")
 
 
 def test_the_cache_that_earlier_steps_left_is_room_for_the_next():
     (warning,) = probed_warnings(reading("logprobs", 2.86, 2000, prompt_logprobs=1), risen=2.6)
-    assert "; 4.0 GiB are left" in warning.summary
+    assert "; 4 GiB are left" in warning.summary
 
 
 def test_work_that_was_not_seen_is_warned_of_as_an_estimate_and_only_with_the_config():
@@ -76,7 +76,7 @@ def test_work_that_was_not_seen_is_warned_of_as_an_estimate_and_only_with_the_co
 
 def test_work_that_clients_do_send_is_warned_of_first():
     (warning,) = probed_warnings(reading("decode", 1, sequences=32, frequency_penalty=0.5))
-    assert warning.summary.startswith("Sampling 256 sequences with penalties would need 8.0 GiB")
+    assert warning.summary.startswith("Sampling 256 sequences with penalties would need 8 GiB")
 
 
 def test_a_server_whose_largest_steps_fit_is_not_warned():
