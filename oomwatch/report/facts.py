@@ -205,14 +205,15 @@ def timeline_rows(timeline: Timeline) -> list[Row]:
     )
     rows = [("Phases:", phases)] * bool(phases)
     if wording.MIXED in seconds:
-        timed = [(span.end - span.start, span.mix.share) for span in mixed if span.mix.timed and span.end > span.start]
-        share = sum(length * share for length, share in timed) / (sum(length for length, _ in timed) or 1)
-        rows.append(("Mixed:", Mix(share, timed=True).text() if timed else "prefill and decode in the same second"))
+        rows.append(("Mixed:", "prefill and decode in the same second"))
+    prefill = sum(sample.prefill_seconds or 0 for sample in timeline.samples)
+    if busy := prefill + sum(sample.decode_seconds or 0 for sample in timeline.samples):
+        rows.append(("Steps:", Mix(prefill / busy, timed=True).text()))
     return rows + peak_rows(timeline)
 
 
 def largest_step_rows(timeline: Timeline) -> list[tuple[str, Named]]:
-    """The largest step of each phase that ended well, by its time."""
+    """The largest step of each phase, with its time as the label."""
     rows = [(step, step_line(step)) for step in largest_by_phase(timeline.steps)]
     return [(_moment(timeline, step.time), replace(line, before=f"{step.phase}: {line.before}")) for step, line in rows]
 

@@ -13,7 +13,7 @@ _PARTS = {
     "cuda_graph_bytes": ("CUDA graphs", "captured at start-up"),
     "context_bytes": ("CUDA context", "with NCCL, before the weights"),
     "non_torch_bytes": ("Non-PyTorch", "kernels and libraries"),
-    "activation_bytes": ("Activations", "the largest step's peak"),
+    "activation_bytes": ("Activations", "the profile, or a larger step"),
     "other_processes_bytes": ("Other processes", "not part of this server"),
     "unattributed_bytes": ("Unattributed", "not in any figure above"),
     "headroom_bytes": ("Headroom", "left at the worst peak"),

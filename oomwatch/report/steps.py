@@ -122,4 +122,4 @@ def _shown_id(id: str) -> str:
 
 def _allocator_text(state: AllocatorState) -> str:
     cached = f"{size(state.cached_bytes)} cached (largest free block: {size(state.largest_free_block_bytes)})"
-    return f"{size(state.live_bytes)} live, {cached}, and {size(state.graph_pool_bytes)} in the pools of CUDA graphs"
+    return f"{size(state.live_bytes)} live, {cached}, and {size(state.graph_pool_bytes)} unused in CUDA graphs' pools"

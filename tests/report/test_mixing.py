@@ -44,14 +44,23 @@ def test_only_the_mixed_second_is_cut_out_of_its_spans(seconds, mixed_until):
 
 
 @pytest.mark.parametrize(
-    ("figures", "words", "basis", "prefill_top"),
+    ("figures", "timed", "basis", "prefill_top"),
     [
-        ({"prefill_share": 0.8}, "prefill and decode in the same second", "tokens", 20),
-        ({"prefill_seconds": 0.42, "decode_seconds": 0.58}, "prefill 42% and decode 58% of the time", "time", 58),
+        ({"prefill_share": 0.8}, [], "tokens", 20),
+        (
+            {"prefill_seconds": 0.42, "decode_seconds": 0.58},
+            [("Steps:", "prefill 42% and decode 58% of the time")],
+            "time",
+            58,
+        ),
     ],
 )
-def test_a_busy_server_is_not_called_prefill(figures, words, basis, prefill_top):
-    assert facts.timeline_rows(busy(**figures)) == [("Phases:", "mixed 100 s"), ("Mixed:", words)]
+def test_a_busy_server_is_not_called_prefill(figures, timed, basis, prefill_top):
+    assert facts.timeline_rows(busy(**figures)) == [
+        ("Phases:", "mixed 100 s"),
+        ("Mixed:", "prefill and decode in the same second"),
+        *timed,
+    ]
     chart = build_chart(busy(**figures))
     assert [(lane.label, lane.prefill_path) for lane in chart.lanes] == [("mixed", f"M0 100V{prefill_top}H100V100Z")]
     assert chart.mix_note.endswith(basis)

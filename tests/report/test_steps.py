@@ -70,7 +70,7 @@ def test_every_format_has_the_requests_the_rank_the_allocator_and_the_replay(for
         "chatcmpl-talk (a prompt of 40 tokens, decoding 1 token, frequency_penalty=0.5, top_p=0.9)",
         "2 requests, 2,948 tokens",
         "rank 1",
-        "21 GiB live, 900 MiB cached (largest free block: 20 MiB), and 512 MiB in the pools of CUDA graphs",
+        "21 GiB live, 900 MiB cached (largest free block: 20 MiB), and 512 MiB unused in CUDA graphs' pools",
         report.incident.replay,
     ):
         assert expected in text
