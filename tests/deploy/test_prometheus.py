@@ -9,7 +9,11 @@ from urllib.parse import urlencode
 import pytest
 import yaml
 
+from oomwatch.probe.oomwatch_probe.link import Link
+from oomwatch.records.codec import to_json
+from oomwatch.records.probe import ProbeStart, Worker
 from oomwatch.records.units import GIB
+from tests.support import probed
 from tests.support.daemon import LOOPBACK, Rig, eventually
 from tests.support.deploy_tools import ROOT, TOOLS, attempt, free_ports, server
 from tests.support.deployed_log import LOADING, PROMPT_LOGPROBS_OOM, SERVING
@@ -33,7 +37,11 @@ class Stack:
     def __init__(self, rig):
         self.rig, self.began = rig, time.time()
         listen, self.prometheus, self.alertmanager = (f"127.0.0.1:{port}" for port in free_ports(3))
-        self.daemon = rig.watch("--listen", listen, "--public-url", f"http://{listen}", token=TOKEN)
+        socket = str(rig.folder / "probe.sock")
+        options = ["--listen", listen, "--public-url", f"http://{listen}", "--probe-socket", socket]
+        self.daemon, self._probe = rig.watch(*options, token=TOKEN), Link(socket)
+        rig.callback(self._probe.close)
+        eventually(lambda: self._probe.send("loading", {}), "the probe's socket")
         target = {"targets": [listen], "labels": {"instance": VARIABLES["instance"]}}
         prometheus = {
             "global": {"scrape_interval": "1s", "evaluation_interval": "1s"},
@@ -84,6 +92,14 @@ class Stack:
     def wait_for(self, expr):
         eventually(lambda: self.query(expr), expr)
 
+    def take_steps(self):
+        """Send what a worker's probe would, for the last tenth of a second."""
+        now, worker = time.monotonic(), Worker(11, uuid=self.rig.gpus.uuid(0))
+        step = probed.reading(now - 0.1, 900)
+        steps = probed.steps(now, step, worker=worker, prefill=0.05, decode=0.05, seconds=0.1)
+        assert self._probe.send("start", to_json(ProbeStart(now, worker, probed.MEMORY)))
+        assert self._probe.send("steps", to_json(steps))
+
     def alerts(self):
         return self.get(self.alertmanager, "/api/v2/alerts")
 
@@ -103,6 +119,8 @@ def stack(tmp_path_factory):
         rig.endpoint.text = exposition(running=1, kv_usage=0.2, prefix_queries=6000)
         rig.gpus.use(23 * GIB)
         stack.wait_for('oomwatch_gpu_memory_rise_bytes{phase="prefill"} > 0')
+        stack.take_steps()
+        stack.wait_for("count_over_time(oomwatch_gpu_memory_working_bytes[1m]) >= 3")
         stack.alerts_while_nearly_full = stack.query("count_over_time(ALERTS[1h])")
 
         rig.write_log(PROMPT_LOGPROBS_OOM)
