@@ -19,7 +19,7 @@ from oomwatch.records.vocabulary import Cause
 # For what the profile skips: attention's buffers and the allocator's waste.
 SERVING_ROOM_BYTES = 256 * MIB
 # vLLM's own measurements, in v1/worker/extensible_kv_cache.py: a step needs 25% to 45% beyond its allocated peak.
-_STEP_WASTE = 0.35
+STEP_WASTE = 0.35
 WHILE_SERVING: tuple[Step, ...] = ("serving", "demand")
 # The steps that a larger pool helps.
 FILLING_THE_POOL: tuple[Step, ...] = ("provisional", "budget", "context", "state", "demand")
@@ -187,4 +187,4 @@ def _serving_peak(model: MemoryModel, rank: Rank) -> Figure:
     step = load.measured * step_bytes(model.setup, load.work) if load.work else 0
     size = max(profiled, load.scale * step)
     # A real step that exceeded its estimate has shown its waste.
-    return estimate(size, max(0, step * max(1 + _STEP_WASTE, load.scale + _STEP_WASTE / 3) - size))
+    return estimate(size, max(0, step * max(1 + STEP_WASTE, load.scale + STEP_WASTE / 3) - size))

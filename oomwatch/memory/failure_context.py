@@ -9,7 +9,7 @@ from oomwatch.engine.flags import effective, effective_bool, effective_float, ef
 from oomwatch.engine.frames import FrameHints, frame_hints, is_embedded
 from oomwatch.engine.placement import gpu_count
 from oomwatch.engine.version import engine_of
-from oomwatch.memory.checks import WHILE_SERVING
+from oomwatch.memory.checks import STEP_WASTE, WHILE_SERVING
 from oomwatch.memory.facts import Facts, likely_weights
 from oomwatch.memory.failure_point import FailurePoint, failure_point
 from oomwatch.memory.ledger import build_ledger, explain_unreached
@@ -147,6 +147,10 @@ class FailureContext:
         gpu = replace(gpu, total_bytes=self.total, other_bytes=self.ledger.other_processes_bytes)
         step = shortage.step if shortage else None
         watched = case.live and step == "demand" and self.ledger.basis.get("headroom_bytes") == "measured"
+        # The probe gives a step's allocated peak, and the step needs more than that.
+        waste = (
+            int(STEP_WASTE * (self.ledger.activation_bytes or 0)) if case.probe and self.ledger.activation_phase else 0
+        )
         return Facts(
             self.launch,
             self.memory,
@@ -154,7 +158,7 @@ class FailureContext:
             case.shape,
             gpu=gpu,
             usable_gpus=case.usable_gpus,
-            headroom_bytes=self.ledger.headroom_bytes if watched else None,
+            headroom_bytes=(self.ledger.headroom_bytes or 0) - waste if watched else None,
             # The other half is for activations and the API server.
             host_room_bytes=self.host_room and self.host_room // 2 if self.on_cpu else None,
             failure=self.failure,

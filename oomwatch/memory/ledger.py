@@ -8,6 +8,7 @@ from oomwatch.engine.flags import effective_bool, effective_float, effective_int
 from oomwatch.engine.kv_cache import kv_layout
 from oomwatch.memory.holders import CONTEXT_OR_DESKTOP_BYTES, others_in, used_bytes
 from oomwatch.memory.overheads import context_size
+from oomwatch.memory.probed import held_bytes
 from oomwatch.records.failure import Allocation
 from oomwatch.records.launch import Launch, StartupMemory
 from oomwatch.records.ledger import LEDGER_PARTS, Ledger
@@ -104,7 +105,10 @@ def build_ledger(
     _settle_pool(ledger, launch, total if used is None else used, pool_allocated)
     _add_budget_remainder(ledger, launch, memory, total)
     _add_context_and_others(ledger, launch, memory, gpu, allocation)
-    _add_steps(ledger, used, findings or ProbeFindings(), step_rise_bytes or {}, at_failure)
+    if findings:
+        used = _add_steps(ledger, used, findings, ran_out=allocation != Allocation())
+    elif used and step_rise_bytes:
+        _add_rises(ledger, used, step_rise_bytes)
     if used is not None:
         if not at_failure and ledger.basis.get("activation_bytes") == "measured":
             # A server that is idle has given the profiled peak back, and will take it again.
@@ -211,21 +215,31 @@ def _add_context_and_others(
         _put(ledger, "context_bytes", typical, "estimated")
 
 
-def _add_steps(
-    ledger: Ledger, used: int | None, findings: ProbeFindings, rises: Mapping[Phase, int], at_failure: bool
-) -> None:
-    """Raise the activations to the worst step, or to all that the steps were seen to add, their cache included."""
-    profiled = ledger.activation_bytes or 0
-    steps = [findings.oom.step] if at_failure and findings.oom else findings.largest.values()
-    worst = max(steps, key=lambda step: step.working_bytes, default=None)
-    unexplained = (used or 0) - sum(getattr(ledger, part) or 0 for part in _HELD) - findings.resident_growth_bytes
-    risen = profiled + min(unexplained, sum(rises.values()))
-    size = max(risen, worst.working_bytes if worst else 0)
-    if size <= profiled + _ROUNDING_BYTES:
-        return
-    ledger.activation_phase = worst.phase if worst else max(rises, key=lambda phase: rises[phase])
-    _put(ledger, "profiled_bytes", ledger.activation_bytes, ledger.basis.get("activation_bytes", "estimated"))
-    _put(ledger, "activation_bytes", size, "measured" if worst else "estimated")
+def _add_steps(ledger: Ledger, used: int | None, findings: ProbeFindings, ran_out: bool) -> int | None:
+    """Put in the worst step that the probe saw. Return the use without the cache beyond it, which is headroom."""
+    if oom := findings.oom:
+        # PyTorch has freed what it could, so what is still cached is the step's waste.
+        waste = oom.allocator.cached_bytes if oom.allocator else 0
+        _raise_activations(ledger, held_bytes(oom) + waste, oom.step.phase)
+    elif worst := max(findings.largest.values(), key=lambda step: step.working_bytes, default=None):
+        _raise_activations(ledger, worst.working_bytes, worst.phase)
+        if used and not ran_out:
+            return used - findings.cache_bytes + (ledger.activation_bytes or 0)
+    return used
+
+
+def _add_rises(ledger: Ledger, used: int, rises: Mapping[Phase, int]) -> None:
+    """Without the probe, a step's peak and the cache that it left can't be told apart."""
+    risen = min(sum(rises.values()), used - sum(getattr(ledger, part) or 0 for part in _HELD))
+    phase = max(rises, key=lambda phase: rises[phase])
+    _raise_activations(ledger, (ledger.activation_bytes or 0) + risen, phase, "estimated")
+
+
+def _raise_activations(ledger: Ledger, size: int, phase: Phase, basis: Basis = "measured") -> None:
+    if size > (ledger.activation_bytes or 0) + _ROUNDING_BYTES:
+        _put(ledger, "profiled_bytes", ledger.activation_bytes, ledger.basis.get("activation_bytes", basis))
+        _put(ledger, "activation_bytes", size, basis)
+        ledger.activation_phase = phase
 
 
 def _balance(ledger: Ledger, target: int, rest: str) -> None:

@@ -76,3 +76,5 @@ class ProbeFindings:
     oom: ProbeOom | None = None
     # By how much the memory that stays allocated between steps has grown since the first step.
     resident_growth_bytes: int = 0
+    # The most that PyTorch had reserved, less what stays allocated now. It frees the unused part before it fails.
+    cache_bytes: int = 0

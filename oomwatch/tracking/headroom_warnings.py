@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from oomwatch.advice.plans import warning_advice
+from oomwatch.engine.budget import TORCH_CAP_RESERVE_BYTES
 from oomwatch.engine.frames import Work
 from oomwatch.memory.calibration import model_of
 from oomwatch.memory.checks import SERVING_ROOM_BYTES, check_of
@@ -28,19 +29,23 @@ def headroom_warnings(
 ) -> list[Forecast]:
     """Return one warning at most. With the probe it is about the largest step that the flags admit."""
     headroom, total = ledger.headroom_bytes, ledger.total_bytes
+    # Until the first step, the probe hasn't told how much of the GPU's use is only cache.
+    findings = findings if findings and findings.largest else None
     if headroom is None or not total or (findings is None and headroom >= _NORMAL_SHARE * total):
         return []
     # What earlier steps took is PyTorch's to use again.
     reusable = (ledger.activation_bytes or 0) - (ledger.profiled_bytes or 0) if ledger.activation_phase else 0
     facts = facts_of_ledger(launch, ledger, served=True)
     model = model_of(replace(facts, shape=shape, headroom_bytes=headroom + reusable))
-    found = _of_largest_steps(model, findings) if findings else _of_low_headroom(model, ledger)
+    found = _of_largest_steps(model, ledger, findings) if findings else _of_low_headroom(model, ledger)
     return [Forecast("low_headroom", *first, ledger.gpu)] if (first := next(found, None)) else []
 
 
-def _of_largest_steps(model: MemoryModel, findings: ProbeFindings) -> Iterator[tuple[str, str]]:
+def _of_largest_steps(model: MemoryModel, ledger: Ledger, findings: ProbeFindings) -> Iterator[tuple[str, str]]:
     """Yield a summary and advice for each kind of step that may not fit. Work that clients do send comes first."""
     setup = model.setup
+    room = (ledger.headroom_bytes or 0) + (ledger.activation_bytes or 0)
+    room = max(0, room - TORCH_CAP_RESERVE_BYTES * setup.rules.extensible)
     tokens = min(setup.batched_tokens, setup.max_model_len)
     subjects: dict[Work, str] = {
         "prefill": f"A step of {min(setup.batched_tokens, setup.sequences * setup.max_model_len):,} prompt tokens",
@@ -53,14 +58,12 @@ def _of_largest_steps(model: MemoryModel, findings: ProbeFindings) -> Iterator[t
         # Without the model's config only a measurement gives a size. An embedding model samples nothing.
         if (ratio is None and (setup.stand_in or model.unknown)) or (work != "prefill" and not setup.samples):
             continue
-        loaded = replace(model, load=Load(work, measured=ratio or 1))
-        needed, peak = (ratio or 1) * step_bytes(setup, work), check_of(loaded, "serving")
-        if peak is None or needed <= peak.available_bytes:
+        if (needed := (ratio or 1) * step_bytes(setup, work)) <= room:
             continue
         basis = "going by this server's own steps" if ratio else "by an estimate"
-        left = format_bytes(max(0, peak.available_bytes))
-        summary = f"{subjects[work]} would need {format_bytes(needed)}, {basis}; {left} are left."
-        yield summary, _IF_LOGPROBS * (work == "logprobs" and not ratio) + warning_advice(loaded)
+        summary = f"{subjects[work]} would need {format_bytes(needed)}, {basis}; {format_bytes(room)} are left."
+        advice = warning_advice(replace(model, load=Load(work, measured=ratio or 1)))
+        yield summary, _IF_LOGPROBS * (work == "logprobs" and not ratio) + advice
 
 
 def _of_low_headroom(model: MemoryModel, ledger: Ledger) -> Iterator[tuple[str, str]]:

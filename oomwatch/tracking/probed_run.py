@@ -33,12 +33,14 @@ class WorkerRun:
     largest: dict[StepWork, StepReading] = field(default_factory=dict)
     latest: ProbeSteps | None = None
     first_resident_bytes: int = 0
+    most_reserved_bytes: int = 0
     has_encoded: bool = False
 
     def add(self, report: ProbeSteps) -> None:
         if self.latest is None:
             self.first_resident_bytes = report.resident_bytes
         self.latest = report
+        self.most_reserved_bytes = max(self.most_reserved_bytes, report.reserved_bytes)
         self.steps += report.count
         self.work.add(report)
         for step in report.largest:
@@ -49,6 +51,10 @@ class WorkerRun:
     @property
     def growth_bytes(self) -> int:
         return max(0, self.latest.resident_bytes - self.first_resident_bytes) if self.latest else 0
+
+    @property
+    def cache_bytes(self) -> int:
+        return max(0, self.most_reserved_bytes - self.latest.resident_bytes) if self.latest else 0
 
     @property
     def encoder_cache_bytes(self) -> int:
@@ -127,7 +133,7 @@ class ProbedRun:
     def findings(self, oom: ProbeOom | None = None) -> ProbeFindings | None:
         """Those of the worker that had `oom`, or else of the tightest. None without the probe."""
         run = (self._workers.get(oom.worker) if oom else None) or self._tightest()
-        return ProbeFindings(dict(run.largest), oom, run.growth_bytes) if run else None
+        return ProbeFindings(dict(run.largest), oom, run.growth_bytes, run.cache_bytes) if run else None
 
     def status(self, largest_steps: list[Step]) -> ProbeStatus | None:
         if not self._workers:

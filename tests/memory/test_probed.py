@@ -64,5 +64,11 @@ def test_a_step_that_nvml_missed_is_in_the_ledger():
     assert (sizes(ledger), ledger.activation_phase) == ([gib(3), 0, gib(2.6)], "prefill")
 
 
+def test_the_cache_beyond_the_worst_step_is_headroom():
+    ledger = ledger_of(23.4, findings(reading("logprobs", 3, 2000), cache=5), prefill=3.7)
+    assert sizes(ledger) == [gib(3), 0, gib(2.6)]
+
+
 def test_memory_that_stays_allocated_is_no_activation():
-    assert sizes(ledger_of(22.7, findings(growth=3), decode=3)) == [gib(1.3), gib(3), gib(1.3)]
+    ledger = ledger_of(22.7, findings(reading("decode", 0.1, sequences=4)), decode=3)
+    assert sizes(ledger) == [gib(1.3), gib(3), gib(1.3)]

@@ -72,12 +72,12 @@ def reading(work, size, tokens=0, sequences=0, resident=21, **options) -> StepRe
     return StepReading(0, 0.1, work, *counts, resident_bytes=gib(resident), requests=[request], **peak)
 
 
-def findings(*steps, failed=None, requested=0.5, cached=0.05, block=0.02, growth=0) -> ProbeFindings:
+def findings(*steps, failed=None, requested=0.5, cached=0.05, block=0.02, cache=1.3) -> ProbeFindings:
     failure = None
     if failed:
         allocator = AllocatorState(failed.resident_bytes + failed.working_bytes, gib(cached), gib(block), gib(0.3))
         failure = ProbeOom(0, Worker(7, rank=1), failed, "CUDA out of memory.", gib(requested), gib(0.1), allocator)
-    return ProbeFindings({step.work: step for step in steps}, failure, gib(growth))
+    return ProbeFindings({step.work: step for step in steps}, failure, cache_bytes=gib(cache))
 
 
 def diagnosed(failure, launch=None, memory=None, **fields):

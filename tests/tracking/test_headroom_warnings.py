@@ -48,10 +48,13 @@ def test_missing_figures_warn_of_nothing():
 
 def probed_warnings(*steps, arguments="--max-num-batched-tokens 7000", shape=SHAPE_7B, risen=0):
     """A server with 4 GiB for a step, of which earlier steps have `risen` into PyTorch's cache."""
-    started_with, seen = launch(f"--max-model-len 16384 {arguments}"), findings(*steps)
+    started_with, seen = (
+        launch(f"--max-model-len 16384 {arguments}"),
+        findings(reading("decode", 0.01, 0, 1), *steps, cache=1.3 + risen),
+    )
     gpu = GpuState(0, total_bytes=gib(24), used_bytes=gib(21.3 + risen), other_bytes=0)
     memory = started(kv_pool=4.6, tokens=86_128)
-    ledger = build_ledger(started_with, memory, gpu, findings=seen, step_rise_bytes={"prefill": gib(risen)})
+    ledger = build_ledger(started_with, memory, gpu, findings=seen)
     return headroom_warnings(started_with, ledger, shape, seen)
 
 
