@@ -148,9 +148,8 @@ class FailureContext:
         step = shortage.step if shortage else None
         watched = case.live and step == "demand" and self.ledger.basis.get("headroom_bytes") == "measured"
         # The probe gives a step's allocated peak, and the step needs more than that.
-        waste = (
-            int(STEP_WASTE * (self.ledger.activation_bytes or 0)) if case.probe and self.ledger.activation_phase else 0
-        )
+        worst_step = self.ledger.activation_bytes if case.probe and self.ledger.activation_phase else None
+        waste = int(STEP_WASTE * (worst_step or 0))
         return Facts(
             self.launch,
             self.memory,
