@@ -2,14 +2,17 @@ import json
 import re
 import shutil
 import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import yaml
 
 from tests.support.daemon import clean_env, eventually
-from tests.support.deploy_tools import ROOT, TOOLS, attempt, kustomize, the
+from tests.support.deploy_tools import ROOT, TOOLS, attempt, kustomize, run, the
 from tests.support.deployed_log import LOADING
 from tests.support.kubernetes import CONTAINER, NAMESPACE, POD, FakeCluster
+from tests.support.played_probe import STRICT_UMASK, check_probe_connects, shared_folder
 
 pytestmark = pytest.mark.deploy
 
@@ -94,6 +97,66 @@ def test_each_variant_is_admitted_and_leaves_vllms_container_unchanged(api_serve
     assert (security["runAsUser"] == 0) == ("capabilities" not in security) == (variant == "same-user")
 
 
+def test_the_probe_is_admitted_and_only_adds_to_the_first_container(api_server, tmp_path):
+    own = original_deployment()
+    before = pod_spec([own])
+    variables = [{"name": "HOME", "value": "/models"}, {"name": "HF_HOME", "value": "$(HOME)/hub"}]
+    before["containers"][0] |= {"name": "server", "env": variables, "envFrom": [{"configMapRef": {"name": "own"}}]}
+    before["containers"].append({"name": "proxy", "image": "proxy"})
+    before["initContainers"] = [{"name": "download", "image": "download"}]
+    images = [{"name": "oomwatch", "newName": "registry/oomwatch", "newTag": "1"}]
+    objects = overlay(tmp_path, "probed", ["probe", "token", "same-user"], [own], images=images)
+    assert list(yaml.safe_load_all(run("kubectl", "kustomize", tmp_path))) == objects
+    pod = apply(api_server, objects)
+    api_server.kubectl("create", "--dry-run=server", objects=[pod])
+    assert pod["metadata"]["annotations"] == {"oomwatch-container": "server"}
+
+    after = pod_spec(objects)
+    vllm = after["containers"][0]
+    vllm["env"] = [one for one in vllm["env"] if one["name"] not in ("PYTHONPATH", "OOMWATCH_PROBE_SOCKET")]
+    vllm["volumeMounts"] = [mount for mount in vllm["volumeMounts"] if not mount.get("readOnly")]
+    assert after["containers"] == before["containers"]
+    [copier] = [one for one in after["initContainers"] if one["name"] not in ("oomwatch", "download")]
+    assert copier["image"] == sidecar_in(after)["image"] == "registry/oomwatch:1"
+    assert copier["resources"]["requests"] == copier["resources"]["limits"]
+    assert subprocess.run(copier["command"], executable=shutil.which("sh"), env={"PATH": tmp_path}).returncode == 0
+
+
+@pytest.mark.parametrize("source", [{"value": "/app"}, {"valueFrom": {"configMapKeyRef": {"name": "a", "key": "b"}}}])
+def test_the_probe_stops_the_build_instead_of_replacing_a_pythonpath(tmp_path, source):
+    own = original_deployment()
+    pod_spec([own])["containers"][0]["env"] = [{"name": "HOME", "value": "/"}, {"name": "PYTHONPATH", **source}]
+    with pytest.raises(AssertionError, match="set-your-PYTHONPATH-with-envFrom"):
+        overlay(tmp_path, "refused", ["probe"], [own])
+
+
+@pytest.mark.parametrize("from_config_map", ["/app", None])
+def test_the_probe_that_the_init_container_copies_reaches_the_sidecar(tmp_path, rig, from_config_map):
+    """The test plays the kubelet: a volume is a folder, and each container's paths are turned into those folders."""
+    spec = pod_spec(overlay(tmp_path, "played", ["probe"]))
+    [copier] = [one for one in spec["initContainers"] if one["name"] == "oomwatch-probe"]
+    with shared_folder() as volumes:
+
+        def on_host(container, text):
+            for mount in container["volumeMounts"]:
+                (volumes / mount["name"]).mkdir(exist_ok=True)
+                (volumes / mount["name"]).chmod(0o777)
+                text = text.replace(mount["mountPath"], str(volumes / mount["name"]))
+            return text.replace("$(PYTHONPATH)", from_config_map) if from_config_map else text
+
+        def variables(container):
+            return {one["name"]: on_host(container, one["value"]) for one in container["env"] if "value" in one}
+
+        command = [on_host(copier, word) for word in copier["command"]]
+        env = {"PATH": f"{Path(sys.executable).parent}:/bin"}
+        # A pod that starts again on its node finds the first copy.
+        for _ in range(2):
+            assert not subprocess.run(command, env=env, umask=STRICT_UMASK, capture_output=True).stderr
+        path = check_probe_connects(rig, variables(sidecar_in(spec)), variables(spec["containers"][0]))
+    assert ("/app" in path) == bool(from_config_map)
+    assert "/" not in path, "an empty entry has put the working folder on the path"
+
+
 def test_a_deployment_keeps_its_identity_and_names_its_own_container(api_server, tmp_path):
     own = original_deployment()
     own["spec"]["template"]["spec"]["serviceAccountName"] = "model-reader"
@@ -118,7 +181,7 @@ def test_the_manuals_way_out_leaves_the_pod_as_it_was(api_server, tmp_path):
 def test_a_deployment_can_be_skipped(tmp_path):
     own = original_deployment()
     own["metadata"]["labels"] = {"oomwatch": "skip"}
-    assert pod_spec(overlay(tmp_path, "skipped", ["same-user", "token"], [own])) == pod_spec([own])
+    assert pod_spec(overlay(tmp_path, "skipped", ["probe", "same-user", "token"], [own])) == pod_spec([own])
 
 
 def test_the_operators_objects_fit_its_schema_and_find_the_sidecar(tmp_path):

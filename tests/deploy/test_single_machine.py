@@ -11,15 +11,18 @@ import pytest
 import yaml
 
 from oomwatch.cli.watch import command as watch
+from tests.support.daemon import OOMWATCH
 from tests.support.deploy_tools import ROOT, attempt, run
+from tests.support.played_probe import check_probe_connects, shared_folder
 
 pytestmark = pytest.mark.deploy
 
 COMPOSE = ROOT / "deploy/compose"
 
 
-def compose_services():
-    return json.loads(run("docker-compose", "--file", COMPOSE / "compose.yaml", "config", "--format=json"))["services"]
+def compose_services(*additions):
+    files = [f"--file={COMPOSE / name}" for name in ("compose.yaml", *additions)]
+    return json.loads(run("docker-compose", *files, "config", "--format=json"))["services"]
 
 
 def mounts(service):
@@ -45,6 +48,21 @@ def test_compose_is_valid_and_wired_up():
         assert all(Path(volume["source"]).is_file() for volume in service["volumes"] if volume["type"] == "bind")
 
 
+def test_composes_probe_reaches_the_daemon(rig):
+    services = compose_services("probe.yaml")
+    vllm, oomwatch = services["vllm"], services["oomwatch"]
+    assert vllm["environment"].keys() > compose_services()["vllm"]["environment"].keys()
+    with shared_folder() as volumes:
+
+        def socket_of(service):
+            folder, name = os.path.split(service["environment"]["OOMWATCH_PROBE_SOCKET"])
+            (volumes / mounts(service)[folder]).mkdir(exist_ok=True)
+            return {"OOMWATCH_PROBE_SOCKET": str(volumes / mounts(service)[folder] / name)}
+
+        plugin = shutil.copytree(mounts(vllm)[vllm["environment"]["PYTHONPATH"]], volumes / "plugin")
+        check_probe_connects(rig, socket_of(oomwatch), {**socket_of(vllm), "PYTHONPATH": plugin})
+
+
 def test_composes_prometheus_and_grafana_find_their_files(tmp_path):
     services = compose_services()
     for target, source in mounts(services["prometheus"]).items():
@@ -65,6 +83,19 @@ def test_the_unit_is_valid_and_a_typo_would_show(tmp_path, name):
     assert (result.returncode, result.stderr) == (0, "")
     assert not re.search(r"(?m)^(Requires|BindsTo|PartOf|Requisite)=", text)
     assert verify_unit(tmp_path, name, text.replace("Restart=", "Restrat=")).returncode != 0
+
+
+def test_the_probes_drop_in_is_valid_and_reaches_the_daemon_after_the_manuals_command(tmp_path, rig):
+    drop_in = (ROOT / "deploy/systemd/probe.conf").read_text()
+    for name in ("oomwatch.service", "vllm.service"):
+        result = verify_unit(tmp_path, name, (ROOT / "deploy/systemd" / name).read_text() + drop_in)
+        assert (result.returncode, result.stderr) == (0, "")
+    [folder] = re.findall(r"oomwatch install-probe (/\S+)", (ROOT / "docs/deploy.md").read_text())
+    with shared_folder() as root:
+        subprocess.run([*OOMWATCH, "install-probe", f"{root}{folder}"], check=True)
+        env = {name: f"{root}{path}" for name, path in re.findall(r"(\w+)=(/\S+)", drop_in)}
+        Path(env["OOMWATCH_PROBE_SOCKET"]).parent.mkdir(parents=True)
+        check_probe_connects(rig, env, env)
 
 
 def test_every_variable_in_the_deployment_files_is_an_option_of_watch():
