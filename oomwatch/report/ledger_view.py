@@ -13,7 +13,7 @@ _PARTS = {
     "cuda_graph_bytes": ("CUDA graphs", "captured at start-up"),
     "context_bytes": ("CUDA context", "with NCCL, before the weights"),
     "non_torch_bytes": ("Non-PyTorch", "kernels and libraries"),
-    "activation_bytes": ("Activations", "the profile, or a larger step"),
+    "activation_bytes": ("Activations", "the profiled peak"),
     "other_processes_bytes": ("Other processes", "not part of this server"),
     "unattributed_bytes": ("Unattributed", "not in any figure above"),
     "headroom_bytes": ("Headroom", "left at the worst peak"),
@@ -52,6 +52,8 @@ def ledger_rows(ledger: Ledger) -> list[LedgerRow]:
             meaning = "short by this much" if part != "unattributed_bytes" else "the figures above overlap"
         elif part == "kv_pool_bytes" and ledger.kv_tokens:
             meaning = f"room for {ledger.kv_tokens:,} tokens"
+        elif part == "activation_bytes" and ledger.activation_phase:
+            meaning = f"the worst {ledger.activation_phase} step"
         share = value / ledger.total_bytes if ledger.total_bytes else None
         width = max(value, 0) / whole if has_bar else 0
         key = part.removesuffix("_bytes")

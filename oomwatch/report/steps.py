@@ -64,8 +64,9 @@ def failed_step_rows(incident: Incident) -> list[tuple[str, str]]:
             ("Prefill", step.prefill_requests, step.prefill_tokens),
             ("Decode", step.decode_requests, step.decode_tokens),
         )
+        # A dump that was cut may lack the tokens.
         rows += [
-            (label, f"{counted(requests, 'request')}, {counted(tokens, 'token')}")
+            (label, counted(requests, "request") + f", {counted(tokens, 'token')}" * bool(tokens))
             for label, requests, tokens in halves
             if requests
         ]

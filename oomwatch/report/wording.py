@@ -92,7 +92,7 @@ def replay_hint(command: str) -> str:
     if UNSAVED_INPUT in command:
         hints.append(f"Save the input to a file, and put its name in place of {UNSAVED_INPUT}.")
     if UNSEEN_FLAGS in command:
-        hints.append(f"The server's command wasn't seen: put its flags in place of {UNSEEN_FLAGS}.")
+        hints.append(f"The server's whole command wasn't seen: put yours in place of the one with {UNSEEN_FLAGS}.")
     return " ".join(hints)
 
 

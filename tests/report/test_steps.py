@@ -104,6 +104,15 @@ def test_the_first_screen_says_how_many_requests_there_were(step, lead):
     assert f"\n{lead} r1.\n" in brief(reports.incident(requests=[Request("r1")], step=step))
 
 
+def test_tokens_that_the_dump_lacks_are_not_shown_as_zero():
+    assert steps.failed_step_rows(reports.incident(step=FailedStep(1))) == [("Prefill", "1 request")]
+
+
+@pytest.mark.parametrize(("phase", "words"), [(None, "the profiled peak"), ("decode", "the worst decode step")])
+def test_the_ledger_says_whose_activations_they_are(phase, words):
+    assert words in as_read(reports.report(ledger=reports.ledger(activation_phase=phase)), "text")
+
+
 def test_rank_0_is_on_the_first_screen_only_among_several_gpus():
     assert "rank" not in brief(reports.incident(rank=0))
     assert "| rank 0 |" in brief(reports.incident(rank=0, gpus=[GpuState(0), GpuState(1)]))
