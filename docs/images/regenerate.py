@@ -27,9 +27,11 @@ def main() -> None:
     with chromium("--disable-lcd-text", "--font-render-hinting=none") as browser:
         page = browser.new_page(viewport={"width": WIDTH, "height": 900}, device_scale_factor=SCALE)
         page.set_content(html)
-        timeline = page.locator(".timeline").bounding_box()
-        top = timeline["y"] - MARGIN
-        for name, y, height in (("report.png", 0, top), ("timeline.png", top, timeline["height"] + 2 * MARGIN)):
+        ledger, timeline = page.locator(".ledger").bounding_box(), page.locator(".timeline").bounding_box()
+        for name, y, height in (
+            ("report.png", 0, ledger["y"] + ledger["height"] + MARGIN),
+            ("timeline.png", timeline["y"] - MARGIN, timeline["height"] + 2 * MARGIN),
+        ):
             picture = page.screenshot(full_page=True, clip={"x": 0, "y": y, "width": WIDTH, "height": height})
             if len(picture) > MAX_BYTES:
                 raise SystemExit(f"{name} would take {len(picture):,} bytes; lower SCALE")
