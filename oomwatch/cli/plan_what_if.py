@@ -1,14 +1,12 @@
 """Gathers what `plan --from` works from: a real start, and the changes to its command."""
 
-import os
-import re
 from dataclasses import replace
 from pathlib import Path
 
 from oomwatch.advice.refusals import check_values
+from oomwatch.cli.incident_input import stored_incident
 from oomwatch.cli.log_input import read_runs
 from oomwatch.cli.plan_input import Inputs, estimated_inputs, read_command, read_draft, with_version
-from oomwatch.cli.report import find_report
 from oomwatch.engine.command import parse_script, with_changes
 from oomwatch.engine.corrected_command import corrected_command
 from oomwatch.engine.flag_table import LIFETIMES
@@ -23,7 +21,6 @@ from oomwatch.records.machine import GpuState
 from oomwatch.records.units import format_bytes
 from oomwatch.records.vocabulary import Cause
 from oomwatch.sources.model_reader import read_model
-from oomwatch.store.store import Store
 
 _NOT_GPU_MEMORY = (
     "not_memory",
@@ -123,9 +120,8 @@ def _changed_launch(old: Launch, words: list[str]) -> Launch:
 
 
 def _read_baseline(origin: str, data_dir: Path) -> tuple[Facts, Cause | None]:
-    if origin != "-" and not os.path.exists(origin) and re.fullmatch(r"latest|[0-9a-f]+", origin):
-        with Store.open_read_only(data_dir) as store:
-            return baseline_of_incident(find_report(store, str(data_dir), origin).incident)
+    if incident := stored_incident(origin, data_dir):
+        return baseline_of_incident(incident)
     runs = read_runs([origin])[0]
     if not runs:
         raise UserError(f"{origin} shows no start of vLLM")

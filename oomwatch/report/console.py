@@ -52,6 +52,13 @@ class Console:
         for label, value in rows:
             self.write(value, label=f"  {label}", label_style="dim", indent=width + 4 if width else 2)
 
+    def table(self, rows: Sequence[Sequence[str]], indent: int = 0) -> None:
+        """Aligned columns that don't wrap. The first row is their heading."""
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        for number, row in enumerate(rows):
+            line = "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True))
+            self.write(line.rstrip(), None if number else "dim", indent=indent, wrap=False)
+
     def bullets(self, items: Iterable[str], heading: str) -> None:
         for number, item in enumerate(items):
             if number == 0:

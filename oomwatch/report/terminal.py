@@ -37,7 +37,7 @@ def explanation_text(explanation: Explanation, color: bool = False) -> str:
         if number:
             console.gap()
             console.write("-" * WIDTH, "dim")
-        _write_report(console, report)
+        write_report(console, report)
     if not reports:
         verdict = facts.quiet_verdict(explanation)
         console.write(verdict.title, "good" if verdict.healthy else "warn")
@@ -65,10 +65,7 @@ def listing_text(incidents: list[Incident], color: bool = False) -> str:
         )
         for incident in incidents
     ]
-    widths = [max(len(row[column]) for row in table) for column in range(4)]
-    for number, row in enumerate(table):
-        line = "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True))
-        console.write(line.rstrip(), None if number else "dim", wrap=False)
+    console.table(table)
     return console.text()
 
 
@@ -126,7 +123,7 @@ def write_advice(console: Console, fixes: list[Fix], avoid: list[Avoid]) -> None
     _write_labelled(console, "Avoid", "warn", [f"{each.change}: {each.why}" for each in avoid])
 
 
-def _write_report(console: Console, report: PostMortem) -> None:
+def write_report(console: Console, report: PostMortem) -> None:
     incident = report.incident
     _write_brief(console, incident)
     write_ledger(console, incident.ledger)

@@ -1,0 +1,1 @@
+"""`oomwatch rehearse`: start the user's own vLLM, send it its worst loads, and say whether it survives."""
