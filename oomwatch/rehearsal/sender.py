@@ -17,6 +17,7 @@ from oomwatch.records.machine import GpuState
 from oomwatch.records.observation import Scrape
 from oomwatch.records.shape import ModelShape
 from oomwatch.records.units import MIB, counted, format_duration, shortened
+from oomwatch.rehearsal import images
 from oomwatch.rehearsal.limits import Limits, limits_of
 from oomwatch.rehearsal.loads import ANSWER_SECONDS, Burst, Load
 from oomwatch.rehearsal.progress import Progress

@@ -1,4 +1,4 @@
-"""Reports as Markdown for a ticket. Foreign text goes through `prose`, `code` or `code_block`, and never into a table."""
+"""Reports as Markdown for a ticket. Foreign text goes through `prose`, `code` or `code_block`."""
 
 import re
 
