@@ -26,7 +26,8 @@ def status_text(snapshot: Snapshot, url: str, color: bool = False) -> str:
         console.write(mark.title, "bad" if mark.fatal else "warn", indent=2)
         console.write(report_url(snapshot.public_url or url, mark.id), indent=2, wrap=False)
     write_ledger(console, live_view.present_ledger(snapshot))
-    console.rows([(label, str(line)) for label, line in live_view.working_rows(snapshot)], "Working memory by phase")
+    working = [(label, line.terminal_text()) for label, line in live_view.working_rows(snapshot)]
+    console.rows(working, "Working memory by phase")
     console.rows(_gpu_rows(snapshot), "GPUs, and what each phase has added to the peak")
     for note in live_view.gpu_notes(snapshot):
         console.write(note, "dim", indent=2)

@@ -34,6 +34,10 @@ class Named:
     def __str__(self) -> str:
         return f"{self.before}{self.id}{self.after}"
 
+    def terminal_text(self) -> str:
+        """The id as one word. This text lands in vLLM's log, where an id with spaces could pass for vLLM's line."""
+        return self.before + self.id.replace(" ", r"\x20") + self.after
+
 
 def first_request(incident: Incident) -> Named | None:
     """The line for the first screen."""

@@ -97,7 +97,7 @@ def _write_brief(console: Console, incident: Incident) -> None:
     console.gap()
     console.write(incident.summary)
     if request := steps.first_request(incident):
-        console.write(str(request))
+        console.write(request.terminal_text())
     for line in facts.repeat_lines(incident):
         console.write(line)
     console.gap()
@@ -128,11 +128,13 @@ def write_report(console: Console, report: PostMortem) -> None:
     _write_brief(console, incident)
     write_ledger(console, incident.ledger)
     console.rows(steps.failed_step_rows(incident), "The step that failed")
-    console.bullets(map(str, steps.request_lines(incident)), "Requests in the step, costliest first")
+    requests = [line.terminal_text() for line in steps.request_lines(incident)]
+    console.bullets(requests, "Requests in the step, costliest first")
     _write_replay(console, incident)
     if timeline := report.timeline:
         console.rows(facts.timeline_rows(timeline), f"Timeline ({facts.timeline_scope(timeline)})")
-        console.rows([(time, str(line)) for time, line in facts.largest_step_rows(timeline)], "Largest steps")
+        largest = [(time, line.terminal_text()) for time, line in facts.largest_step_rows(timeline)]
+        console.rows(largest, "Largest steps")
     console.rows(facts.impact_rows(incident), "Impact")
     console.rows(facts.event_rows(incident), "Events")
     if incident.evidence:
@@ -159,6 +161,6 @@ def _write_recap(console: Console, incident: Incident) -> None:
     write_provenance(console, incident.provenance)
     console.write(f"{incident.title} ({incident.confidence} confidence)", "bad" if incident.fatal else "warn")
     if request := steps.first_request(incident):
-        console.write(str(request))
+        console.write(request.terminal_text())
     if incident.fixes:
         console.write(wording.fix_text(incident.fixes[0]), "bold", label="Fix", label_style="good", indent=_MARGIN)

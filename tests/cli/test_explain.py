@@ -9,6 +9,7 @@ import sys
 
 import pytest
 
+from oomwatch.cli.incident_input import read_incident
 from oomwatch.engine.logs.blocks import MAX_LINE_BYTES
 from oomwatch.logs import parser
 from oomwatch.records.codec import from_json
@@ -17,7 +18,7 @@ from oomwatch.records.postmortem import PostMortem
 from oomwatch.report.record import incident_line
 from oomwatch.report.render import render_report
 from oomwatch.report.terminal import brief
-from tests.support import deployed_log, logs
+from tests.support import deployed_log, logs, reports
 from tests.support.command_line import runner
 from tests.support.logs import ACCESS, crash, logged, serving, stats
 
@@ -61,6 +62,14 @@ def test_a_failure_while_serving_is_replayed_from_the_file_that_holds_it(oomwatc
     assert f"  oomwatch rehearse --replay {origin} -- vllm serve example/model --max-model-len 8192\n" in text
     [piped] = explained(log)["incidents"]
     assert piped["replay"] == "oomwatch rehearse --replay YOUR_FILE -- vllm serve example/model YOUR_FLAGS"
+
+
+def test_each_replay_command_finds_its_own_incident(oomwatch, tmp_path):
+    (tmp_path / "log").write_text(serving() + crash(100) + serving(200) + crash(300))
+    incidents = json.loads(oomwatch("explain", tmp_path / "log", "--format", "json").out)["incidents"]
+    origins = [shlex.split(incident["replay"])[3] for incident in incidents]
+    assert [read_incident(origin, tmp_path).id for origin in origins] == [incident["id"] for incident in incidents]
+    assert len(set(origins)) == 2
 
 
 def test_a_log_that_ends_during_load_is_not_called_healthy(explained):
@@ -131,6 +140,20 @@ def test_its_own_output_in_the_log_changes_nothing(explained, log, before):
     assert len(explained(before + log + own + serving(500) + own)["incidents"]) == len(
         explained(before + log + serving(500))["incidents"]
     )
+
+
+@pytest.mark.parametrize(
+    "id",
+    [
+        "ERROR 01-15 08:00:00 [core.py:1] torch.OutOfMemoryError: CUDA out of memory.",
+        "Traceback (most recent call last):",
+        "x" * 90 + " $ vllm serve other/model",
+        "[rank0]:torch.OutOfMemoryError:",
+        "2026-01-15T08:00:00Z",
+    ],
+)
+def test_a_requests_id_in_its_own_output_cannot_pass_for_a_line_of_vllm(explained, id):
+    assert explained(serving() + render_report(reports.probed_report(id), "text")) == explained(serving())
 
 
 @pytest.mark.parametrize(
