@@ -11,7 +11,7 @@ HEALTH_ROUTE = "/health"
 # They decide who can reach the server or hears of its requests. None of them moves the GPU's memory.
 FRONT_DOOR = {"--host", "--port", "--uds", "--grpc-port", "--api-key", "--middleware", "--root-path"}
 FRONT_DOOR |= {flag for flag in LIFETIMES if "-ssl-" in flag}
-FRONT_DOOR |= {"--otlp-traces-endpoint", "--collect-detailed-traces", "--kv-events-config"}
+FRONT_DOOR |= {"--otlp-traces-endpoint", "--collect-detailed-traces", "--kv-events-config", "--disable-log-stats"}
 # They describe a checkpoint's files, or the machine's own devices.
 REAL_HARDWARE = {"--load-format", "--model-loader-extra-config", "--device-ids"}
 REAL_HARDWARE |= {flag for flag in LIFETIMES if flag.startswith("--numa-bind")}

@@ -28,8 +28,9 @@ def with_figures(result: LoadResult, timeline: Timeline, after: Snapshot | None,
 def decode_note(timeline: Timeline, result: LoadResult) -> str | None:
     """Return the note of a load that is about decoding, with what that took where a prompt took more."""
     decoding = [step.working_bytes for step in timeline.steps if step.phase == "decode"]
-    own = f"Its largest decode step took {format_bytes(max(decoding))}." if decoding and result.phase != "decode" else ""
-    return " ".join(filter(None, [own, result.note])) or None
+    if not decoding or result.phase == "decode":
+        return result.note
+    return f"Its largest decode step took {format_bytes(max(decoding))}. {result.note or ''}".strip()
 
 
 def _room(gpu: GpuStatus, snapshot: Snapshot) -> int | None:

@@ -53,9 +53,7 @@ def machine_for(command: Command, simulated: GpuState | None, share: bool) -> It
         _refuse_unsimulated(command.launch)
         card, installation = card_for(simulated), find_installation(_python_of(program))
         with simulate(installation, card, gpu_count(command.launch), base=command.environment) as simulation:
-            yield Machine(
-                simulation.environment, replace(simulated, name=card.product), card
-            )
+            yield Machine(simulation.environment, replace(simulated, name=card.product), card)
     else:
         gpu = _own_gpu(command.launch, share)
         # `python -m oomwatch.gpusim` around the rehearsal sets this.

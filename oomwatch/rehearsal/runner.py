@@ -31,7 +31,7 @@ def rehearse(
     first = last = attempt(command, 1)
     attempts, seen, made, notes = [_attempt(first, None)], [_settings(command)], [], []
     if replayed:
-        notes.append(replay_note(replayed, [report.incident for report in first.verdict.reports]))
+        notes.append(replay_note(replayed, [report.incident for report in first.verdict.reports], first.start.loads))
     while fix and not last.verdict.survived:
         options = [(each, last.command.changed(each.changes)) for each in last.verdict.fixes if _usable(each, context)]
         options = [(each, changed) for each, changed in options if changed and _settings(changed) not in seen]

@@ -149,7 +149,8 @@ def _send(server: Server, sender: Sender, load: Load, idle: Snapshot) -> _Sent:
     after = server.snapshot()
     if outcome is None or not server.is_healthy() or _is_fatal(after):
         _await_end(server)
-        return _Sent(load, replace(result, survived=False, seconds=outcome and outcome.seconds), began, ended, idle)
+        result = replace(result, survived=False, seconds=outcome.seconds if outcome else 0)
+        return _Sent(load, result, began, ended, idle)
     if outcome.end == "timeout":
         raise UserError(f"no verdict: under the load {load.name}, {outcome.note} --skip leaves a load out")
     held = outcome.end == "answered" and not (load.pool_must_hold and outcome.pool_ran_out)
@@ -160,7 +161,7 @@ def _send(server: Server, sender: Sender, load: Load, idle: Snapshot) -> _Sent:
 
 def _measured(sent: _Sent, timeline: Timeline) -> LoadResult:
     result = with_figures(sent.result, timeline, sent.after, sent.idle)
-    samples = any(burst.held and burst.options for burst in sent.load.bursts)
+    samples = any(burst.held_steps and burst.options for burst in sent.load.bursts)
     return replace(result, note=decode_note(timeline, result)) if samples else result
 
 

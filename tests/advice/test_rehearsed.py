@@ -25,7 +25,10 @@ def test_a_chain_of_fixes_is_one_from_the_first_value_to_the_last():
 
 
 def test_a_respelled_fix_names_the_users_secrets_once_and_the_users_file():
-    ran, typed = launch("--hf-token REDACTED --config copy.yaml --port 1"), launch("--hf-token REDACTED --config own.yaml")
+    ran, typed = (
+        launch("--hf-token REDACTED --config copy.yaml --port 1"),
+        launch("--hf-token REDACTED --config own.yaml"),
+    )
     fix = respelled(with_command(Fix([Change(SHARE, 0.98, 0.9, "down")], "why", "cost"), ran), ran, typed)
     assert fix.command == f'vllm serve m --hf-token "${{HF_TOKEN:?}}" --config own.yaml {SHARE} 0.9'
     assert fix.cost.startswith("cost; ") and fix.cost.count("HF_TOKEN") == 1

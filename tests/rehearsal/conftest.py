@@ -29,7 +29,11 @@ class Bench:
         )
         (folder / "bin/vllm").chmod(0o755)
         self._record.touch()
-        own = {"PATH": f"{folder}/bin:{os.environ['PATH']}", "STAND_IN_RECORD": str(self._record), "HF_HUB_OFFLINE": "1"}
+        own = {
+            "PATH": f"{folder}/bin:{os.environ['PATH']}",
+            "STAND_IN_RECORD": str(self._record),
+            "HF_HUB_OFFLINE": "1",
+        }
         self.environment = {**clean_env(self.gpus.env), **own, "TMPDIR": str(folder)}
         self.environment.pop("CUDA_VISIBLE_DEVICES", None)
         self.launched = []

@@ -33,7 +33,10 @@ def test_a_name_or_a_size_gives_a_card(text, product, gib, guessed):
         ("vllm serve example/model -q bitsandbytes", "bitsandbytes weights"),
         ("vllm serve example/model-GGUF:Q4_K_M", "gguf weights"),
         ("vllm serve example/model --kv-transfer-config {}", "--kv-transfer-config can't"),
-        ("PYTORCH_ALLOC_CONF=backend:cudaMallocAsync vllm serve example/model", "cudaMallocAsync in PYTORCH_ALLOC_CONF"),
+        (
+            "PYTORCH_ALLOC_CONF=backend:cudaMallocAsync vllm serve example/model",
+            "cudaMallocAsync in PYTORCH_ALLOC_CONF",
+        ),
         ("vllm serve example/model -tp 8 -pp 4", "needs 32 GPUs"),
         ("elsewhere/vllm serve example/model", "cannot find 'elsewhere/vllm'"),
         ("nice elsewhere/vllm serve example/model", "cannot find 'elsewhere/vllm'"),
@@ -45,13 +48,19 @@ def test_what_cannot_be_simulated_is_refused_by_name(bench, monkeypatch, typed, 
     monkeypatch.chdir(bench.folder)
     for name in ("PATH", "HF_HUB_OFFLINE"):
         monkeypatch.setenv(name, bench.environment[name])
-    with pytest.raises(UserError, match=words), machine_for(read_command(shlex.split(typed)), gpu_from_text("A10"), False):
+    with (
+        pytest.raises(UserError, match=words),
+        machine_for(read_command(shlex.split(typed)), gpu_from_text("A10"), False),
+    ):
         pass
 
 
 @pytest.mark.parametrize(
     ("command", "words"),
-    [("vllm serve example/model -tp 4", "needs 4 GPUs, and can see 2"), ("CUDA_VISIBLE_DEVICES= vllm serve example/model", "can see 0")],
+    [
+        ("vllm serve example/model -tp 4", "needs 4 GPUs, and can see 2"),
+        ("CUDA_VISIBLE_DEVICES= vllm serve example/model", "can see 0"),
+    ],
 )
 def test_too_few_real_gpus_are_refused(bench, command, words):
     status, _, err = bench.run(command)

@@ -27,7 +27,10 @@ def started(flags, headroom, version="0.19.0", card="RTX-4090", pool_gib=6, serv
     memory = StartupMemory(weights_bytes=int(14.25 * GIB), kv_pool_bytes=int(pool_gib * GIB), pool_committed=served)
     gpu, shortage = replace(gpu_from_text(card), used_bytes=0), None if served else Shortage("context")
     facts = Facts(launch, memory, served, read_shape(QWEN25_7B), gpu=gpu, headroom_bytes=headroom, shortage=shortage)
-    loads = [LoadResult("mild", "", True, headroom_bytes=9 * GIB), LoadResult("harsh", "", True, headroom_bytes=headroom)]
+    loads = [
+        LoadResult("mild", "", True, headroom_bytes=9 * GIB),
+        LoadResult("harsh", "", True, headroom_bytes=headroom),
+    ]
     return model_of(facts), loads if served else []
 
 

@@ -14,12 +14,17 @@ TIGHT = "vllm serve example/model --gpu-memory-utilization 0.98"
 
 def test_a_safe_command_survives_on_a_private_server_that_is_none_of_the_users(bench):
     (bench.folder / "vllm.yaml").write_text("uds: /run/vllm.sock\napi_key: in-a-file\nmax-num-seqs: 8\n")
-    command = "A=b vllm serve example/model --host 0.0.0.0 --port=80 --api-key one two --ssl-keyfile k --config vllm.yaml"
+    command = (
+        "A=b vllm serve example/model --host 0.0.0.0 --port=80 --api-key one two --ssl-keyfile k --config vllm.yaml"
+    )
     own = {"OOMWATCH_DATA_DIR": str(bench.folder / "data"), "OOMWATCH_WEBHOOK_URL": "unusable", "http_proxy": "://"}
     status, result, err = bench.run(command, **own)
     assert (status, result["survived"], result["simulated"], result["incidents"], err) == (0, True, False, [], "")
     assert result["command"] == command.replace("one two", "REDACTED REDACTED")
-    assert [(load["name"], load["survived"]) for load in result["loads"]][:2] == [("long-prompt", True), ("full-step", None)]
+    assert [(load["name"], load["survived"]) for load in result["loads"]][:2] == [
+        ("long-prompt", True),
+        ("full-step", None),
+    ]
     assert result["ledger"]["weights_bytes"] == 14.25 * GIB
     assert "Model loading took" in Path(result["attempts"][0]["log"]).read_text()
     assert any("NVML" in note for note in result["notes"])
@@ -51,7 +56,11 @@ def test_fix_restarts_with_the_secret_and_prints_the_proven_command_without_it(b
     assert (status, result["survived"], result["incidents"], result["fix"]["checked"]) == (0, True, [], "restart")
     assert [attempt["survived"] for attempt in result["attempts"]] == [False, True]
     last = bench.events("argv")[-1]
-    assert result["command"] == result["fix"]["command"] == f'HF_TOKEN="${{HF_TOKEN:?}}" vllm {" ".join(last["argv"][:-4])}'
+    assert (
+        result["command"]
+        == result["fix"]["command"]
+        == f'HF_TOKEN="${{HF_TOKEN:?}}" vllm {" ".join(last["argv"][:-4])}'
+    )
     assert last["environment"]["HF_TOKEN"] == "hidden" and "hidden" not in str(result)
 
 

@@ -14,7 +14,17 @@ def rehearse(folder, options, command, version=None, environment=None):
     if version:
         environment = {**clean_env(), **real_vllm.SETTINGS}
         environment["PATH"] = f"{home(version)}/bin:{environment['PATH']}"
-    words = [*OOMWATCH, "rehearse", "--format", "json", "--log-dir", folder, *options.split(), "--", *shlex.split(command)]
+    words = [
+        *OOMWATCH,
+        "rehearse",
+        "--format",
+        "json",
+        "--log-dir",
+        folder,
+        *options.split(),
+        "--",
+        *shlex.split(command),
+    ]
     done = subprocess.run(words, env=environment, cwd=real_vllm.models_folder(), capture_output=True, text=True)
     assert done.stdout, done.stderr
     (folder / "rehearsal.json").write_text(done.stdout)

@@ -37,16 +37,18 @@ class Handler(http.server.BaseHTTPRequestHandler):
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         longest = max(map(len, body["prompt"]))
-        record(prompt_tokens=longest, authorized=self.headers["Authorization"] == f"Bearer {os.environ['VLLM_API_KEY']}")
-        if longest < LONG_PROMPT or (BEHAVIOUR == "tight" and self.server.options.gpu_memory_utilization <= 0.95):
-            return self.answer(200, "{}")
-        if BEHAVIOUR in ("tight", "doomed", "broken"):
+        record(
+            prompt_tokens=longest, authorized=self.headers["Authorization"] == f"Bearer {os.environ['VLLM_API_KEY']}"
+        )
+        roomy = BEHAVIOUR == "tight" and self.server.options.gpu_memory_utilization <= 0.95
+        behaviour = "" if roomy or longest < LONG_PROMPT else BEHAVIOUR
+        if behaviour in ("tight", "doomed", "broken"):
             oom = vllm_log.prefill_oom()
             say(oom.partition("torch.Out")[0] + "KeyError: 'layer'\n" if BEHAVIOUR == "broken" else oom)
             os._exit(1)
-        if BEHAVIOUR == "busy":
+        if behaviour == "busy":
             time.sleep(3600)
-        self.answer({"refusing": 400, "erring": 500}.get(BEHAVIOUR, 200), "{}")
+        self.answer({"refusing": 400, "erring": 500}.get(behaviour, 200), "{}")
 
     def answer(self, status, text):
         self.send_response(status)
