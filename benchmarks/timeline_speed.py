@@ -1,8 +1,9 @@
 """A week's timeline against an hour's, on a full store with eight GPUs, while the writing goes on.
 
 The history is constructed and far busier than a real server's: every figure of every GPU and the phase change every
-second, with a peak every second and a 50-point trace every ten. Exits 1 if the week takes more than five times as long
-as the hour, if the folder ever outgrows its limit, or if a sample of the week is missing.
+second, with a peak every second and a 50-point trace every ten. Each second has two steps, and each step has eight
+requests with ids of 60 random characters. Exits 1 if the week takes more than five times as long as the hour, if the
+folder ever outgrows its limit, or if a sample of the week is missing.
 
 Run from the repository's root: python -m benchmarks.timeline_speed
 """
@@ -26,7 +27,7 @@ from oomwatch.store.store import Store
 from tests.support.history import START, busy, folder_bytes
 
 MAX_RATIO = 5
-SHAPE = {"gpus": 8, "trace_every": 10}
+SHAPE = {"gpus": 8, "trace_every": 10, "probed": True}
 
 
 class Recorder:
@@ -96,6 +97,9 @@ def main():
             recorder.record(60)
         oldest = store.timeline(0, recorder.second).samples[0].time
         kept_days = (recorder.second - oldest) / 86400
+        minutes = range(recorder.second - length, recorder.second, 600)
+        detailed = next(minute for minute in minutes if len(store.timeline(minute, minute + 59.99).steps) > 2)
+        print(f"each second's steps are kept for {(recorder.second - detailed) / 3600:.1f} hours, then each minute's")
         recorder.record_until(lambda: len(recorder.write_seconds) == 240)
         describe_writes("alone", recorder)
 

@@ -4,11 +4,14 @@ import threading
 from collections import deque
 
 from oomwatch.records.observation import LogChunk, Observation, ProcessExit
+from oomwatch.records.probe import ProbeSteps
 from oomwatch.records.units import MIB
 from oomwatch.sources.runner import Wakeup
 
 # Minutes of eight restless GPUs, should the disk stall the analysis.
 MOST_OBSERVATIONS = 50_000
+# A minute of eight workers. Each report holds kilobytes of requests.
+MOST_STEP_REPORTS = 1000
 MOST_LOG_BYTES = MIB
 
 
@@ -18,11 +21,12 @@ class Inbox(Wakeup):
     def __init__(self) -> None:
         super().__init__()
         self._observations: deque[Observation] = deque(maxlen=MOST_OBSERVATIONS)
+        self._step_reports: deque[Observation] = deque(maxlen=MOST_STEP_REPORTS)
         self._log_bytes = 0
         self._emptied = threading.Condition()
 
     def put(self, observation: Observation) -> None:
-        self._observations.append(observation)
+        (self._step_reports if isinstance(observation, ProbeSteps) else self._observations).append(observation)
         if isinstance(observation, ProcessExit):
             self.wake()
         elif isinstance(observation, LogChunk):
@@ -35,6 +39,6 @@ class Inbox(Wakeup):
     def take(self) -> list[Observation]:
         with self._emptied:
             self._log_bytes = 0
-            taken = [self._observations.popleft() for _ in range(len(self._observations))]
+            taken = [queue.popleft() for queue in (self._observations, self._step_reports) for _ in range(len(queue))]
             self._emptied.notify_all()
         return sorted(taken, key=lambda observation: observation.time)

@@ -2,16 +2,19 @@
 
 import math
 import sqlite3
+from collections.abc import Callable
+from functools import partial
 
 from oomwatch.records.units import KIB, MIB
 from oomwatch.store import incidents, phases, tables
 from oomwatch.store.schema import pragma, transaction
-from oomwatch.store.series import BLOCK_SECONDS, MAX_TIME, align
+from oomwatch.store.series import BLOCK_SECONDS, MAX_TIME, Series, align, sealed_until
+from oomwatch.store.steps import STEPS
 from oomwatch.store.traces import TRACES
 
 PAGE_BYTES = 4096
-# When space runs out, incidents and traces keep no more than these shares of the database.
-INCIDENTS_SHARE, TRACES_SHARE = 1 / 4, 1 / 16
+# When space runs out, these are the shares of the database that incidents, traces and each second's steps keep.
+INCIDENTS_SHARE, TRACES_SHARE, STEPS_SHARE = 1 / 4, 1 / 16, 1 / 32
 # Making room frees a little more than it must, so that it is seldom needed.
 REFILL = 0.98
 _BEGINNING, _END = -2 * int(MAX_TIME), 2 * int(MAX_TIME)
@@ -47,14 +50,20 @@ def make_room(db: sqlite3.Connection, limit: int, now: float) -> None:
     def excess() -> float:
         return used_bytes(db) - target
 
-    for size, share, drop in (
-        (TRACES.size, TRACES_SHARE, _drop_oldest_traces),
+    shares: list[tuple[Callable[[sqlite3.Connection], int], float, Callable[[sqlite3.Connection], bool]]] = [
+        (TRACES.detail_size, TRACES_SHARE, partial(_drop_oldest_detail, TRACES)),
+        (STEPS.detail_size, STEPS_SHARE, partial(_drop_oldest_detail, STEPS, before=sealed_until(now))),
         (incidents.size, INCIDENTS_SHARE, _drop_incident),
-    ):
+    ]
+    for size, share, drop in shares:
         at_its_share = used_bytes(db) - (size(db) - limit * share)
         while excess() > 0 and used_bytes(db) > at_its_share and drop(db):
             pass
-    while excess() > 0 and (_drop_history(db, now, excess() / limit) or _drop_oldest_traces(db) or _drop_incident(db)):
+    while excess() > 0 and (
+        _drop_history(db, now, excess() / limit)
+        or any(_drop_oldest_detail(series, db) for series in (TRACES, STEPS))
+        or _drop_incident(db)
+    ):
         pass
 
 
@@ -75,11 +84,11 @@ def _drop_incident(db: sqlite3.Connection) -> bool:
         return incidents.drop_one(db)
 
 
-def _drop_oldest_traces(db: sqlite3.Connection) -> bool:
-    if times := TRACES.bounds(db, -MAX_TIME, MAX_TIME):
+def _drop_oldest_detail(series: Series, db: sqlite3.Connection, before: float = MAX_TIME) -> bool:
+    if times := series.bounds(db, -MAX_TIME, before - 1):
         oldest = align(min(times), BLOCK_SECONDS)
         with transaction(db):
-            TRACES.delete(db, oldest, oldest + _stride((max(times) - oldest) * (1 - REFILL)))
+            series.delete_detail(db, oldest, oldest + _stride((max(times) - oldest) * (1 - REFILL)))
     return bool(times)
 
 

@@ -29,6 +29,8 @@ MIGRATIONS: list[tuple[str, ...]] = [
         "CREATE TABLE reports (arrival INTEGER PRIMARY KEY, incident BLOB NOT NULL, timeline BLOB)",
         "CREATE TABLE memos (key TEXT PRIMARY KEY, value TEXT NOT NULL) WITHOUT ROWID",
     ),
+    # The probe's steps are a new series, and peaks have a field more, which a reader of version 1 can't take.
+    (),
 ]
 
 

@@ -27,6 +27,11 @@ def align(time: float, step: int) -> int:
     return math.floor(time) // step * step
 
 
+def sealed_until(now: float) -> int:
+    """The end of the last minute that is past revision."""
+    return align(now - REVISION_SECONDS, BLOCK_SECONDS)
+
+
 @dataclass(frozen=True)
 class Series:
     name: str
@@ -46,7 +51,7 @@ class Series:
 
     def seal(self, db: sqlite3.Connection, now: float) -> None:
         """Compress the minutes that are past revision, and those that a clock set back has left in the future."""
-        for start, end in ((-math.inf, align(now - REVISION_SECONDS, BLOCK_SECONDS)), (now + BLOCK_SECONDS, math.inf)):
+        for start, end in ((-math.inf, sealed_until(now)), (now + BLOCK_SECONDS, math.inf)):
             query = "SELECT min(time) FROM recent WHERE series = ? AND time >= ? AND time < ?"
             while (time := db.execute(query, (self.name, start, end)).fetchone()[0]) is not None:
                 minute = align(time, BLOCK_SECONDS)
@@ -111,8 +116,8 @@ class Series:
         found = (db.execute(query, (self.name, start, end)).fetchone()[0] for query in queries)
         return [time for time in found if time is not None]
 
-    def size(self, db: sqlite3.Connection) -> int:
-        query = """SELECT (SELECT total(length(data)) FROM blocks WHERE series = :name)
+    def detail_size(self, db: sqlite3.Connection) -> int:
+        query = """SELECT (SELECT total(length(data)) FROM blocks WHERE series = :name AND step = 1)
                         + (SELECT total(length(row)) FROM recent WHERE series = :name)"""
         return int(db.execute(query, {"name": self.name}).fetchone()[0])
 
@@ -123,6 +128,12 @@ class Series:
         if sum(db.execute(query, (self.name, step, start, end)).rowcount for step in self.steps):
             self._roll_up(db, start)
             self._roll_up(db, end - 1)
+
+    def delete_detail(self, db: sqlite3.Connection, start: int, end: int) -> None:
+        """Remove whole minutes at step 1. Their summaries stay."""
+        bounds = (self.name, start, end)
+        db.execute("DELETE FROM recent WHERE series = ? AND time >= ? AND time < ?", bounds)
+        db.execute("DELETE FROM blocks WHERE series = ? AND step = 1 AND start >= ? AND start < ?", bounds)
 
     def _roll_up(self, db: sqlite3.Connection, time: int) -> None:
         for finer, step in zip(self.steps, self.steps[1:], strict=False):

@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from typing import TypeVar
 
-from oomwatch.records.batch import REVISION_SECONDS, Batch
+from oomwatch.records.batch import Batch
 from oomwatch.records.errors import UserError
 from oomwatch.records.incident import Incident
 from oomwatch.records.postmortem import PostMortem
@@ -22,7 +22,7 @@ from oomwatch.store.database import TROUBLE
 from oomwatch.store.disk import Disk
 from oomwatch.store.retention import Budget
 from oomwatch.store.schema import pragma
-from oomwatch.store.series import BLOCK_SECONDS, align, is_time
+from oomwatch.store.series import is_time, sealed_until
 
 T = TypeVar("T")
 Query = Callable[[Sequence[sqlite3.Connection]], T]
@@ -172,7 +172,7 @@ class Store(AbstractContextManager["Store"]):
         """Follow the samples' clock, and tell whether there are minutes to seal."""
         if batch.samples and is_time(batch.samples[-1].time):
             self._now = batch.samples[-1].time
-        until = align(self._now - REVISION_SECONDS, BLOCK_SECONDS)
+        until = sealed_until(self._now)
         times = [record.time for records in (batch.samples, batch.peaks, batch.steps) for record in records]
         due = until != self._sealed_until or min(times, default=math.inf) < until
         self._sealed_until = until

@@ -13,29 +13,30 @@ from oomwatch.records.launch import Launch, StartupMemory
 from oomwatch.records.ledger import Ledger
 from oomwatch.records.machine import HostState, Workload
 from oomwatch.records.postmortem import PostMortem
-from oomwatch.records.probe import ProbeOom, ProbeStart, ProbeSteps, Worker
-from oomwatch.records.snapshot import GpuStatus, ProbeStatus, Snapshot
+from oomwatch.records.probe import ProbeOom, ProbeStart, ProbeSteps
+from oomwatch.records.snapshot import Snapshot
 from oomwatch.records.timeline import Sample
 from oomwatch.records.vocabulary import Confidence, Phase, Stage
 from oomwatch.tracking.attribution import LONGEST_STEP_SECONDS, serving_phase
 from oomwatch.tracking.crash_reports import Crash
 from oomwatch.tracking.forecasts import host_use
-from oomwatch.tracking.gpus import TRACE_SECONDS, Gpu, Gpus
+from oomwatch.tracking.gpus import TRACE_SECONDS, Gpus
 from oomwatch.tracking.headroom_warnings import headroom_warnings
 from oomwatch.tracking.levels import HostLevel, PoolLevel
 from oomwatch.tracking.lifecycle import Lifecycle
 from oomwatch.tracking.log_feed import LogFeed
 from oomwatch.tracking.phases import PhaseTrack
+from oomwatch.tracking.probe_feed import ProbeFeed
 from oomwatch.tracking.probed_phases import REPORT_LAG_SECONDS, paint_probed
-from oomwatch.tracking.probed_seconds import ProbedWork
 from oomwatch.tracking.reporting import Reporting, SavedState, read_memo
 from oomwatch.tracking.rises import Rise
 from oomwatch.tracking.samples import Sampler
 from oomwatch.tracking.server_run import ServerRun
 from oomwatch.tracking.serving import BLIND_SECONDS, STATS_LINE_SECONDS
 from oomwatch.tracking.state_at_failure import ShapeOf, StateAtFailure
-from oomwatch.tracking.timeline_steps import TimelineSteps, step_of
 from oomwatch.tracking.work import Interval
+
+CREEP_SEARCH_SECONDS = 30
 
 
 class LiveAnalysis:
@@ -49,11 +50,12 @@ class LiveAnalysis:
         self._reporting = Reporting(memos, shape_of)
         self._log, self._sampler = LogFeed(self._lifecycle), Sampler(now)
         self._gpus, self._pool, self._host = Gpus(), PoolLevel(), HostLevel()
-        self._steps = TimelineSteps()
+        self._probe = ProbeFeed(self._lifecycle, self._gpus)
         # The server that the GPUs' high-water marks are of.
         self._charted = self._server_run.serving
         # The present phase, unless it serves.
         self._outside: tuple[Phase, Stage | None] | None = None
+        self._creep_sought_at = now
         self._warned_of: object = None
         self._headroom_warnings: list[Forecast] = []
 
@@ -128,16 +130,14 @@ class LiveAnalysis:
         gpus = self._gpus.all()
         for gpu in gpus:
             gpu.collect(now, self._phase_of_rise, batch, final)
-        batch.steps = self._steps.collect()
+        batch.steps = self._probe.collect_steps()
         present = self._present(now)
         batch.peaks += self._pool.collect(now, self._track, present.kv_pool_bytes)
         batch.peaks += self._host.collect(now, self._track)
-        intervals, probed = server_run.serving.intervals, partial(self._probed_work, now=now)
+        intervals, probed = server_run.serving.intervals, partial(self._probe.work_in, now=now)
         batch.samples = self._sampler.collect(now, present, gpus, self._track, intervals, probed)
         if batch.samples and not server_run.ending:
-            served_seconds = 0 if server_run.served_at is None else now - server_run.served_at
-            states = [gpu.status(now).state for gpu in gpus]
-            server_run.forecaster.add(now, served_seconds, states, self._host.latest(now), self._workload(now))
+            self._forecast(now)
         batch.phases = self._track.take_changed()
         batch.memos = self._reporting.changed_memos(self._log.cursor, self._lifecycle.termination_key)
         return batch
@@ -151,7 +151,7 @@ class LiveAnalysis:
 
     def snapshot(self, now: float) -> Snapshot:
         server_run, host = self._server_run, self._host.latest(now)
-        launch, statuses = server_run.launch(), self._gpu_statuses(now)
+        launch, statuses = server_run.launch(), self._probe.gpu_statuses(now)
         ledger = self._ledger(launch, now)
         phase, stage = self._phase(now)
         latest = server_run.serving.intervals[-1] if server_run.serving.intervals and self._outside is None else None
@@ -165,7 +165,7 @@ class LiveAnalysis:
                 self._warned_of, self._headroom_warnings = deepcopy(figures), headroom_warnings(*figures)
             warnings += self._headroom_warnings
         share = latest.prefill_share if latest and phase != "unknown" else None
-        if self._outside is None and (work := self._probed_work(int(now - REPORT_LAG_SECONDS) - 1, now)):
+        if self._outside is None and (work := self._probe.work_in(int(now - REPORT_LAG_SECONDS) - 1, now)):
             share = share if work.prefill_share is None else work.prefill_share
         return Snapshot(
             now,
@@ -182,42 +182,28 @@ class LiveAnalysis:
             host_peak_bytes=self._host.window.bytes_at(now),
             restarts=self._lifecycle.restarts,
             warnings=warnings,
-            probe=self._probe_status(),
+            probe=self._probe.status(),
         )
 
+    def _forecast(self, now: float) -> None:
+        server_run, host = self._server_run, self._host.latest(now)
+        served_seconds = 0 if server_run.served_at is None else now - server_run.served_at
+        workers = {gpu.state.gpu: worker for gpu, worker in self._probe.workers(now).items()}
+        gpus = {gpu.state.gpu: gpu for gpu in self._gpus.all()}
+        states = [gpu.status(now).state for gpu in gpus.values()]
+        server_run.forecaster.add(now, served_seconds, states, host, self._workload(now), workers)
+        if now - self._creep_sought_at >= CREEP_SEARCH_SECONDS:
+            self._creep_sought_at = now
+            for trend in server_run.forecaster.trends(now, states, host):
+                if trend.what == "gpu" and trend.gpu in gpus:
+                    gpus[trend.gpu].note_creep(since=now - trend.over_seconds)
+
     def _read_probe(self, report: ProbeStart | ProbeSteps | ProbeOom) -> None:
-        if not self._lifecycle.on_probe(report):
-            return
-        self._server_run.serving.probed = True
-        self._follow_lifecycle(report.start if isinstance(report, ProbeSteps) else report.time)
-        if not isinstance(report, ProbeStart):
-            readings = report.largest if isinstance(report, ProbeSteps) else [report.step]
-            gpu = self._gpu_of(report.worker)
-            gpu.steps.add(readings)
-            for reading in readings:
-                self._steps.add(step_of(reading, report.worker, gpu.state))
-
-    def _gpu_of(self, worker: Worker) -> Gpu:
-        return self._gpus.of_worker(worker, alone=len(self._server_run.probe.workers()) == 1)
-
-    def _probed_work(self, second: int, now: float) -> ProbedWork | None:
-        server_run = self._server_run
-        return None if server_run.ended_before(second) else server_run.probe.work_in(second, now)
-
-    def _gpu_statuses(self, now: float) -> list[GpuStatus]:
-        server_run = self._server_run
-        workers = server_run.probe.workers() if server_run.probe.is_on(now) and not server_run.ending else []
-        latest = {self._gpu_of(run.worker): run.latest for run in workers if run.latest}
-        statuses = {gpu: gpu.status(now) for gpu in self._gpus.all()}
-        for gpu, report in latest.items():
-            statuses[gpu].resident_bytes, statuses[gpu].reserved_bytes = report.resident_bytes, report.reserved_bytes
-        return list(statuses.values())
-
-    def _probe_status(self) -> ProbeStatus | None:
-        probe = self._server_run.probe
-        readings = [(reading, run.worker) for run in probe.workers() for reading in run.largest.values()]
-        largest = {pair[0].phase: pair for pair in sorted(readings, key=lambda pair: pair[0].working_bytes)}
-        return probe.status([step_of(*pair, self._gpu_of(pair[1]).state) for pair in largest.values()])
+        if self._lifecycle.on_probe(report):
+            self._server_run.serving.probed = True
+            self._follow_lifecycle(report.start if isinstance(report, ProbeSteps) else report.time)
+            if not isinstance(report, ProbeStart):
+                self._probe.read(report)
 
     def _read_scrape(self, scrape: seen.Scrape) -> None:
         port_was_closed = self._server_run.refused_since is not None

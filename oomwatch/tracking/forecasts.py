@@ -6,6 +6,8 @@ from oomwatch.records.case import Trend
 from oomwatch.records.incident import Forecast
 from oomwatch.records.machine import GpuState, HostState, Workload
 from oomwatch.records.units import format_bytes, format_duration
+from oomwatch.tracking.held_memory import HeldMemory
+from oomwatch.tracking.probed_run import WorkerRun
 from oomwatch.tracking.trends import Series
 
 # The first requests grow every cache.
@@ -33,6 +35,8 @@ class Forecaster:
     def __init__(self) -> None:
         self._own: defaultdict[int, Series] = defaultdict(Series)
         self._neighbours: defaultdict[int, Series] = defaultdict(Series)
+        # Of the GPUs with the probe.
+        self._held: dict[int, HeldMemory] = {}
         self._host = Series()
         self._pool: deque[tuple[float, float]] = deque(maxlen=4 * POOL_WINDOW_SECONDS)
         # By minute, the pool's highest use.
@@ -40,13 +44,26 @@ class Forecaster:
         self._pool_warning: Forecast | None = None
         self._pool_warned_at = 0.0
 
-    def add(self, now: float, served_seconds: float, gpus: list[GpuState], host: HostState, work: Workload) -> None:
+    def add(
+        self,
+        now: float,
+        served_seconds: float,
+        gpus: list[GpuState],
+        host: HostState,
+        work: Workload,
+        workers: dict[int, WorkerRun],
+    ) -> None:
+        """`workers` are those with the probe, by GPU."""
         warm, running = served_seconds >= WARM_UP_SECONDS, work.running or 0
+        self._held = {gpu: self._held.get(gpu) or HeldMemory() for gpu in workers}
         for gpu in gpus:
             if gpu.other_bytes is not None:
                 self._neighbours[gpu.gpu].add(now, gpu.other_bytes)
-            if warm and gpu.used_bytes is not None:
-                self._own[gpu.gpu].add(now, gpu.used_bytes - (gpu.other_bytes or 0), running)
+            own = None if gpu.used_bytes is None else gpu.used_bytes - (gpu.other_bytes or 0)
+            if gpu.gpu in workers:
+                own = self._held[gpu.gpu].read(now, own, workers[gpu.gpu])
+            if warm and own is not None:
+                self._own[gpu.gpu].add(now, own, running)
         if warm and (used := host_use(host)[0]) is not None:
             self._host.add(now, used, running)
         if work.kv_usage is not None:
@@ -54,14 +71,14 @@ class Forecaster:
 
     def trends(self, now: float, gpus: list[GpuState], host: HostState) -> list[Trend]:
         found = []
-        for gpu in gpus:
-            room = None if gpu.total_bytes is None or gpu.used_bytes is None else gpu.total_bytes - gpu.used_bytes
-            found.append(self._neighbours[gpu.gpu].trend("neighbour", gpu.gpu, now, room))
-            found.append(self._own[gpu.gpu].trend("gpu", gpu.gpu, now, room))
+        for gpu, room in (dict.fromkeys(self._held) | {gpu.gpu: _gpu_room(gpu) for gpu in gpus}).items():
+            spare = self._held[gpu].spare_bytes if gpu in self._held else 0
+            found.append(self._neighbours[gpu].trend("neighbour", gpu, now, room))
+            found.append(self._own[gpu].trend("gpu", gpu, now, None if room is None else room + spare))
         return list(filter(None, [*found, self._host.trend("host", None, now, _host_room(host))]))
 
     def warnings(self, now: float, gpus: list[GpuState], host: HostState, generating: bool) -> list[Forecast]:
-        found = [_warning(trend) for trend in self.trends(now, gpus, host)]
+        found = [_warning(trend, probed=trend.gpu in self._held) for trend in self.trends(now, gpus, host)]
         held = self._pool_warning if now - self._pool_warned_at < POOL_WARNING_HOLD_SECONDS else None
         return [*found, held] if held and generating else found
 
@@ -90,13 +107,17 @@ class Forecaster:
         return (1 - usage) / rate if rate > 0 and 1 - usage <= rate * POOL_WARNING_SECONDS else None
 
 
+def _gpu_room(gpu: GpuState) -> int | None:
+    return None if gpu.total_bytes is None or gpu.used_bytes is None else gpu.total_bytes - gpu.used_bytes
+
+
 def _host_room(host: HostState) -> int | None:
     used, limit = host_use(host)
     rooms = [host.available_bytes, None if used is None or limit is None else limit - used]
     return min((room for room in rooms if room is not None), default=None)
 
 
-def _warning(trend: Trend) -> Forecast:
+def _warning(trend: Trend, probed: bool) -> Forecast:
     pace = f"{format_bytes(trend.bytes_per_second * 60)} a minute for {format_duration(trend.over_seconds)}"
     if trend.seconds_to_limit is not None:
         pace += f"; at this rate memory runs out in {format_duration(trend.seconds_to_limit)}"
@@ -106,6 +127,7 @@ def _warning(trend: Trend) -> Forecast:
         return Forecast("neighbour_growing", summary, advice, trend.gpu, trend.seconds_to_limit)
     advice = "Plan a restart before memory runs out. If use grows again under the same work, try a newer vLLM."
     if trend.what == "gpu":
-        summary = f"Use of GPU {trend.gpu} has grown by {pace}."
+        what = "The memory that stays allocated between steps on" if probed else "Use of"
+        summary = f"{what} GPU {trend.gpu} has grown by {pace}."
         return Forecast("gpu_creep", summary, advice, trend.gpu, trend.seconds_to_limit)
     return Forecast("host_creep", f"vLLM's host memory has grown by {pace}.", advice, None, trend.seconds_to_limit)

@@ -13,22 +13,22 @@ from oomwatch.tracking.window import WindowMaximum
 READING_LAG_SECONDS = 0.25
 # A reported step stands for those like it in the same report.
 REPORT_SECONDS = 1
-# Two phases a second, for longer than a rise stays open to revision.
-MOST_RECENT = 64
+# Two phases twice a second, for longer than a rise lasts and stays open to revision.
+MOST_RECENT = 96
 
 
 @dataclass(slots=True, eq=False)
 class SeenStep:
-    reading: StepReading
+    start: float
+    # The latest time at which NVML may first show what it took.
+    end: float
+    phase: Phase
+    working_bytes: int
     # It is unusual, and has no peak yet.
     needs_peak: bool
 
-    @property
-    def end(self) -> float:
-        return self.reading.time + self.reading.seconds + READING_LAG_SECONDS
-
     def overlaps(self, rise: Rise, slack: float = 0) -> bool:
-        return self.reading.time - slack <= rise.top_time and rise.start <= self.end + slack
+        return self.start - slack <= rise.top_time and rise.start <= self.end + slack
 
 
 class GpuSteps:
@@ -41,8 +41,9 @@ class GpuSteps:
         """Take the steps of one report."""
         largest = {reading.phase: reading for reading in sorted(readings, key=lambda one: one.working_bytes)}
         for phase, reading in largest.items():
-            self._windows[phase].add(reading.time + reading.seconds, reading.working_bytes)
-            self.recent.append(SeenStep(reading, needs_peak=self._unusual[phase].add(reading)))
+            end, unusual = reading.time + reading.seconds, self._unusual[phase].add(reading)
+            self._windows[phase].add(end, reading.working_bytes)
+            self.recent.append(SeenStep(reading.time, end + READING_LAG_SECONDS, phase, reading.working_bytes, unusual))
 
     def begin_run(self) -> None:
         self._unusual.clear()
@@ -53,5 +54,5 @@ class GpuSteps:
     def cause_of(self, rise: Rise) -> SeenStep | None:
         """A small step beside a large rise is only a bystander. But PyTorch may reserve more than a step needs."""
         near = [step for step in self.recent if step.overlaps(rise, REPORT_SECONDS)]
-        large = [step for step in near if step.reading.working_bytes >= rise.size / 2]
-        return max(large, key=lambda step: (step.overlaps(rise), step.reading.working_bytes), default=None)
+        large = [step for step in near if step.working_bytes >= rise.size / 2]
+        return max(large, key=lambda step: (step.overlaps(rise), step.working_bytes), default=None)

@@ -2,9 +2,10 @@
 
 import itertools
 import math
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import reduce
 
 from oomwatch.records.batch import REVISION_SECONDS, Batch
 from oomwatch.records.machine import GpuState
@@ -16,6 +17,7 @@ from oomwatch.records.units import MIB
 from oomwatch.records.vocabulary import Confidence, Phase, Stage
 from oomwatch.tracking.attribution import owner_of
 from oomwatch.tracking.gpu_steps import REPORT_SECONDS, GpuSteps
+from oomwatch.tracking.high_water import HighWater
 from oomwatch.tracking.rises import Rise, RiseFinder
 from oomwatch.tracking.window import WindowMaximum
 
@@ -46,8 +48,7 @@ class Gpu:
         self.steps = GpuSteps()
         # Since vLLM started.
         self.peak_used: int | None = None
-        self._own_mark: int | None = None
-        self._added: Counter[Phase] = Counter()
+        self._high_water = HighWater()
         self._window = WindowMaximum()
         self._finder = RiseFinder(LEAST_RISE_BYTES, rest_seconds=0.5, longest_seconds=5)
         self._surveys: deque[tuple[float, GpuState]] = deque(maxlen=24)
@@ -65,8 +66,8 @@ class Gpu:
             self._lose()
             return
         self.read(time, state.used_bytes)
-        if self._own_mark is None:
-            self._own_mark = state.used_bytes - (state.other_bytes or 0)
+        if self._high_water.mark is None:
+            self._high_water = HighWater(state.used_bytes - (state.other_bytes or 0))
 
     def read(self, time: float, used: int) -> None:
         if time - self.seen_at > STALE_SECONDS:
@@ -120,10 +121,17 @@ class Gpu:
         most = max(state.used_bytes or 0 for state in recent)
         return next(state for state in reversed(recent) if (state.used_bytes or 0) >= 0.9 * most)
 
+    @property
+    def step_rise_bytes(self) -> int:
+        """What vLLM's steps have added to its high-water mark."""
+        return sum(size for _, size in reduce(_charged, self._open_peaks, self._high_water).step_rises)
+
+    def note_creep(self, since: float) -> None:
+        """The rises since then were no steps' doing."""
+        self._high_water = self._high_water.without_steps_since(since)
+
     def status(self, now: float) -> GpuStatus:
-        added, mark = self._added.copy(), self._own_mark
-        for opened in self._open_peaks:
-            mark = _charge(opened, mark, added)
+        added = reduce(_charged, self._open_peaks, self._high_water).added
         state, total = self.state, self.state.total_bytes
         if now - self.seen_at > STALE_SECONDS:
             note = state.note or "NVML has stopped answering"
@@ -134,15 +142,15 @@ class Gpu:
         return GpuStatus(state, self._window.bytes_at(now), headroom, dict(added), self.xid_errors, working)
 
     def begin_run(self) -> None:
-        self._open_peaks, self._added = [], Counter()
+        self._open_peaks = []
         # What the last server may still hold is not this one's peak.
-        self.peak_used, self._own_mark = None, 0
+        self.peak_used, self._high_water = None, HighWater(0)
         self.steps.begin_run()
 
     def close_peaks(self, before: float = math.inf) -> None:
         while self._open_peaks and self._open_peaks[0].rise.top_time < before:
             self._closed_at = self._open_peaks[0].rise.top_time
-            self._own_mark = _charge(self._open_peaks.pop(0), self._own_mark, self._added)
+            self._high_water = _charged(self._high_water, self._open_peaks.pop(0))
 
     def _lose(self) -> None:
         self.used = None
@@ -160,8 +168,8 @@ class Gpu:
         owner = owner_of(rise.size, opened.before, opened.after)
         working = None
         if owner != "neighbour" and phase != "load" and (step := self.steps.cause_of(rise)):
-            step.needs_peak, working = False, step.reading.working_bytes
-            phase, confidence, owner = step.reading.phase, "high", "vllm"
+            step.needs_peak, working = False, step.working_bytes
+            phase, confidence, owner = step.phase, "high", "vllm"
         elif owner == "unknown" and confidence == "high":
             confidence = "medium"
         return Peak(
@@ -184,25 +192,20 @@ class Gpu:
         for step in self.steps.recent:
             if not step.needs_peak or now < step.end or (rise and step.overlaps(rise, REPORT_SECONDS)):
                 continue
-            step.needs_peak, reading = False, step.reading
-            if reading.time <= self._closed_at <= step.end:
+            step.needs_peak = False
+            if step.start <= self._closed_at <= step.end:
                 continue
             used = next((state.used_bytes for time, state in reversed(self._surveys) if time <= step.end), None)
             place = (self.state.gpu, self.state.uuid, used, None if used is None else 0)
-            peaks.append(Peak(reading.time, "gpu", reading.phase, "high", *place, working_bytes=reading.working_bytes))
+            peaks.append(Peak(step.start, "gpu", step.phase, "high", *place, working_bytes=step.working_bytes))
         return peaks
 
 
-def _charge(opened: _OpenPeak, mark: int | None, added: Counter[Phase]) -> int | None:
-    """Add what a rise put on vLLM's high-water mark to its phase, and return the new mark."""
-    if opened.peak is None or opened.peak.owner == "neighbour" or opened.peak.phase == "down" or mark is None:
-        return mark
+def _charged(high_water: HighWater, opened: _OpenPeak) -> HighWater:
+    if opened.peak is None:
+        return high_water
     others = (opened.before.other_bytes or 0) if opened.before else 0
-    own = int(opened.rise.top) - others
-    if own > mark:
-        # Where the load went unseen, the mark lags behind by more than this rise.
-        added[opened.peak.phase] += min(own - mark, int(opened.rise.size))
-    return max(mark, own)
+    return high_water.after(opened.peak, others, sudden=opened.rise.top - opened.rise.foot >= LEAST_RISE_BYTES)
 
 
 class Gpus:
@@ -256,6 +259,9 @@ class Gpus:
                 gpu.read(observation.time, observation.used_bytes)
             else:
                 gpu.xid_errors += 1
+
+    def step_rise_bytes(self, state: GpuState | None) -> int:
+        return sum(gpu.step_rise_bytes for gpu in self.all() if state and gpu.uuid == state.uuid)
 
     def tightest_first(self, time: float, latest: bool = False) -> list[tuple[GpuState, int | None]]:
         """Each GPU that was readable at `time`, with its greatest use in this run."""

@@ -10,6 +10,8 @@ class Rise:
     base: float
     top_time: float
     top: float
+    # The reading just before `start`. What lies between `base` and this crept up.
+    foot: float
 
     @property
     def size(self) -> float:
@@ -35,12 +37,12 @@ class RiseFinder:
         ended = self.settle(time)
         if notable and self.rise and value <= self.rise.top:
             ended = self.finish()
-        self._latest = value
+        foot, self._latest = min(self._latest, value), value
         rise = self.rise
         if rise is None:
             self._base = min(self._base, value)
             if notable or value - self._base >= self._least_rise:
-                self.rise, self._gained_at = Rise(time, self._base, time, value), time
+                self.rise, self._gained_at = Rise(time, self._base, time, value, foot), time
         elif value > rise.top:
             if value - rise.top >= self._least_rise / 4:
                 self._gained_at = time

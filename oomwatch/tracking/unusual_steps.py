@@ -11,6 +11,7 @@ TIMES, MORE_BYTES = 1.25, 64 * MIB
 BURST_SECONDS = 2
 # A burst that was matched this often, this lately, is part of the usual work.
 USUAL_COUNT, USUAL_SECONDS = 5, 600
+MOST_BURSTS = 128
 
 
 class UnusualSteps:
@@ -20,7 +21,7 @@ class UnusualSteps:
         self._record = 0
         # As (time, working bytes): the latest steps by their ends, and the bursts by their starts.
         self._recent: deque[tuple[float, int]] = deque(maxlen=8)
-        self._bursts: deque[tuple[float, int]] = deque(maxlen=USUAL_SECONDS)
+        self._bursts: deque[tuple[float, int]] = deque(maxlen=MOST_BURSTS)
 
     def add(self, step: StepReading) -> bool:
         """Return whether the step is unusual."""

@@ -6,6 +6,7 @@ import resource
 from contextlib import contextmanager
 
 from oomwatch.records.batch import Batch
+from oomwatch.records.step import Request, Step
 from oomwatch.records.timeline import GpuSample, Peak, PhaseSpan, Sample, Trace
 from oomwatch.records.units import GIB, MIB
 
@@ -43,7 +44,19 @@ def sample(second, gpus=1, phase=None):
     )
 
 
-def busy(first, last, gpus=1, peak_every=1, trace_every=None):
+def step(second, phase, gpus=1):
+    """The same for the same second and phase. It has eight requests, with ids of 60 random characters."""
+    draw = random.Random(f"{second}{phase}")
+    requests = [
+        Request(f"{draw.getrandbits(240):060x}", draw.randrange(8192), draw.randrange(8192), phase == "prefill")
+        for _ in range(8)
+    ]
+    gpu, tokens = draw.randrange(gpus), (draw.randrange(8192), draw.randrange(256))
+    time, size = second + draw.random(), draw.randrange(2**32)
+    return Step(time, gpu, phase, *tokens, size, requests, uuid(gpu), gpu, draw.random(), phase)
+
+
+def busy(first, last, gpus=1, peak_every=1, trace_every=None, probed=False):
     """A server that changes phase every second."""
     batch = Batch(samples=[sample(second, gpus) for second in range(first, last)])
     for one in batch.samples:
@@ -52,6 +65,8 @@ def busy(first, last, gpus=1, peak_every=1, trace_every=None):
         if one.time % peak_every == 0:
             rise = gpu.max_bytes - gpu.min_bytes
             batch.peaks.append(Peak(one.time + 0.5, "gpu", one.phase, "high", gpu.gpu, gpu.uuid, gpu.max_bytes, rise))
+        if probed:
+            batch.steps += [step(one.time, phase, gpus) for phase in ("prefill", "decode")]
         if trace_every and one.time % trace_every == 0:
             draw = random.Random(one.time)
             points = [(one.time + (tick + draw.random()) / 50, draw.randrange(gpu.max_bytes)) for tick in range(50)]
