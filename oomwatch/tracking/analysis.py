@@ -16,6 +16,7 @@ from oomwatch.records.postmortem import PostMortem
 from oomwatch.records.probe import ProbeOom, ProbeStart, ProbeSteps
 from oomwatch.records.snapshot import Snapshot
 from oomwatch.records.timeline import Sample
+from oomwatch.records.units import GIB
 from oomwatch.records.vocabulary import Confidence, Phase, Stage
 from oomwatch.tracking.attribution import LONGEST_STEP_SECONDS, serving_phase
 from oomwatch.tracking.crash_reports import Crash
@@ -37,6 +38,8 @@ from oomwatch.tracking.state_at_failure import ShapeOf, StateAtFailure
 from oomwatch.tracking.work import Interval
 
 CREEP_SEARCH_SECONDS = 30
+# Sizes are printed to 0.01 GiB.
+SHOWN_BYTES = GIB // 100
 
 
 class LiveAnalysis:
@@ -160,10 +163,11 @@ class LiveAnalysis:
             generating = phase in ("decode", "kv_growth") or bool(latest and latest.work.generated_tokens)
             warnings = server_run.forecaster.warnings(now, [status.state for status in statuses], host, generating)
         if self._outside is None:
-            # Solving for the advice takes some milliseconds, and its figures seldom change.
-            if (figures := (launch, ledger, self._shape_of(launch.model))) != self._warned_of:
-                self._warned_of, self._headroom_warnings = deepcopy(figures), headroom_warnings(*figures)
-            warnings += self._headroom_warnings
+            warnings += self._warn_of_headroom(launch, ledger)
+        for status in statuses:
+            # The ledger also knows the log's figures.
+            if status.resident_bytes and status.headroom_bytes is not None and status.state.uuid == ledger.uuid:
+                status.headroom_bytes = ledger.headroom_bytes
         share = latest.prefill_share if latest and phase != "unknown" else None
         if self._outside is None and (work := self._probe.work_in(int(now - REPORT_LAG_SECONDS) - 1, now)):
             share = share if work.prefill_share is None else work.prefill_share
@@ -184,6 +188,15 @@ class LiveAnalysis:
             warnings=warnings,
             probe=self._probe.status(),
         )
+
+    def _warn_of_headroom(self, launch: Launch, ledger: Ledger) -> list[Forecast]:
+        """Solving for the advice takes some milliseconds, so it waits for a change that the warning would show."""
+        shape, findings = self._shape_of(launch.model), self._server_run.probe.findings(ledger.uuid)
+        rough = replace(ledger, headroom_bytes=(ledger.headroom_bytes or 0) // SHOWN_BYTES, unattributed_bytes=None)
+        if (figures := (launch, rough, shape, findings and findings.largest)) != self._warned_of:
+            self._warned_of = deepcopy(figures)
+            self._headroom_warnings = headroom_warnings(launch, ledger, shape, findings)
+        return self._headroom_warnings
 
     def _forecast(self, now: float) -> None:
         server_run, host = self._server_run, self._host.latest(now)
@@ -281,15 +294,19 @@ class LiveAnalysis:
         # A server that slept gave its memory back on purpose, so an earlier, fuller reading isn't the failure's.
         asleep = bool(serving.intervals) and serving.intervals[-1].work.asleep
         gpus, host = self._gpus.tightest_first(time, latest=asleep), self._host.fullest_before(time)
-        states, peak_used = [state for state, _ in gpus], gpus[0][1] if gpus else None
-        trends = server_run.forecaster.trends(time, states, host or HostState())
-        return StateAtFailure(states, self._gpus.machine, host, workload, phase, trends, peak_used)
+        trends = server_run.forecaster.trends(time, [gpu.state for gpu in gpus], host or HostState())
+        return StateAtFailure(gpus, self._gpus.machine, host, workload, phase, trends)
 
     def _ledger(self, launch: Launch, now: float) -> Ledger:
-        tightest, peak_used = next(iter(self._gpus.tightest_first(now, latest=True)), (None, None))
+        gpu = next(iter(self._gpus.tightest_first(now, latest=True)), None)
+        tightest, peak_used, rises = (gpu.state, gpu.peak_used_bytes, gpu.step_rise_bytes) if gpu else (None, None, {})
         server_run, shape = self._server_run, self._shape_of(launch.model)
         if not server_run.ending:
-            return build_ledger(launch, server_run.memory(), tightest, peak_used, shape=shape)
+            uuid = tightest.uuid if tightest else None
+            memory, findings = server_run.memory(uuid), server_run.probe.findings(uuid)
+            return build_ledger(
+                launch, memory, tightest, peak_used, shape=shape, findings=findings, step_rise_bytes=rises
+            )
         # What a dead server printed no longer describes the GPU. Its incident keeps that.
         ledger = build_ledger(Launch(), StartupMemory(), tightest)
         return replace(ledger, unknown=dict.fromkeys(ledger.unknown, "no server is running"))

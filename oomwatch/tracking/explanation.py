@@ -13,6 +13,7 @@ from oomwatch.records.machine import GpuState
 from oomwatch.records.postmortem import Explanation, PostMortem
 from oomwatch.records.run import Run
 from oomwatch.tracking.exit_classification import failure_of
+from oomwatch.tracking.gpus import GpuInRun
 from oomwatch.tracking.headroom_warnings import headroom_warnings
 from oomwatch.tracking.log_timeline import draw_timeline
 from oomwatch.tracking.phases import PhaseTrack
@@ -33,7 +34,7 @@ def explain_runs(runs: list[Run], shape_of: ShapeOf) -> Explanation:
         server_run = _server_run(run, last_good)
         recovery = next((later.served for later in runs[index + 1 :] if later.served), None)
         for failure in saved_failures(run):
-            at_failure = StateAtFailure(_own_gpus(run, failure.gpus), run.gpus, run.host)
+            at_failure = StateAtFailure(list(map(GpuInRun, _own_gpus(run, failure.gpus))), run.gpus, run.host)
             case = case_of(failure, server_run, at_failure, shape_of)
             incident = incident_of(case, events_of(server_run, failure), last_good, recovery)
             before = repeats.get(incident.fingerprint, Repeat(0, incident.time))

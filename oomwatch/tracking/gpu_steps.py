@@ -27,6 +27,10 @@ class SeenStep:
     # It is unusual, and has no peak yet.
     needs_peak: bool
 
+    def climbs_to(self, later: "SeenStep") -> bool:
+        """A burst that is still growing gets its peak at its top."""
+        return later.start <= self.end + REPORT_SECONDS and later.working_bytes > self.working_bytes
+
     def overlaps(self, rise: Rise, slack: float = 0) -> bool:
         return self.start - slack <= rise.top_time and rise.start <= self.end + slack
 
@@ -43,7 +47,11 @@ class GpuSteps:
         for phase, reading in largest.items():
             end, unusual = reading.time + reading.seconds, self._unusual[phase].add(reading)
             self._windows[phase].add(end, reading.working_bytes)
-            self.recent.append(SeenStep(reading.time, end + READING_LAG_SECONDS, phase, reading.working_bytes, unusual))
+            step = SeenStep(reading.time, end + READING_LAG_SECONDS, phase, reading.working_bytes, unusual)
+            last = next((last for last in reversed(self.recent) if last.phase == phase), None)
+            if last and last.needs_peak and last.climbs_to(step):
+                last.needs_peak, step.needs_peak = False, True
+            self.recent.append(step)
 
     def begin_run(self) -> None:
         self._unusual.clear()

@@ -4,7 +4,7 @@ import itertools
 import math
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import reduce
 
 from oomwatch.records.batch import REVISION_SECONDS, Batch
@@ -39,6 +39,15 @@ class _OpenPeak:
     peak: Peak | None = None
 
 
+@dataclass(frozen=True, slots=True)
+class GpuInRun:
+    """A GPU at one moment, with what this run has done to it so far."""
+
+    state: GpuState
+    peak_used_bytes: int | None = None
+    step_rise_bytes: dict[Phase, int] = field(default_factory=dict)
+
+
 class Gpu:
     def __init__(self, state: GpuState, uuid: str) -> None:
         self.state, self.uuid = state, uuid
@@ -48,6 +57,8 @@ class Gpu:
         self.steps = GpuSteps()
         # Since vLLM started.
         self.peak_used: int | None = None
+        # From the probe: the part of `peak_used` that is only cache, beyond what the worst step needs.
+        self.reusable_bytes = 0
         self._high_water = HighWater()
         self._window = WindowMaximum()
         self._finder = RiseFinder(LEAST_RISE_BYTES, rest_seconds=0.5, longest_seconds=5)
@@ -122,9 +133,9 @@ class Gpu:
         return next(state for state in reversed(recent) if (state.used_bytes or 0) >= 0.9 * most)
 
     @property
-    def step_rise_bytes(self) -> int:
+    def step_rise_bytes(self) -> dict[Phase, int]:
         """What vLLM's steps have added to its high-water mark."""
-        return sum(size for _, size in reduce(_charged, self._open_peaks, self._high_water).step_rises)
+        return reduce(_charged, self._open_peaks, self._high_water).added_by_steps
 
     def note_creep(self, since: float) -> None:
         """The rises since then were no steps' doing."""
@@ -137,14 +148,14 @@ class Gpu:
             note = state.note or "NVML has stopped answering"
             state = GpuState(state.gpu, state.uuid, state.name, total, note=note)
         fresh = state.used_bytes is not None and total is not None and self.peak_used is not None
-        headroom = max(0, (total or 0) - (self.peak_used or 0)) if fresh else None
+        headroom = max(0, (total or 0) - (self.peak_used or 0) + self.reusable_bytes) if fresh else None
         working = self.steps.working_bytes(now)
         return GpuStatus(state, self._window.bytes_at(now), headroom, dict(added), self.xid_errors, working)
 
     def begin_run(self) -> None:
         self._open_peaks = []
         # What the last server may still hold is not this one's peak.
-        self.peak_used, self._high_water = None, HighWater(0)
+        self.peak_used, self.reusable_bytes, self._high_water = None, 0, HighWater(0)
         self.steps.begin_run()
 
     def close_peaks(self, before: float = math.inf) -> None:
@@ -190,7 +201,8 @@ class Gpu:
         """Return a peak for each unusual step, once it is clear that no rise will stand for it."""
         peaks, rise = [], self._finder.rise
         for step in self.steps.recent:
-            if not step.needs_peak or now < step.end or (rise and step.overlaps(rise, REPORT_SECONDS)):
+            may_climb = now < step.end + 2 * REPORT_SECONDS
+            if not step.needs_peak or may_climb or (rise and step.overlaps(rise, REPORT_SECONDS)):
                 continue
             step.needs_peak = False
             if step.start <= self._closed_at <= step.end:
@@ -260,11 +272,11 @@ class Gpus:
             else:
                 gpu.xid_errors += 1
 
-    def step_rise_bytes(self, state: GpuState | None) -> int:
-        return sum(gpu.step_rise_bytes for gpu in self.all() if state and gpu.uuid == state.uuid)
-
-    def tightest_first(self, time: float, latest: bool = False) -> list[tuple[GpuState, int | None]]:
-        """Each GPU that was readable at `time`, with its greatest use in this run."""
+    def tightest_first(self, time: float, latest: bool = False) -> list[GpuInRun]:
+        """Each GPU that was readable at `time`."""
         readable = [gpu for gpu in self.all() if time - gpu.seen_at <= 2 * STALE_SECONDS]
-        pairs = [(gpu.state if latest else gpu.before_release(time), gpu.peak_used) for gpu in readable]
-        return sorted(pairs, key=lambda pair: (pair[0].total_bytes or math.inf) - (pair[1] or 0))
+        readable.sort(key=lambda gpu: (gpu.state.total_bytes or math.inf) - (gpu.peak_used or 0) + gpu.reusable_bytes)
+        return [
+            GpuInRun(gpu.state if latest else gpu.before_release(time), gpu.peak_used, gpu.step_rise_bytes)
+            for gpu in readable
+        ]

@@ -21,7 +21,10 @@ class ProbeFeed:
     def read(self, report: ProbeSteps | ProbeOom) -> None:
         """Take a report of the present run."""
         readings = report.largest if isinstance(report, ProbeSteps) else [report.step]
-        self._gpu_of(report.worker).steps.add(readings)
+        gpu = self._gpu_of(report.worker)
+        gpu.steps.add(readings)
+        runs = self._lifecycle.server_run.probe.workers()
+        gpu.reusable_bytes = next((run.reusable_bytes for run in runs if run.worker == report.worker and run.latest), 0)
         for reading in readings:
             key = (int(reading.time), reading.phase)
             if reading.working_bytes > self._sizes.get(key, -1):

@@ -67,6 +67,11 @@ class WorkerRun:
         return max((step.working_bytes for step in self.largest.values()), default=0)
 
     @property
+    def reusable_bytes(self) -> int:
+        """The cache beyond the worst step or the profiled peak. It is negative until PyTorch has cached that much."""
+        return self.cache_bytes - max(self.working_bytes, self.memory.activation_bytes or 0)
+
+    @property
     def room_bytes(self) -> int:
         """What is left at its worst step. It is good only for comparing workers."""
         memory = self.memory
@@ -115,9 +120,9 @@ class ProbedRun:
             return None
         return self.seconds.at(second, self._engines())
 
-    def complete(self, memory: StartupMemory) -> StartupMemory:
-        """Return the log's figures, with the tightest worker's where the log has none."""
-        if (run := self._tightest()) is None:
+    def complete(self, memory: StartupMemory, uuid: str | None) -> StartupMemory:
+        """Return the log's figures, with the worker's where the log has none."""
+        if (run := self._worker_on(uuid)) is None:
             return memory
         missing = [part.name for part in fields(memory) if getattr(memory, part.name) is None]
         missing += ["pool_committed"] if "kv_pool_bytes" in missing else []
@@ -130,9 +135,9 @@ class ProbedRun:
         longest = SAME_FAILURE_SECONDS if self.survived else LONGEST_HANG_SECONDS
         return self.oom if -SAME_FAILURE_SECONDS <= time - self.oom.time <= longest else None
 
-    def findings(self, oom: ProbeOom | None = None) -> ProbeFindings | None:
-        """Those of the worker that had `oom`, or else of the tightest. None without the probe."""
-        run = (self._workers.get(oom.worker) if oom else None) or self._tightest()
+    def findings(self, uuid: str | None, oom: ProbeOom | None = None) -> ProbeFindings | None:
+        """Those of the worker that had `oom`, or else of the one on that GPU. None without the probe."""
+        run = (self._workers.get(oom.worker) if oom else None) or self._worker_on(uuid)
         return ProbeFindings(dict(run.largest), oom, run.growth_bytes, run.cache_bytes) if run else None
 
     def status(self, largest_steps: list[Step]) -> ProbeStatus | None:
@@ -149,6 +154,8 @@ class ProbedRun:
     def _engines(self) -> int:
         return len({worker.engine for worker in self._workers})
 
-    def _tightest(self) -> WorkerRun | None:
+    def _worker_on(self, uuid: str | None) -> WorkerRun | None:
+        """The tightest worker, where none is known to be on that GPU."""
+        runs = [run for run in self.workers() if uuid and run.worker.uuid == uuid] or self.workers()
         # A worker whose start hasn't come in yet has no figures to compare.
-        return min(self.workers(), key=lambda run: (run.memory == StartupMemory(), run.room_bytes), default=None)
+        return min(runs, key=lambda run: (run.memory == StartupMemory(), run.room_bytes), default=None)

@@ -13,7 +13,6 @@ from oomwatch.records.failure import Failure
 from oomwatch.records.incident import Event
 from oomwatch.records.launch import Launch, StartupMemory
 from oomwatch.records.observation import ProcessExit, Scrape, Termination
-from oomwatch.records.probe import ProbeFindings
 from oomwatch.records.run import Run
 from oomwatch.records.vocabulary import Phase, Stage
 from oomwatch.tracking.forecasts import Forecaster
@@ -156,17 +155,13 @@ class ServerRun:
         known_better = self.last_good and self.last_good.flags_complete and not launch.flags_complete
         return launch if served and not known_better else self.last_good
 
-    def memory(self) -> StartupMemory:
+    def memory(self, uuid: str | None = None) -> StartupMemory:
+        """What the log lacks is from the probe's worker on that GPU, or else from the tightest."""
         memory = copy.copy(self.run.memory) if self.run else StartupMemory()
         if self.scrape:
             memory.kv_tokens = memory.kv_tokens or self.pool().tokens
             memory.kv_pool_bytes = memory.kv_pool_bytes or pinned_pool_bytes(self.scrape)
-        return self.probe.complete(memory)
-
-    def findings(self, failure: Failure | None = None) -> ProbeFindings | None:
-        """What the probe saw of this start, with the OOM behind `failure`. None without the probe."""
-        is_oom = failure is not None and failure.kind == "gpu_allocation"
-        return self.probe.findings(self.probe.oom_behind(failure.time or 0) if failure and is_oom else None)
+        return self.probe.complete(memory, uuid)
 
     def pool(self) -> Pool:
         tokens, block_tokens = pool_tokens(self.scrape, self.run.memory.kv_tokens if self.run else None)

@@ -14,6 +14,7 @@ from oomwatch.records.machine import GpuState, HostState, Workload
 from oomwatch.records.shape import ModelShape
 from oomwatch.records.vocabulary import Phase
 from oomwatch.tracking.changes import changed_flags
+from oomwatch.tracking.gpus import GpuInRun
 from oomwatch.tracking.server_run import ServerRun
 from oomwatch.tracking.visible_gpus import usable_gpus
 
@@ -27,32 +28,36 @@ class StateAtFailure:
     """Taken at the first sign, since a dying server soon frees everything."""
 
     # vLLM's GPUs, tightest first, and all of the machine's.
-    gpus: list[GpuState] = field(default_factory=list)
+    gpus: list[GpuInRun] = field(default_factory=list)
     machine_gpus: list[GpuState] = field(default_factory=list)
     host: HostState | None = None
     workload: Workload | None = None
     phase: Phase | None = None
     trends: list[Trend] = field(default_factory=list)
-    peak_used_bytes: int | None = None
 
 
 def case_of(failure: Failure, server_run: ServerRun, at_failure: StateAtFailure, shape_of: ShapeOf) -> Case:
-    launch = server_run.launch()
+    launch, probe = server_run.launch(), server_run.probe
+    oom = probe.oom_behind(failure.time or 0) if failure.kind == "gpu_allocation" else None
+    # The GPU that ran out is the tightest, whatever NVML had shown.
+    gpus = sorted(at_failure.gpus, key=lambda gpu: oom is not None and gpu.state.uuid != oom.worker.uuid)
+    uuid = oom.worker.uuid if oom else gpus[0].state.uuid if gpus else None
     return Case(
         replace(failure, workload=_workload(failure, at_failure)),
         launch,
-        server_run.memory(),
+        server_run.memory(uuid),
         memory_evidence=list(server_run.run.evidence) if server_run.run else [],
         shape=shape_of(launch.model),
-        gpus=at_failure.gpus,
+        gpus=[gpu.state for gpu in gpus],
         usable_gpus=usable_gpus(launch, at_failure.machine_gpus),
         host=at_failure.host,
         live=not server_run.historical,
         phase=at_failure.phase,
-        peak_used_bytes=at_failure.peak_used_bytes,
+        peak_used_bytes=gpus[0].peak_used_bytes if gpus else None,
         trends=at_failure.trends,
         log_followed=server_run.run is not None,
-        probe=server_run.findings(failure),
+        probe=probe.findings(uuid, oom),
+        step_rise_bytes=gpus[0].step_rise_bytes if gpus else {},
     )
 
 

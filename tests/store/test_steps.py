@@ -90,12 +90,12 @@ def test_a_long_range_keeps_the_peak_of_a_large_step_that_moved_nothing(folder):
 
 
 def test_each_seconds_steps_give_way_before_samples_and_each_minutes_largest_stay(folder):
-    with Store.open(folder, retention_bytes=MIB) as store:
-        record(store, START, START + 2400, probed=True, peak_every=100)
-        assert folder_bytes(folder) <= MIB
+    with Store.open(folder, retention_bytes=3 * MIB // 2) as store:
+        record(store, START, START + 3600, probed=True, peak_every=100)
+        assert folder_bytes(folder) <= 3 * MIB // 2
         oldest = store.timeline(START, START + 119.999)
         assert len(oldest.samples) == 120 and oldest.steps == largest(RECORDED[:240], 60)
-        assert len(store.timeline(START + 2340, START + 2400).steps) == 120
+        assert len(store.timeline(START + 3540, START + 3600).steps) == 120
 
 
 def test_steps_expire_and_a_report_keeps_its_own(folder):

@@ -33,6 +33,13 @@ def test_a_long_burst_is_one_peak():
     assert len(served_peaks(busy().work(30, 1200, "decode").work(5))) == 1
 
 
+def test_a_burst_that_climbs_is_one_peak_at_its_top():
+    server = busy()
+    for mib in (100, 400, 800, 1200, 1250):
+        server.work(1, mib, "decode")
+    assert served_peaks(server.work(5)) == [("decode", "high", 1250, 0)]
+
+
 @pytest.mark.parametrize("seconds", [0.05, 3, 20])
 def test_a_step_and_its_rise_are_one_peak(seconds):
     server = busy()
@@ -55,7 +62,7 @@ def test_a_rise_goes_to_the_step_that_ran_just_then():
 
 
 def test_a_neighbours_rise_is_not_the_steps():
-    server = busy().use(other=GIB, after=0.5).work(1, 1100).work(5)
+    server = busy().use(other=GIB, after=0.52).work(1, 1100).work(5)
     assert sorted((peak.owner, peak.working_bytes) for peak in server.peaks() if peak.phase != "load") == [
         ("neighbour", None),
         ("vllm", 1100 * MIB),

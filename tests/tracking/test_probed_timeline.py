@@ -145,9 +145,8 @@ def test_a_worker_is_placed_by_its_uuid(watched, workers, places):
 
 
 def test_the_tightest_worker_gives_the_ledger_what_the_log_lacks():
-    server = Probed(WORKER, SECOND_RANK)
-    server.workers[SECOND_RANK] = replace(MEMORY, weights_bytes=9 * GIB, non_torch_bytes=300 * MIB)
-    ledger = server.serve(used=22 * GIB).snapshot().ledger
+    tighter = replace(MEMORY, weights_bytes=9 * GIB, non_torch_bytes=300 * MIB)
+    ledger = job().observe(ProbeStart(100, SECOND_RANK, tighter)).snapshot().ledger
     assert (ledger.weights_bytes, ledger.non_torch_bytes, ledger.kv_pool_bytes) == (9 * GIB, 300 * MIB, 10 * GIB)
 
 
