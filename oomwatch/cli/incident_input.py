@@ -53,7 +53,9 @@ def read_incident(origin: str, data_dir: Path) -> Incident:
     path, _, id = origin.rpartition("#") if "#" in origin and not os.path.exists(origin) else (origin, "", "")
     if path == "-" or (os.path.exists(path) and not os.path.isfile(path)):
         raise UserError(f"--replay needs an id or a regular file, and {input_name(path)} is neither")
-    saved = SavedReports(saved_reports(path) or _explained(path))
+    # In the log of `run`, the daemon's reports and `explain` give an episode different ids.
+    matching = [report for report in saved_reports(path) if id == LATEST or report.incident.id.startswith(id)]
+    saved = SavedReports(matching or _explained(path))
     last = None if id else next(filter(can_replay, saved.each_incident()), None)
     return last or find_report(saved, path, id or LATEST).incident
 

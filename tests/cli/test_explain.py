@@ -70,6 +70,9 @@ def test_each_replay_command_finds_its_own_incident(oomwatch, tmp_path):
     origins = [shlex.split(incident["replay"])[3] for incident in incidents]
     assert [read_incident(origin, tmp_path).id for origin in origins] == [incident["id"] for incident in incidents]
     assert len(set(origins)) == 2
+    with open(tmp_path / "log", "a") as log:
+        log.write(incident_line(reports.report()) + "\n")
+    assert read_incident(origins[0], tmp_path).id == incidents[0]["id"]
 
 
 def test_a_log_that_ends_during_load_is_not_called_healthy(explained):
