@@ -16,12 +16,14 @@ _MOST_LOGPROBS, _NOTED_LOGPROBS = 2**17, 2**20
 SHORT_PROMPT = 8
 # Enough for the first sequence of a batch to be still running when the last has arrived.
 LONG_ANSWER = 512
-# The first prompts start a step before the others have arrived, so only a later step is full.
+# Short prompts take several steps to arrive, so only a later step is full.
 _STEPS = 3
 # Attention's time grows with the square of the length, so the pool is filled with requests no longer than this.
 _POOL_REQUEST_TOKENS = 8192
-# A batch is held until it has only generated for so many steps.
-_HELD_STEPS = 3
+# A batch is held until it has only generated for so many steps. Then it runs beside a prompt for at most so many.
+_HELD_STEPS, _BESIDE_STEPS = 3, 128
+# For requests that arrive late.
+_SPARE_STEPS = 48
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,10 +87,10 @@ def long_prompt(limits: Limits, clients: int) -> Load:
 
 
 def full_step(limits: Limits, clients: int) -> Load:
-    tokens, count = _step_of_prompts(limits, clients, _STEPS)
+    tokens, count = _step_of_prompts(limits, clients)
     step = min(limits.step_tokens, tokens * min(count, limits.sequences))
-    description = f"{prompts_text(count, tokens)}, for steps of {step:,}"
-    return Load("full-step", description, (Burst((tokens,) * count),))
+    description = f"{prompts_text(count, tokens)}, for a step of {step:,}"
+    return Load("full-step", description, in_one_step([Burst((tokens,) * count)]))
 
 
 def full_batch(limits: Limits, clients: int) -> Load:
@@ -101,9 +103,11 @@ def full_batch(limits: Limits, clients: int) -> Load:
         count = min(_STEPS * count, clients)
         return Load("full-batch", prompts_text(count, tokens), (Burst((tokens,) * count),), note)
     logprobs, fewer = _logprobs(limits, count)
-    # The others need room in the pool to grow in.
-    room = (limits.kv_tokens or MOST_TOKENS) - (count - 1) // limits.engines * LONG_ANSWER // 2
-    last = Burst((min(_longest(limits), max(room, SHORT_PROMPT)),), 1, {**COSTLIEST_SAMPLING, "logprobs": logprobs})
+    others = (count - 1) // limits.engines
+    # The others need room in the pool to grow in, and they leave it only a part of each step.
+    room = (limits.kv_tokens or MOST_TOKENS) - others * _BESIDE_STEPS
+    tokens = min(_longest(limits), max(room, SHORT_PROMPT), (limits.step_tokens - others) * _BESIDE_STEPS)
+    last = Burst((tokens,), 1, {**COSTLIEST_SAMPLING, "logprobs": logprobs})
     description = f"{counted(count, 'sequence')} with penalties, top-p and logprobs"
     bursts = (*decoding(limits, count - 1, COSTLIEST_SAMPLING), last)
     return noted(Load("full-batch", description, bursts, note), fewer)
@@ -112,10 +116,10 @@ def full_batch(limits: Limits, clients: int) -> Load:
 def prompt_logprobs(limits: Limits, clients: int) -> Load | None:
     if not limits.generates:
         return None
-    tokens, count = _step_of_prompts(limits, clients, 1)
+    tokens, count = _step_of_prompts(limits, clients)
     logprobs, fewer = _logprobs(limits, tokens * count)
-    burst = Burst((tokens,) * count, 1, {"prompt_logprobs": logprobs})
-    return Load("prompt-logprobs", f"{prompts_text(count, tokens)} with prompt_logprobs={logprobs}", (burst,), fewer)
+    bursts = in_one_step([Burst((tokens,) * count, 1, {"prompt_logprobs": logprobs})])
+    return Load("prompt-logprobs", f"{prompts_text(count, tokens)} with prompt_logprobs={logprobs}", bursts, fewer)
 
 
 def images(limits: Limits, clients: int) -> Load | None:
@@ -147,6 +151,12 @@ def full_pool(limits: Limits, clients: int) -> Load | None:
     return Load("full-pool", description, (burst,), note, POOL_SECONDS, fills_pool=True)
 
 
+def in_one_step(bursts: list[Burst]) -> tuple[Burst, ...]:
+    """An idle engine starts on the first prompt alone. So a plain one goes ahead, while the others gather."""
+    lengths = [tokens for burst in bursts for tokens in burst.prompts]
+    return (Burst((max(lengths),)), *bursts) if len(lengths) > 1 else tuple(bursts)
+
+
 def decoding(limits: Limits, count: int, options: Options) -> list[Burst]:
     """Return short prompts that go on generating, or nothing for a count of 0."""
     tokens = min(SHORT_PROMPT, limits.longest_prompt)
@@ -155,24 +165,24 @@ def decoding(limits: Limits, count: int, options: Options) -> list[Burst]:
 
 
 def filling(limits: Limits, count: int, tokens: int, growth: int = 0) -> Burst:
-    """Return requests that are all in the pool together with so many tokens, and could go on for `growth` more."""
-    # The first must still be generating when the last has been read.
-    steps = math.ceil(count * tokens / limits.engines / limits.step_tokens) + LONG_ANSWER // 4
+    """Return requests of about so many tokens that are all in the pool together, and could go on for `growth` more."""
+    # The first must still be generating when the last has been read. Each that generates takes a token of a step.
+    each = count / limits.engines
+    steps = math.ceil(each * tokens / max(limits.step_tokens - each / 2, limits.step_tokens / 4)) + _SPARE_STEPS
     prompt = max(1, min(tokens, limits.context - min(steps, limits.context // 2)))
-    answer = min(steps + growth, limits.context - prompt)
-    return Burst((prompt,) * count, answer, held_steps=max(_HELD_STEPS, tokens - prompt))
+    return Burst((prompt,) * count, min(steps + growth, limits.context - prompt), held_steps=_HELD_STEPS)
 
 
 def _longest(limits: Limits) -> int:
     return min(limits.longest_prompt, max(LONGEST_PROMPT, limits.step_tokens), MOST_TOKENS)
 
 
-def _step_of_prompts(limits: Limits, clients: int, steps: int) -> tuple[int, int]:
+def _step_of_prompts(limits: Limits, clients: int) -> tuple[int, int]:
     """Return the length and the count of prompts that fill a step on every engine."""
     tokens = min(_longest(limits), limits.step_tokens)
-    together = min(math.ceil(limits.step_tokens / tokens), limits.sequences)
-    # One prompt that fills a step needs no others before it.
-    count = steps if together == 1 else steps * together + 1
+    # Without chunked prefill, the longest prompt is one token short of a step.
+    together = min(math.ceil(limits.step_tokens / (tokens + 1)), limits.sequences)
+    count = together if together == 1 else _STEPS * together
     return tokens, min(count * limits.engines, clients, MOST_TOKENS // tokens)
 
 

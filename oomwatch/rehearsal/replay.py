@@ -105,6 +105,8 @@ def _demand(incident: Incident, limits: Limits) -> Load:
     if count > MOST_SEQUENCES or count * tokens > _MOST_DEMAND:
         raise _impossible(incident, f"it takes over {MOST_SEQUENCES:,} requests or {_MOST_DEMAND:,} tokens")
     burst = loads.filling(limits, count, tokens, _GROWTH_TOKENS)
+    # Near the end of the context the prompts are shorter, and their answers make up for it.
+    burst = replace(burst, held_steps=max(burst.held_steps, tokens - burst.prompts[0]))
     return Load(NAME, description, (burst,), fills_pool=True, pool_must_hold=True)
 
 
@@ -170,8 +172,7 @@ def _refusal(prompts: list[Request], limits: Limits) -> str | None:
 def _bursts(prompts: list[Request], limits: Limits) -> list[Burst]:
     lengths: dict[tuple[tuple[str, float], ...], list[int]] = defaultdict(list)
     with_images = []
-    # A copy of the first keeps the engine busy while the others arrive, so that they share a step.
-    for each in prompts[:1] * (len(prompts) > 1) + prompts:
+    for each in prompts:
         options = _options(each, ("prompt_logprobs", *_SAMPLING))
         if count := min(max(each.media_items or 0, 0), MOST_IMAGES):
             with_images.append(Burst((limits.longest_prompt,), 1, options, 0, count, _tokens(each) // count))
@@ -179,7 +180,7 @@ def _bursts(prompts: list[Request], limits: Limits) -> list[Burst]:
             lengths[tuple(options.items())].append(_tokens(each))
     answer = max(1, min(_ANSWER_TOKENS, limits.context - max(map(_tokens, prompts), default=0)))
     texts = [Burst(tuple(each) * limits.engines, answer, dict(options)) for options, each in lengths.items()]
-    return texts + with_images
+    return [*loads.in_one_step(texts), *with_images]
 
 
 def _description(prompts: list[Request], decoders: int) -> str:

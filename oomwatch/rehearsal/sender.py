@@ -73,7 +73,7 @@ class Sender:
         try:
             with Posts(self._url, load.seconds) as held:
                 progress = self._hold(load, held, notes)
-                self._ask(load, held, notes)
+                self._ask(load, held, progress, notes)
         except TimeoutError:
             problem = _timeout(load.seconds)
         except _Unanswered as error:
@@ -103,20 +103,17 @@ class Sender:
             if time.monotonic() > deadline:
                 proves_nothing = load.pool_must_hold and not (progress and progress.pool_ran_out)
                 if proves_nothing or not load.fills_pool:
-                    raise _timeout(load.seconds)
+                    raise TimeoutError
                 notes.append(f"Stopped after {format_duration(load.seconds)} to save time.")
                 break
-            posts.wait(_POLL_SECONDS)
-            _raise_for(posts.answers)
-            if progress and (scrape := self._scrape()):
-                progress.add(scrape)
+            self._watch(posts, progress)
         if progress is None:
             notes.append("Without vLLM's metrics, it is unknown how many requests ran at once.")
         elif load.fills_pool or progress.most_running < wanted:
             notes.append(progress.text())
         return progress
 
-    def _ask(self, load: Load, held: Posts, notes: list[str | None]) -> None:
+    def _ask(self, load: Load, held: Posts, progress: Progress | None, notes: list[str | None]) -> None:
         """Send the other bursts, and return once all are answered."""
         with Posts(self._url, load.seconds) as posts:
             for burst in load.bursts:
@@ -124,9 +121,21 @@ class Sender:
                     notes.append(self._show_images(load, burst))
                 elif not burst.held_steps:
                     self._post(posts, load.name, burst)
-            _await(posts, load.seconds)
-        held.wait(0)
-        _raise_for(held.answers)
+            deadline = time.monotonic() + load.seconds
+            # In a pool that has run out, they would wait for all of the held answers.
+            while posts.unanswered and time.monotonic() < deadline and progress and not progress.pool_ran_out:
+                self._watch(posts, progress)
+            held.wait(0)
+            _raise_for(held.answers)
+            if progress:
+                held.close()
+            _await(posts, deadline)
+
+    def _watch(self, posts: Posts, progress: Progress | None) -> None:
+        posts.wait(_POLL_SECONDS)
+        _raise_for(posts.answers)
+        if progress and (scrape := self._scrape()):
+            progress.add(scrape)
 
     def _show_images(self, load: Load, burst: Burst) -> str:
         """Only the server knows what an image takes. So single ones find the size, and then as many go as fit."""
@@ -136,20 +145,20 @@ class Sender:
             body = api.images_body(self._limits.model, pngs, burst.answer_tokens, burst.options)
             return api.prompt_tokens(self._answer(load.name, api.CHAT, body, load.seconds).body) or burst.image_tokens
 
-        side = images.first_side(burst.image_tokens)
-        while True:
-            try:
-                tokens = tokens_of(side)
-                break
-            except _Unanswered as error:
-                if error.end != "refused" or not (side := images.smaller_side(side)):
-                    raise
-        if (larger := images.larger_side(side, tokens, burst.image_tokens)) > side:
-            try:
-                tokens, side = tokens_of(larger), larger
-            except _Unanswered as error:
-                if error.end != "refused":
-                    raise
+        def first_taken(sides: list[int]) -> tuple[int, int] | None:
+            for side in sides:
+                try:
+                    return side, tokens_of(side)
+                except _Unanswered as error:
+                    if error.end != "refused":
+                        raise
+                    refusals.append(error)
+            return None
+
+        refusals: list[_Unanswered] = []
+        if (first := first_taken(images.first_sides(burst.image_tokens))) is None:
+            raise refusals[-1]
+        side, tokens = first_taken(images.larger_sides(*first, burst.image_tokens)) or first
         note = f"The largest image had {side:,} x {side:,} pixels, and took {counted(tokens, 'token')}."
         if (count := min(burst.images, burst.prompts[0] // tokens)) <= 1:
             return note
@@ -169,7 +178,7 @@ class Sender:
     def _answer(self, name: str, route: str, body: bytes, seconds: float) -> Answer:
         with Posts(self._url, seconds) as posts:
             posts.add(route, self._headers_for(name), body)
-            _await(posts, seconds)
+            _await(posts, time.monotonic() + seconds)
             return posts.answers[0]
 
     def _post(self, posts: Posts, name: str, burst: Burst) -> None:
@@ -207,12 +216,11 @@ class Sender:
         return Answer(response.status, read_body(response, _MAX_GET_BYTES))
 
 
-def _await(posts: Posts, seconds: float) -> None:
-    deadline = time.monotonic() + seconds
+def _await(posts: Posts, deadline: float) -> None:
     _raise_for(posts.answers)
     while posts.unanswered:
         if (left := deadline - time.monotonic()) <= 0:
-            raise _timeout(seconds)
+            raise TimeoutError
         posts.wait(left)
         _raise_for(posts.answers)
 
@@ -230,9 +238,7 @@ def _raise_for(answers: list[Answer]) -> None:
 
 def _quoted(answer: Answer) -> str:
     message = api.error_message(answer.body)
-    return (
-        f'status {answer.status}: "{shortened(message, _LONGEST_MESSAGE)}"' if message else f"status {answer.status}."
-    )
+    return f"status {answer.status}" + (f': "{shortened(message, _LONGEST_MESSAGE)}"' if message else ".")
 
 
 def _timeout(seconds: float) -> _Unanswered:

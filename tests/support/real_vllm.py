@@ -1,30 +1,30 @@
 """vLLM's official CUDA build on simulated GPUs, as `make install-vllm` installs it, and the requests that tests send."""
 
 import atexit
-import base64
 import contextlib
 import functools
 import json
 import os
-import random
 import shutil
 import signal
 import socket
-import struct
 import subprocess
 import tempfile
 import urllib.request
-import zlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from oomwatch.engine import api
 from oomwatch.gpusim.installation import find_installation
 from oomwatch.gpusim.simulation import simulate
+from oomwatch.rehearsal.prompts import Prompts
 from tests.support.daemon import LOOPBACK, clean_env, eventually
 from tests.support.dummy_models import write_models
 from tests.support.install_vllm import home
 
 START_SECONDS = 900
+# No model of the tests has a smaller one.
+VOCABULARY = 32000
 SETTINGS = {
     # Or each process compiles PyTorch's and vLLM's source at every start.
     "PYTHONDONTWRITEBYTECODE": "",
@@ -113,20 +113,12 @@ def neighbour(environment):
         yield take
 
 
-def black_png(side):
-    def chunk(kind, data):
-        return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
-
-    header, pixels = struct.pack(">II5B", side, side, 8, 0, 0, 0, 0), zlib.compress(bytes((side + 1) * side))
-    return b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", pixels) + chunk(b"IEND", b"")
-
-
 class Server:
     """`process` is vLLM or an ancestor of it. Each request returns its answer, or None where it failed."""
 
     def __init__(self, process, port, model):
         self.process, self.url, self.model = process, f"http://127.0.0.1:{port}", model
-        self._random = random.Random(1)
+        self._prompts = Prompts(VOCABULARY)
 
     def wait_started(self):
         """Return whether it serves; if not, it has ended."""
@@ -137,7 +129,7 @@ class Server:
         return self.request("/health", timeout=30) is not None
 
     def request(self, path, body=None, timeout=600):
-        data = None if body is None else json.dumps(body).encode()
+        data = json.dumps(body).encode() if isinstance(body, dict) else body
         request = urllib.request.Request(self.url + path, data, {"Content-Type": "application/json"})
         try:
             with LOOPBACK.open(request, timeout=timeout) as response:
@@ -147,15 +139,13 @@ class Server:
 
     def complete(self, prompt_tokens, max_tokens, count=1, **sampling):
         """Send `count` different prompts at once."""
-        prompts = [self._random.choices(range(100, 30000), k=prompt_tokens) for _ in range(count)]
-        body = {"model": self.model, "max_tokens": max_tokens, "ignore_eos": True, **sampling}
+        prompts = [self._prompts.tokens(prompt_tokens) for _ in range(count)]
+        bodies = [api.prompts_body(api.COMPLETIONS, self.model, [prompt], max_tokens, sampling) for prompt in prompts]
         with ThreadPoolExecutor(count) as pool:
-            return list(pool.map(lambda prompt: self.request("/v1/completions", {**body, "prompt": prompt}), prompts))
+            return list(pool.map(functools.partial(self.request, api.COMPLETIONS), bodies))
 
     def describe_image(self, side):
-        image = {"url": f"data:image/png;base64,{base64.b64encode(black_png(side)).decode()}"}
-        messages = [{"role": "user", "content": [{"type": "image_url", "image_url": image}]}]
-        return [self.request("/v1/chat/completions", {"model": self.model, "messages": messages, "max_tokens": 5})]
+        return [self.request(api.CHAT, api.images_body(self.model, [self._prompts.png(side)], 5, {}))]
 
 
 @contextlib.contextmanager
