@@ -1,4 +1,4 @@
-"""The command that reproduces a failure while serving."""
+"""The commands that start a rehearsal: to reproduce a failure while serving, or to settle a plan."""
 
 import shlex
 from collections.abc import Sequence
@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from oomwatch.engine.cards import CARDS
 from oomwatch.engine.corrected_command import serve_command
 from oomwatch.records.incident import UNSEEN_FLAGS, Incident
+from oomwatch.records.launch import Launch
 from oomwatch.records.vocabulary import Cause
 
 # Requests of the right shape bring these about again.
@@ -34,9 +35,14 @@ def replay_command(incident: Incident, origin: str, data_dir: str | None = None)
     if incident.provenance != "real":
         products = {gpu.name for gpu in incident.gpus}
         options += next((["--gpu-memory", name] for name, card in CARDS.items() if card.product in products), [])
-    unseen = f"vllm serve {shlex.quote(incident.launch.model or 'MODEL')} {UNSEEN_FLAGS}"
-    variables, server = serve_command(incident.launch) or ("", unseen)
-    return f"{variables} oomwatch rehearse {shlex.join(options)} -- {server}".lstrip()
+    return rehearse_command(incident.launch, options)
+
+
+def rehearse_command(launch: Launch, options: list[str]) -> str:
+    """Return `oomwatch rehearse` with these options, for the launch's server."""
+    unseen = f"vllm serve {shlex.quote(launch.model or 'MODEL')} {UNSEEN_FLAGS}"
+    variables, server = serve_command(launch) or ("", unseen)
+    return f"{variables} {shlex.join(['oomwatch', 'rehearse', *options])} -- {server}".lstrip()
 
 
 def add_replays(incidents: Sequence[Incident], file: str) -> None:

@@ -5,13 +5,15 @@ from pathlib import Path
 
 import click
 
+from oomwatch.advice.replay import rehearse_command
 from oomwatch.cli.options import concurrency_option, context_option, data_dir_option, format_option, option
 from oomwatch.cli.output import wants_color, write_result
 from oomwatch.cli.plan_input import gather
 from oomwatch.engine.cards import gpu_from_text
 from oomwatch.engine.version import parse_version
-from oomwatch.plan.planner import make_plan
+from oomwatch.plan.planner import is_too_close, make_plan
 from oomwatch.records.errors import UserError
+from oomwatch.records.units import MIB
 from oomwatch.report.plan import render_plan
 
 
@@ -61,6 +63,12 @@ def command(
         model, notes = gather_what_if(from_, data_dir, list(words), gpu, vllm_version)
     plan = make_plan(model, context, concurrency)
     plan.notes += notes
+    if is_too_close(plan) and not plan.launch.embedded:
+        # A saved start's GPU may not be this machine's.
+        size = f"{model.setup.total_bytes // MIB}MiB" if from_ and model.setup.total_bytes else None
+        given = {"--gpu-memory": gpu_memory or size, "--context": context, "--concurrency": concurrency}
+        options = [str(word) for name, value in given.items() if value for word in (name, value)]
+        plan.rehearse = rehearse_command(plan.launch, options)
     write_result(render_plan(plan, format_, wants_color()))
     falls_short = not plan.fits or plan.serves is False or (plan.goal is not None and not plan.goal.reached)
     return int(plan.fits is False or (strict and falls_short))

@@ -43,6 +43,11 @@ def make_plan(model: MemoryModel, context: int | None = None, concurrency: int |
     return plan
 
 
+def is_too_close(plan: Plan) -> bool:
+    """Return whether the start or the goal is within the estimate's error."""
+    return (plan.fits is None and plan.cause is not None) or (plan.goal is not None and plan.goal.reached is None)
+
+
 def _figures(model: MemoryModel, check: Check) -> Plan:
     """The ledger is the usual start's. The verdict, the limits and the range's bottom hold for the first one too."""
     setup, usual, pool = model.setup, later_start(model), model.tightest.pool

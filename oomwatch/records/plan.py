@@ -48,3 +48,5 @@ class Plan:
     notes: list[str] = field(default_factory=list)
     launch: Launch = field(default_factory=Launch)
     gpu_name: str | None = None
+    # Where it is too close to call, the command that starts the server to find out.
+    rehearse: str | None = None

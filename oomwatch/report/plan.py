@@ -7,9 +7,11 @@ from oomwatch.records.plan import Goal, Plan
 from oomwatch.records.units import MIB, counted, format_bytes
 from oomwatch.report.console import Console, Style
 from oomwatch.report.ledger_view import footprint
+from oomwatch.report.safe import printable_command
 from oomwatch.report.terminal import write_advice, write_ledger
 
 _NEXT_STEP = "If it still runs out of memory, give its log to `oomwatch explain`, or start it with `oomwatch run`."
+_REHEARSE = "To find out, rehearse it where vLLM {} is installed. That takes a few minutes:"
 
 
 def render_plan(plan: Plan, format: str, color: bool = False) -> str:
@@ -26,6 +28,10 @@ def render_plan(plan: Plan, format: str, color: bool = False) -> str:
     elif plan.serves:
         console.write(_NEXT_STEP)
     console.gap()
+    if plan.rehearse:
+        console.write(_REHEARSE.format(plan.launch.version))
+        console.write(printable_command(plan.rehearse), indent=2, wrap=False)
+        console.gap()
     write_advice(console, plan.fixes, plan.avoid)
     write_ledger(console, plan.ledger, "Where the memory would go")
     console.rows(_capacity_rows(plan), "What it holds")

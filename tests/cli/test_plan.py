@@ -298,3 +298,13 @@ def test_a_what_if_on_another_version_refuses_only_flags_that_are_gone(plan, tmp
     (tmp_path / "old.log").write_text(SERVED.replace("'max_model_len'", "'swap_space': 8, 'own': 1, 'max_model_len'"))
     answer = plan("--from", "old.log", "--vllm-version", "0.30.0")
     assert answer["fits"] is False and "--swap-space" in answer["summary"] and "--own" not in answer["summary"]
+
+
+def test_a_close_call_gives_the_command_that_rehearses_it(run, plan):
+    assert plan(*ON_A10, "--", "vllm", "serve", "llama", "--max-model-len", "4096")["rehearse"] is None
+    longest = str(plan(*ON_A10, "--", "vllm", "serve", "llama")["longest_context"])
+    command = ["--", "vllm", "serve", "llama", "--api-key", "secret", "--max-model-len", longest]
+    expected = f"oomwatch rehearse --gpu-memory A10 --concurrency 1 -- vllm serve llama --max-model-len {longest}"
+    answer = plan(*ON_A10, "--concurrency", "1", *command)
+    assert (answer["fits"], answer["rehearse"]) == (None, expected)
+    assert f"\n  {expected}\n" in run(*ON_A10, "--concurrency", "1", *command).out
