@@ -9,13 +9,13 @@ from tests.support.daemon import OOMWATCH, clean_env
 from tests.support.install_vllm import home
 
 
-def rehearse(folder, options, command, version=None, environment=None):
+def rehearse(folder, options, command, version=None, environment=None, oomwatch=OOMWATCH):
     """Return the exit status and the JSON. With `version`, its `vllm` is on the PATH of an ordinary environment."""
     if version:
         environment = {**clean_env(), **real_vllm.SETTINGS}
         environment["PATH"] = f"{home(version)}/bin:{environment['PATH']}"
     words = [
-        *OOMWATCH,
+        *oomwatch,
         "rehearse",
         "--format",
         "json",
