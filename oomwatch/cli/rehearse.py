@@ -24,10 +24,9 @@ from oomwatch.records.errors import UserError
 from oomwatch.records.machine import GpuState
 from oomwatch.records.units import format_bytes, format_duration
 from oomwatch.rehearsal import loads, replay
-from oomwatch.rehearsal.attempt import Stage
 from oomwatch.rehearsal.command import EXAMPLE, read_command
 from oomwatch.rehearsal.runner import rehearse
-from oomwatch.rehearsal.start import LoadsFor, Say
+from oomwatch.rehearsal.start import LoadsFor, Say, Stage
 from oomwatch.report.rehearsal import render_rehearsal
 from oomwatch.report.render import FORMATS
 from oomwatch.report.safe import printable
@@ -84,6 +83,8 @@ def command(
     """
     gpu = None if gpu_memory is None else gpu_from_text(gpu_memory)
     typed, skipped = read_command(_command_words(list(words))), _load_names(skip)
+    # oomwatch must find the model's config where vLLM does.
+    os.environ.update({name: value for name, value in typed.environment.items() if name.startswith("HF_")})
     loads_for: LoadsFor = functools.partial(loads.worst_loads, context=context, concurrency=concurrency, skip=skipped)
     incident = None if origin is None else read_incident(origin, data_dir)
     if incident:

@@ -8,15 +8,23 @@ from oomwatch.engine.flags import effective_bool, effective_int
 from oomwatch.records.launch import Launch
 
 HEALTH_ROUTE = "/health"
-# They decide who can reach the server or hears of its requests. None of them moves the GPU's memory.
+# They decide who can reach the server, and where its output goes. None of them moves the GPU's memory.
 FRONT_DOOR = {"--host", "--port", "--uds", "--grpc-port", "--api-key", "--middleware", "--root-path"}
 FRONT_DOOR |= {flag for flag in LIFETIMES if "-ssl-" in flag}
 FRONT_DOOR |= {"--otlp-traces-endpoint", "--collect-detailed-traces", "--kv-events-config", "--disable-log-stats"}
+FRONT_DOOR |= {"--log-level", "--logging-config", "--log-config-file"}
 # They describe a checkpoint's files, or the machine's own devices.
 REAL_HARDWARE = {"--load-format", "--model-loader-extra-config", "--device-ids"}
 REAL_HARDWARE |= {flag for flag in LIFETIMES if flag.startswith("--numa-bind")}
 DUMMY_WEIGHTS = ("--load-format", "dummy")
 
+# With the last, its metrics would mix with those of another server.
+_OUTPUT_VARIABLES = (
+    "VLLM_LOGGING_LEVEL",
+    "VLLM_LOGGING_CONFIG_PATH",
+    "VLLM_CONFIGURE_LOGGING",
+    "PROMETHEUS_MULTIPROC_DIR",
+)
 _WITHOUT_OWN_HTTP = ("--headless", "--grpc")
 _BALANCED_OUTSIDE = (
     "--data-parallel-rank",
@@ -33,8 +41,10 @@ def address_flags(port: int) -> list[str]:
     return ["--host", "127.0.0.1", "--port", str(port)]
 
 
-def private_variables(api_key: str) -> dict[str, str]:
-    return {"VLLM_API_KEY": api_key, "VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1"}
+def private_environment(environment: Mapping[str, str], api_key: str) -> dict[str, str]:
+    """Return it for a server that stays on loopback, and prints its usual log."""
+    own = {"VLLM_API_KEY": api_key, "VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1"}
+    return {name: value for name, value in environment.items() if name not in _OUTPUT_VARIABLES} | own
 
 
 def compile_cache_variables(folder: str) -> dict[str, str]:

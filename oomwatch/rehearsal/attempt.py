@@ -11,30 +11,17 @@ from oomwatch.memory.calibration import model_of
 from oomwatch.memory.model import MemoryModel
 from oomwatch.plan.baseline import baseline_of_runs
 from oomwatch.records.errors import UserError
-from oomwatch.records.machine import GpuState
 from oomwatch.records.units import MIB
 from oomwatch.rehearsal.command import Command
 from oomwatch.rehearsal.machine import machine_for
 from oomwatch.rehearsal.margins import known_error, restart_may_fail, tightest_load
 from oomwatch.rehearsal.server import LOG_NAME
-from oomwatch.rehearsal.start import LoadsFor, Say, Start, run_start
+from oomwatch.rehearsal.start import Say, Stage, Start, run_start
 from oomwatch.rehearsal.verdict import Verdict, judge
-from oomwatch.sources.model_files import local_shape
 
 _RESTART_NOTE = (
     "The first start survived. These figures are a restart's: it finds its kernels compiled, and takes a larger pool."
 )
-
-
-@dataclass(frozen=True, slots=True)
-class Stage:
-    """What all attempts of a rehearsal share."""
-
-    loads_for: LoadsFor
-    # The card to simulate. None means this machine's own GPUs.
-    simulated: GpuState | None
-    share_gpu: bool
-    start_seconds: float
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,7 +44,7 @@ def try_command(command: Command, stage: Stage, folder: Path, say: Say) -> Tried
 
         def once(place: Path, say: Say) -> tuple[Tried, MemoryModel]:
             try:
-                start = run_start(argv, machine, place, stage.loads_for, stage.start_seconds, say)
+                start = run_start(argv, command.launch, machine, stage, place, say)
                 model = _model(start, command)
                 return Tried(command, start, judge(start, model, command.launch), model.setup.launch.version), model
             except UserError as error:
@@ -81,5 +68,5 @@ def _model(start: Start, command: Command) -> MemoryModel:
     facts, _ = baseline_of_runs([*parser.take_finished(), parser.run])
     launch = replace(facts.launch, flags=command.launch.flags, env=command.launch.env, flags_complete=True)
     gpu, tightest = replace(start.machine.gpu, used_bytes=0), tightest_load(start.loads)
-    facts = replace(facts, launch=launch, shape=local_shape(command.launch.model), gpu=gpu)
+    facts = replace(facts, launch=launch, shape=start.shape, gpu=gpu)
     return model_of(replace(facts, headroom_bytes=tightest.headroom_bytes if tightest and start.survived else None))

@@ -8,7 +8,6 @@ import subprocess
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from oomwatch.engine.cards import CARDS, Card
 from oomwatch.engine.placement import gpu_count
@@ -21,8 +20,7 @@ from oomwatch.records.launch import Launch
 from oomwatch.records.machine import GpuState
 from oomwatch.records.units import GIB, MIB, counted, format_bytes
 from oomwatch.rehearsal.command import Command
-from oomwatch.sources.hub import HubFiles, is_offline
-from oomwatch.sources.model_files import HUB_NAME, local_folder, read_json
+from oomwatch.rehearsal.model import model_config
 from oomwatch.sources.nvml.once import read_gpus
 from oomwatch.tracking.visible_gpus import visible_gpus
 
@@ -42,7 +40,9 @@ class Machine:
 
     def faults(self) -> list[str]:
         """Return what the simulation could not do so far."""
-        return Simulation(self.environment).faults() if self.card else []
+        return (
+            Simulation(self.environment).faults() if os.path.isfile(self.environment.get("GPUSIM_FAULTS", "")) else []
+        )
 
 
 @contextlib.contextmanager
@@ -100,18 +100,8 @@ def _refuse_unsimulated(launch: Launch) -> None:
         raise UserError(f"the simulated GPU needs an x86-64 machine, and this one is {platform.machine()}")
     if (count := gpu_count(launch)) > MAX_GPUS:
         raise UserError(f"the command needs {count} GPUs, and at most {MAX_GPUS} can be simulated")
-    if feature := next(unsimulated(launch, _model_config(launch)), None):
+    if feature := next(unsimulated(launch, model_config(launch)), None):
         raise UserError(f"{feature} can't be simulated. Rehearse on a real GPU, without --gpu-memory")
-
-
-def _model_config(launch: Launch) -> dict[str, Any]:
-    """Where it can't be read, vLLM will say why."""
-    model, revision = launch.model or "", launch.flags.get("--revision")
-    on_hub = HubFiles(model, revision) if HUB_NAME.fullmatch(model) and not is_offline() else None
-    with contextlib.suppress(UserError):
-        files = local_folder(model, revision) or on_hub
-        return (files and read_json(files, "config.json")) or {}
-    return {}
 
 
 def _own_gpu(launch: Launch, share: bool) -> GpuState:

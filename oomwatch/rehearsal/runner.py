@@ -1,6 +1,7 @@
 """A whole rehearsal: the user's command and then, if asked, its fixes until one survives."""
 
 import functools
+from collections.abc import Iterator
 from pathlib import Path
 
 from oomwatch.advice.levers import CONTEXT
@@ -10,13 +11,14 @@ from oomwatch.records.incident import Fix, Incident
 from oomwatch.records.ledger import Ledger
 from oomwatch.records.rehearsal import Attempt, Rehearsal
 from oomwatch.records.units import counted, listing
-from oomwatch.rehearsal.attempt import Stage, Tried, try_command
+from oomwatch.rehearsal.attempt import Tried, try_command
 from oomwatch.rehearsal.command import Command
 from oomwatch.rehearsal.replay import replay_note
-from oomwatch.rehearsal.start import Say
+from oomwatch.rehearsal.start import Say, Stage
+from oomwatch.rehearsal.verdict import NO_SHORTAGE
 
 # The user's own command, and three fixes.
-MOST_ATTEMPTS = 4
+_MOST_ATTEMPTS = 4
 
 
 def rehearse(
@@ -29,28 +31,30 @@ def rehearse(
         return try_command(command, stage, folder / f"attempt-{number}", numbered)
 
     first = last = attempt(command, 1)
-    attempts, seen, made, notes = [_attempt(first, None)], [_settings(command)], [], []
+    attempts, seen, notes = [_attempt(first, None)], [_settings(command)], []
+    made: list[Fix] = []
     if replayed:
         notes.append(replay_note(replayed, [report.incident for report in first.verdict.reports], first.start.loads))
     while fix and not last.verdict.survived:
-        options = [(each, last.command.changed(each.changes)) for each in last.verdict.fixes if _usable(each, context)]
-        options = [(each, changed) for each, changed in options if changed and _settings(changed) not in seen]
-        if len(attempts) == MOST_ATTEMPTS or not options:
-            why = f"after {counted(len(attempts), 'attempt')}" if options else "because no flag is left to try"
+        # A pool may run out too briefly for an incident of its own.
+        fixes = last.verdict.fixes or (replayed.fixes if replayed and not last.start.failure else [])
+        following = next(_changed_commands(last.command, fixes, context, seen), None)
+        if following is None or len(attempts) == _MOST_ATTEMPTS:
+            why = f"after {counted(len(attempts), 'attempt')}" if following else "because no flag is left to try"
             notes.append(f"--fix gave up {why}.")
             break
-        chosen, changed = options[0]
-        assert changed
+        chosen, changed = following
         seen.append(_settings(changed))
+        # Where a fix breaks something else, the verdict so far stands, and its next fix may do.
         try:
-            last = attempt(changed, len(attempts) + 1)
+            tried = attempt(changed, len(attempts) + 1)
         except UserError as error:
-            # The verdict so far stands, and its next fix may do.
-            notes.append(f"Attempt {len(attempts) + 1}: {error}.")
             attempts.append(Attempt(changed.shown, None, fix=chosen))
+            notes.append(f"Attempt {len(attempts)}: {error}")
             continue
-        made.append(chosen)
-        attempts.append(_attempt(last, chosen))
+        attempts.append(_attempt(tried, chosen))
+        if attempts[-1].cause not in NO_SHORTAGE:
+            last, made = tried, [*made, chosen]
     start, verdict = last.start, last.verdict
     cure = proven(made, command.launch) if made and verdict.survived else None
     return Rehearsal(
@@ -84,13 +88,17 @@ def _settings(command: Command) -> object:
     return command.launch.model, command.launch.flags, command.launch.env
 
 
-def _usable(fix: Fix, context: int | None) -> bool:
-    """A rehearsal can change a command, but can't stop a neighbour or choose a checkpoint."""
-    shorter = any(
-        change.name == CONTEXT and context and not (isinstance(change.to, int) and change.to >= context)
-        for change in fix.changes
-    )
-    return bool(fix.command) and not shorter and not any(change.name.startswith("action:") for change in fix.changes)
+def _changed_commands(
+    command: Command, fixes: list[Fix], context: int | None, seen: list[object]
+) -> Iterator[tuple[Fix, Command]]:
+    """Yield each fix that can be tried, with its command. A rehearsal can't stop a neighbour or choose a checkpoint."""
+    for fix in fixes:
+        length = next((change.to for change in fix.changes if change.name == CONTEXT), context)
+        too_short = context and not (isinstance(length, int) and length >= context)
+        if fix.command and not too_short and not any(change.name.startswith("action:") for change in fix.changes):
+            changed = command.changed(fix.changes)
+            if changed and _settings(changed) not in seen:
+                yield fix, changed
 
 
 def _narrowed(first: Tried, last: Tried) -> list[str]:

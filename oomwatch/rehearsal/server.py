@@ -14,7 +14,7 @@ from pathlib import Path
 
 import psutil
 
-from oomwatch.engine.private_start import HEALTH_ROUTE, address_flags, private_variables
+from oomwatch.engine.private_start import HEALTH_ROUTE, address_flags, private_environment
 from oomwatch.net.client import Client, NoAnswer, is_loopback, read_body
 from oomwatch.records.codec import from_json
 from oomwatch.records.errors import UserError
@@ -80,7 +80,7 @@ def started(argv: list[str], environment: Mapping[str, str], folder: Path) -> It
         run = [*_python("oomwatch.cli"), "run", *options, "--", *argv, *address_flags(port)]
         keeper = subprocess.Popen(
             [*_python("oomwatch.rehearsal.keeper"), *run],
-            env={**environment, **private_variables(key), "OOMWATCH_TOKEN": key},
+            env={**private_environment(environment, key), "OOMWATCH_TOKEN": key},
             stdin=subprocess.PIPE,
             stdout=log,
             stderr=log,

@@ -7,8 +7,11 @@ from pathlib import Path
 
 from oomwatch.records.errors import UserError
 from oomwatch.records.incident import Incident
+from oomwatch.records.launch import Launch
+from oomwatch.records.machine import GpuState
 from oomwatch.records.postmortem import PostMortem
 from oomwatch.records.rehearsal import LoadResult
+from oomwatch.records.shape import ModelShape
 from oomwatch.records.snapshot import Snapshot
 from oomwatch.records.timeline import Timeline
 from oomwatch.records.units import format_duration
@@ -16,14 +19,14 @@ from oomwatch.rehearsal.figures import decode_note, with_figures
 from oomwatch.rehearsal.limits import Limits
 from oomwatch.rehearsal.loads import Load
 from oomwatch.rehearsal.machine import Machine
+from oomwatch.rehearsal.model import model_shape
 from oomwatch.rehearsal.sender import Sender
 from oomwatch.rehearsal.server import LOG_NAME, Server, started
-from oomwatch.sources.model_files import local_shape
 from oomwatch.store.store import Store
 
 _POLL_SECONDS = 0.5
 # The probe reports within a second, and the timeline has one step of each phase a second. This keeps loads apart.
-GAP_SECONDS = 2.0
+_GAP_SECONDS = 2.0
 # vLLM's watchdog ends the server 5 s after its engine. An incident's evidence comes in that time.
 _DYING_SECONDS = 30
 # For the daemon to see a server that serves. On a busy machine it can be behind.
@@ -31,6 +34,17 @@ _DAEMON_SECONDS = 60
 
 LoadsFor = Callable[[Limits], list[Load]]
 Say = Callable[[str], None]
+
+
+@dataclass(frozen=True, slots=True)
+class Stage:
+    """What all starts of a rehearsal share."""
+
+    loads_for: LoadsFor
+    # The card to simulate. None means this machine's own GPUs.
+    simulated: GpuState | None
+    share_gpu: bool
+    start_seconds: float
 
 
 @dataclass(slots=True)
@@ -45,6 +59,7 @@ class Start:
     # The daemon's last state while the server was healthy, and what the server admitted.
     snapshot: Snapshot | None = None
     limits: Limits | None = None
+    shape: ModelShape | None = None
 
     @property
     def failure(self) -> Incident | None:
@@ -68,14 +83,16 @@ class _Sent:
     after: Snapshot | None = None
 
 
-def run_start(argv: list[str], machine: Machine, folder: Path, loads_for: LoadsFor, seconds: float, say: Say) -> Start:
+def run_start(argv: list[str], launch: Launch, machine: Machine, stage: Stage, folder: Path, say: Say) -> Start:
     """Return how it went. A failure of the rehearsal or of the simulation is a UserError."""
     folder.mkdir()
     start, sent = Start(machine, folder / LOG_NAME), []
     try:
         with started(argv, machine.environment, folder) as server:
-            if ready := _await_serving(server, machine, seconds, say):
-                sent = _send_all(start, server, ready, loads_for, say)
+            ready = _await_serving(server, machine, stage.start_seconds, say)
+            # vLLM has fetched the config by now.
+            start.shape = model_shape(launch)
+            sent = _send_all(start, server, ready, stage.loads_for, say) if ready else []
             say("stopping vLLM")
     finally:
         # Whatever else went wrong may have followed from this.
@@ -89,8 +106,6 @@ def run_start(argv: list[str], machine: Machine, folder: Path, loads_for: LoadsF
     if (failed := start.failed_load) and (failure := start.failure) and failure.fatal:
         # The fatal step is not among those that were measured.
         failed.phase, failed.working_bytes, failed.headroom_bytes, failed.note = failure.phase, None, None, None
-    elif failed and sent[-1].load.pool_must_hold:
-        failed.phase = "kv_growth"
     return start
 
 
@@ -103,10 +118,10 @@ def _await_serving(server: Server, machine: Machine, seconds: float, say: Say) -
         if server.has_ended() or _is_fatal(snapshot):
             _await_end(server)
             return None
-        stage = snapshot.stage if snapshot else None
+        step = snapshot.stage if snapshot else None
         if time.monotonic() > deadline:
             raise UserError(f"vLLM didn't serve within {format_duration(seconds)}; --timeout gives it longer")
-        say(f"starting vLLM ({stage.replace('_', ' ')})" if stage else "starting vLLM")
+        say(f"starting vLLM ({step.replace('_', ' ')})" if step else "starting vLLM")
         time.sleep(_POLL_SECONDS)
     deadline = time.monotonic() + _DAEMON_SECONDS
     while not ((snapshot := server.snapshot()) and snapshot.phase not in ("load", "down")):
@@ -120,10 +135,9 @@ def _await_serving(server: Server, machine: Machine, seconds: float, say: Say) -
 
 def _send_all(start: Start, server: Server, ready: Snapshot, loads_for: LoadsFor, say: Say) -> list[_Sent]:
     sender, sent = Sender(server.url, server.key), []
-    shape = local_shape(ready.launch.model)
-    start.limits = sender.limits(ready.launch, ready.ledger.kv_tokens, shape, start.machine.gpu)
+    start.limits = sender.limits(ready.launch, ready.ledger.kv_tokens, start.shape, start.machine.gpu)
     # What the start left in the timeline must not pass for the first load's.
-    time.sleep(GAP_SECONDS)
+    time.sleep(_GAP_SECONDS)
     start.snapshot = idle = server.snapshot() or ready
     loads = loads_for(start.limits)
     for number, load in enumerate(loads, 1):
@@ -134,7 +148,7 @@ def _send_all(start: Start, server: Server, ready: Snapshot, loads_for: LoadsFor
         sent.append(_send(server, sender, load, idle))
         start.loads.append(sent[-1].result)
         start.snapshot = sent[-1].after or start.snapshot
-    start.survived = start.failed_load is None
+    start.survived = start.failed_load is None and server.is_healthy()
     return sent
 
 
@@ -144,8 +158,8 @@ def _send(server: Server, sender: Sender, load: Load, idle: Snapshot) -> _Sent:
         return _Sent(load, result, began, began, idle)
     # This also makes sure that the port is still the server's.
     outcome = sender.send(load) if server.is_healthy() else None
-    ended = time.time() + GAP_SECONDS / 2
-    time.sleep(GAP_SECONDS)
+    ended = time.time() + _GAP_SECONDS / 2
+    time.sleep(_GAP_SECONDS)
     after = server.snapshot()
     if outcome is None or not server.is_healthy() or _is_fatal(after):
         _await_end(server)
@@ -153,14 +167,17 @@ def _send(server: Server, sender: Sender, load: Load, idle: Snapshot) -> _Sent:
         return _Sent(load, result, began, ended, idle)
     if outcome.end == "timeout":
         raise UserError(f"no verdict: under the load {load.name}, {outcome.note} --skip leaves a load out")
-    held = outcome.end == "answered" and not (load.pool_must_hold and outcome.pool_ran_out)
-    survived = None if outcome.end == "refused" else held
-    result = replace(result, survived=survived, seconds=outcome.seconds, note=outcome.note)
+    result = replace(result, seconds=outcome.seconds, note=outcome.note)
+    if load.pool_must_hold and outcome.pool_ran_out:
+        result.survived, result.phase = False, "kv_growth"
+    elif outcome.end != "refused":
+        result.survived = outcome.end == "answered"
     return _Sent(load, result, began, ended, idle, after)
 
 
 def _measured(sent: _Sent, timeline: Timeline) -> LoadResult:
     result = with_figures(sent.result, timeline, sent.after, sent.idle)
+    result.phase = sent.result.phase or result.phase
     samples = any(burst.held_steps and burst.options for burst in sent.load.bursts)
     return replace(result, note=decode_note(timeline, result)) if samples else result
 

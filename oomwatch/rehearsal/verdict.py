@@ -14,9 +14,9 @@ from oomwatch.records.units import counted, format_bytes, listing
 from oomwatch.rehearsal.margins import close_call, fixes_for_close_call, known_error, tightest_load
 from oomwatch.rehearsal.start import Start
 
-_NO_SHORTAGE = ("not_memory", "killed")
+NO_SHORTAGE = ("not_memory", "killed")
 # The simulation uses the host's memory in its own way, and computes no values.
-_PERHAPS_THE_SIMULATIONS = (*_NO_SHORTAGE, "host_memory", "shared_memory")
+_PERHAPS_THE_SIMULATIONS = (*NO_SHORTAGE, "host_memory", "shared_memory")
 
 
 @dataclass(slots=True)
@@ -66,7 +66,7 @@ def _summary(start: Start) -> str:
         return f"Runs out of KV cache{at}."
     stage = f" ({failure.stage.replace('_', ' ')})" if failure.stage else ""
     when = {"load": f" during start-up{stage}", "prefill": " in prefill", "decode": " in decode"}.get(failure.phase, "")
-    if failure.cause in _NO_SHORTAGE:
+    if failure.cause in NO_SHORTAGE:
         return f"Fails{when}{at}, and nothing shows a lack of memory."
     memory = {"host_memory": "host memory", "shared_memory": "shared memory"}.get(failure.cause, "memory")
     return f"Runs out of {memory}{when}{at}."
@@ -77,7 +77,7 @@ def _survival(start: Start) -> str:
     left = f", with at least {format_bytes(tightest.headroom_bytes or 0)} left" if tightest else ""
     refused = [load.name for load in start.loads if load.survived is None and load.seconds is not None]
     also = f"; it refused {listing(refused)}" if refused else ""
-    return f"Survives {counted(carried, 'load')}{left}{also}." if carried else "Survives its start. No load was sent."
+    return f"Survives {counted(carried, 'load')}{left}{also}." if carried else "Starts, but no load was sent."
 
 
 def _notes(start: Start, model: MemoryModel) -> list[str]:

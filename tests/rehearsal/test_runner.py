@@ -17,7 +17,12 @@ def test_a_safe_command_survives_on_a_private_server_that_is_none_of_the_users(b
     command = (
         "A=b vllm serve example/model --host 0.0.0.0 --port=80 --api-key one two --ssl-keyfile k --config vllm.yaml"
     )
-    own = {"OOMWATCH_DATA_DIR": str(bench.folder / "data"), "OOMWATCH_WEBHOOK_URL": "unusable", "http_proxy": "://"}
+    own = {
+        "OOMWATCH_DATA_DIR": str(bench.folder / "data"),
+        "OOMWATCH_WEBHOOK_URL": "unusable",
+        "http_proxy": "://",
+        "VLLM_LOGGING_LEVEL": "ERROR",
+    }
     status, result, err = bench.run(command, **own)
     assert (status, result["survived"], result["simulated"], result["incidents"], err) == (0, True, False, [], "")
     assert result["command"] == command.replace("one two", "REDACTED REDACTED")
@@ -72,6 +77,12 @@ def test_fix_gives_up_without_trying_a_command_twice(bench):
     assert any("gave up" in note for note in result["notes"])
 
 
+def test_a_fix_that_breaks_something_else_leaves_the_verdict_as_it_was(bench):
+    status, result, _ = bench.run(TIGHT, "--fix", STAND_IN="fussy")
+    assert (status, result["fix"], result["attempts"][1]["cause"]) == (1, None, "not_memory")
+    assert result["incidents"][0]["cause"] == "prefill_activations"
+
+
 def test_another_failure_is_not_called_out_of_memory(bench):
     status, result, _ = bench.run(TIGHT, "--fix", STAND_IN="broken")
     assert (status, result["survived"], len(result["attempts"])) == (1, False, 1)
@@ -83,6 +94,7 @@ def test_another_failure_is_not_called_out_of_memory(bench):
     [
         ("unsimulated", (), "the simulation failed: cudaMallocAsync is not simulated"),
         ("broken", (), "the simulation is at fault"),
+        ("silent", (), "no verdict"),
         ("slow", ("--timeout", "1"), "didn't serve within 1 s"),
         ("refusing", (), "took none of the loads"),
         ("erring", (), "Nothing shows a lack of memory"),

@@ -42,7 +42,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
         )
         roomy = BEHAVIOUR == "tight" and self.server.options.gpu_memory_utilization <= 0.95
         behaviour = "" if roomy or longest < LONG_PROMPT else BEHAVIOUR
-        if behaviour in ("tight", "doomed", "broken"):
+        if behaviour in ("tight", "doomed", "fussy", "broken"):
             oom = vllm_log.prefill_oom()
             say(oom.partition("torch.Out")[0] + "KeyError: 'layer'\n" if BEHAVIOUR == "broken" else oom)
             os._exit(1)
@@ -68,6 +68,8 @@ def main():
     parser.add_argument("--max-model-len", type=int, default=8192)
     parser.add_argument("--gpu-memory-utilization", type=float, default=0.9)
     options = parser.parse_known_args()[0]
+    if BEHAVIOUR == "silent":
+        sys.exit(0)
     # As an engine does that outlives its server, in a session of its own.
     stray = subprocess.Popen(["sh", "-c", "trap '' TERM; exec sleep 3600"], start_new_session=True)
     config = options.config and options.config.read()
@@ -78,6 +80,8 @@ def main():
             faults.write("cudaMallocAsync is not simulated\n")
         say(vllm_log.prefill_oom())
         sys.exit(1)
+    if BEHAVIOUR == "fussy" and options.gpu_memory_utilization <= 0.95:
+        sys.exit("ValueError: this fix is not supported")
     if BEHAVIOUR == "slow":
         signal.pause()
     say(vllm_log.ready())
