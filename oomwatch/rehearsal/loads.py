@@ -93,15 +93,13 @@ def full_step(limits: Limits, clients: int) -> Load:
     return Load("full-step", description, in_one_step([Burst((tokens,) * count)]))
 
 
-def full_batch(limits: Limits, clients: int) -> Load:
+def full_batch(limits: Limits, clients: int) -> Load | None:
     """The last sequence is long and asks for logprobs: the sampler sizes the whole batch's tensors by the largest."""
+    if not limits.generates:
+        return None
     count = min(limits.sequences * limits.engines, clients)
     cut = count == MOST_SEQUENCES < limits.sequences * limits.engines
     note = f"Cut from {limits.sequences * limits.engines:,} sequences." if cut else None
-    if not limits.generates:
-        tokens = min(max(1, limits.step_tokens // limits.sequences), limits.longest_prompt)
-        count = min(_STEPS * count, clients)
-        return Load("full-batch", prompts_text(count, tokens), (Burst((tokens,) * count),), note)
     logprobs, fewer = _logprobs(limits, count)
     others = (count - 1) // limits.engines
     # The others need room in the pool to grow in, and they leave it only a part of each step.

@@ -96,7 +96,7 @@ def test_a_context_that_the_server_does_not_admit_is_noted():
 
 def test_a_pooling_model_gets_prompts_of_its_whole_context_and_no_sampling():
     found = by_name(replace(USUAL, context=512, route="/v1/embeddings"))
-    assert list(found) == ["long-prompt", "full-step", "full-batch"] and prompts(found["long-prompt"]) == [512]
+    assert list(found) == ["long-prompt", "full-step"] and prompts(found["long-prompt"]) == [512]
     assert not any(burst.options or burst.held_steps for load in found.values() for burst in load.bursts)
 
 
