@@ -1,9 +1,6 @@
 """PyTorch fills a real GPU under `oomwatch watch`. It takes all the free memory of GPU 0 for a few seconds."""
 
-import functools
-import importlib.util
 import json
-import shutil
 import subprocess
 import sys
 import time
@@ -13,8 +10,9 @@ import pytest
 from oomwatch.records.units import MIB
 from tests.support.daemon import Daemon, eventually
 from tests.support.metrics_endpoint import MetricsEndpoint
+from tests.support.real_gpu import REAL_GPU
 
-pytestmark = pytest.mark.gpu
+pytestmark = REAL_GPU
 
 # Each step ends with a line of figures, and waits to be told to go on.
 WORKLOAD = """
@@ -39,16 +37,7 @@ while True:
 """
 
 
-@functools.cache
-def has_gpu():
-    if not (shutil.which("nvidia-smi") and importlib.util.find_spec("torch")):
-        return False
-    return subprocess.run([sys.executable, "-c", "import torch; assert torch.cuda.is_available()"]).returncode == 0
-
-
 def test_a_real_gpu_is_measured_as_cuda_sees_it_and_its_oom_is_reported(tmp_path):
-    if not has_gpu():
-        pytest.skip("needs an NVIDIA GPU and PyTorch with CUDA")
     began, log = time.time(), tmp_path / "workload.log"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with (
