@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -20,14 +21,15 @@ class Gpu:
         self.total_bytes: int = properties.total_memory
         # The cudaMallocAsync backend counts its bytes, but has no blocks to show and takes no observer.
         self._native_allocator = torch.cuda.get_allocator_backend() == "native"
+        self.reset_peaks = functools.partial(self._core._cuda_resetPeakMemoryStats, index)
         self._stream: Any = None
         self.spare_events: list[Any] = []
 
     def take_reading(self) -> tuple[int, int, int]:
         """Return the bytes allocated now, and the most allocated and reserved since the last reading."""
-        # `max_memory_allocated` would flatten and sort all the figures first.
-        stats = self._cuda.memory_stats_as_nested_dict(self.index)
-        self._cuda.reset_peak_memory_stats(self.index)
+        # PyTorch's public functions call this one. They take longer, and most of them sort all the figures.
+        stats = self._core._cuda_memoryStats(self.index)
+        self.reset_peaks()
         allocated = stats["allocated_bytes"]["all"]
         return allocated["current"], allocated["peak"], stats["reserved_bytes"]["all"]["peak"]
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import importlib
-import inspect
 import os
 import weakref
 from collections.abc import Callable
@@ -102,12 +101,13 @@ class Hooks:
         owner = functools.reduce(getattr, owners, root)
         real, safely = getattr(owner, name), self._reporter.safely
         # A bound method in its own instance would be a cycle, which keeps GPU memory until a collection.
-        method: Any = weakref.WeakMethod(real) if inspect.ismethod(real) else functools.partial(lambda it: it, real)
+        instance = weakref.ref(owner) if getattr(real, "__self__", None) is owner else None
+        function = real.__func__ if instance else real
 
         def probed(*arguments: Any, **options: Any) -> Any:
             safely(before, arguments, options)
             try:
-                result = method()(*arguments, **options)
+                result = function(instance(), *arguments, **options) if instance else function(*arguments, **options)
             except Exception as error:
                 safely(failed, error)
                 raise

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import re
 import threading
 from collections import deque
@@ -14,6 +15,10 @@ from .gpu import Gpu
 from .link import Message
 from .step import Fold, Step
 
+# Asking the GPU for several steps' times at once costs less.
+TIMING_SECONDS = 0.25
+# Longer than a busy worker waits between two steps.
+PAUSE_SECONDS = 0.1
 # The engine follows its last step with an empty one, where that step's time is read. An engine inside its caller's
 # process doesn't. After this long, such a step is sent with the time that the host spent in it.
 LONGEST_WAIT_SECONDS = 10
@@ -32,7 +37,13 @@ class Meter:
         self._gpu = gpu
         self._known: dict[str, Message] = {}
         self.step: Step | None = None
-        self._failed_allocation: Message = {}
+        self._failed_allocation: Message | None = None
+        # Of the last step.
+        self._allocated_bytes, self._returned, self._had_prompts = 0, -math.inf, False
+        # A reading is most of the probe's cost. So a step that only decodes gets one for each part only if it has more
+        # tokens than the others since the last timing. Such a step's work is `decode` whichever part had the peak.
+        self._largest_decode: Step | None = None
+        self._timing_due = 0.0
         self._resume_at = 0.0
         self._lock = threading.Lock()
         # The host runs ahead of the GPU. These steps have returned, but the GPU may still be at them.
@@ -46,25 +57,40 @@ class Meter:
         self._graph_pool_bytes = (self._gpu.allocator_state() or {}).get("graph_pool_bytes", 0)
 
     def begin(self, scheduler_output: Any) -> None:
-        self.end()
-        self._time_finished_steps()
+        if self.step:
+            self.end()
+        now, tokens = monotonic(), scheduler_output.total_num_scheduled_tokens
+        if now >= self._timing_due or not tokens:
+            self._timing_due, self._largest_decode = now + TIMING_SECONDS, None
+            self._time_finished_steps()
         self._known = still_known(self._known, scheduler_output)
-        if scheduler_output.total_num_scheduled_tokens and monotonic() >= self._resume_at:
-            batch, gpu = Batch(scheduler_output, self._known), self._gpu
-            self._failed_allocation = {}
-            self.step = Step(batch, monotonic(), gpu.take_reading()[0], gpu.record_event())
+        if not tokens or now < self._resume_at:
+            return
+        batch, gpu = Batch(scheduler_output, self._known), self._gpu
+        # The last step's closing reading serves, unless it held a prompt's results or other work may have run since.
+        if now - self._returned > PAUSE_SECONDS or (batch.prompts and self._had_prompts):
+            self._allocated_bytes = gpu.take_reading()[0]
+        else:
+            gpu.reset_peaks()
+        self.step = step = Step(batch, now, self._allocated_bytes, gpu.record_event())
+        self._failed_allocation = None
+        if not batch.prompts:
+            if self._largest_decode and tokens <= self._largest_decode.batch.decode_tokens:
+                step.like = self._largest_decode
+            else:
+                self._largest_decode = step
 
     def enter(self, part: int) -> None:
         if (step := self.step) and step.part != part:
-            self._close_part(step)
+            if not step.like:
+                self._close_part(step)
             step.part = part
 
     def end(self) -> None:
         step, self.step = self.step, None
         if step:
             step.events.append(self._gpu.record_event())
-            step.seconds = monotonic() - step.began
-            self._close_part(step)
+            self._finish(step)
             self._untimed.append(step)
 
     def note_failed_allocation(self, device: int, requested: int, _allowed: int, free: int) -> None:
@@ -79,12 +105,12 @@ class Meter:
         words = _OUT_OF_MEMORY.search(str(error)) if isinstance(error, RuntimeError) else None
         if not (step and words):
             return None
-        step.seconds, self._resume_at = monotonic() - step.began, monotonic() + AFTERMATH_SECONDS
-        self._close_part(step)
+        step.like, self._resume_at = None, monotonic() + AFTERMATH_SECONDS
+        self._finish(step)
         # After some errors every call to CUDA fails.
         with contextlib.suppress(RuntimeError):
             self._time_finished_steps()
-        allocation = self._failed_allocation if "Tried to allocate" in words[0] else {}
+        allocation = ("Tried to allocate" in words[0] and self._failed_allocation) or {}
         return {"step": step.describe(step.work_of(step.part)), "message": words[0][:LONGEST_MESSAGE], **allocation}
 
     def take_fold(self, final: bool = False) -> Fold | None:
@@ -95,8 +121,19 @@ class Meter:
             fold, self._fold = self._fold, None
         return fold
 
+    def _finish(self, step: Step) -> None:
+        if step.like:
+            step.part = step.like.top_part()
+        self._close_part(step)
+        if step.like:
+            peak = step.peaks[step.part]
+            step.peaks = [min(peak, each) for each in step.like.peaks]
+            step.peaks[step.part] = peak
+        self._returned, self._had_prompts = monotonic(), bool(step.batch.prompts)
+        step.seconds = self._returned - step.began
+
     def _close_part(self, step: Step) -> None:
-        _, peak, reserved = self._gpu.take_reading()
+        self._allocated_bytes, peak, reserved = self._gpu.take_reading()
         step.peaks[step.part] = max(step.peaks[step.part], peak - step.resident_bytes)
         step.reserved_bytes = max(step.reserved_bytes, reserved - self._graph_pool_bytes)
 

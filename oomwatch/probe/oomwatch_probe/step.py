@@ -20,6 +20,11 @@ class Step:
         # The part that is running, and each part's peak above `resident_bytes`.
         self.part = FORWARD
         self.peaks = [0, 0, 0, 0]
+        # An earlier step that stands for this one's parts, which are then measured as one.
+        self.like: Step | None = None
+
+    def top_part(self) -> int:
+        return self.peaks.index(max(self.peaks))
 
     def work_of(self, part: int) -> str:
         batch = self.batch
@@ -66,9 +71,8 @@ class Fold:
             self._decode_seconds += step.seconds
         self._resident_bytes = min(self._resident_bytes, step.resident_bytes)
         self._reserved_bytes = max(self._reserved_bytes, step.reserved_bytes)
-        peak = max(step.peaks)
-        work = step.work_of(step.peaks.index(peak))
-        if work not in self._largest or peak > max(self._largest[work].peaks):
+        work = step.work_of(step.top_part())
+        if work not in self._largest or max(step.peaks) > max(self._largest[work].peaks):
             self._largest[work] = step
 
     def describe(self) -> Message:

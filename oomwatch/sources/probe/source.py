@@ -20,8 +20,8 @@ from oomwatch.sources.target import Target
 MOST_WORKERS = 128
 # Together these bound the work that a flood can cause. A worker sends two or three messages a second.
 MOST_MESSAGES_A_POLL, PAUSE_SECONDS = 4, 0.05
-# A worker that is still there connects again.
-SILENT_SECONDS = 10 * STATE_SECONDS
+# One missed message may be a busy worker's.
+SILENT_SECONDS = 3 * STATE_SECONDS
 # The probe tries to connect twice a second.
 CONNECT_SECONDS = 3
 _CREDENTIALS = struct.Struct("iII")
@@ -90,8 +90,7 @@ class ProbeSource:
                 connection = self._listener.accept()[0]
             except BlockingIOError:
                 return
-            credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-            pid, user, _ = _CREDENTIALS.unpack(credentials)
+            pid, user = _pid_and_user(connection)
             line = lineage(pid)
             server = server_in(line)
             # Anyone can reach a private socket, so another user's process must be the watched server's.
@@ -119,7 +118,11 @@ class ProbeSource:
             try:
                 data = connection.recv(LONGEST_BYTES)
             except BlockingIOError:
-                return self._clock() - peer.heard < SILENT_SECONDS
+                if peer.measuring and self._clock() - peer.heard >= SILENT_SECONDS:
+                    peer.trouble = Unavailable(
+                        "a worker's probe has fallen silent", "See if the worker is stopped or stuck."
+                    )
+                return True
             except OSError:
                 return False
             if not data:
@@ -171,3 +174,9 @@ class ProbeSource:
             "folder is on their PYTHONPATH. A script must add to PYTHONPATH, and not replace it."
         )
         return Unavailable("vLLM serves, but no worker has connected", remedy)
+
+
+def _pid_and_user(connection: socket.socket) -> tuple[int, int]:
+    """The PID is 0 for a process outside our namespace."""
+    pid, user, _ = _CREDENTIALS.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))
+    return pid, user
