@@ -12,7 +12,6 @@ import random
 import tempfile
 import time
 import urllib.request
-from copy import copy
 from pathlib import Path
 
 import psutil
@@ -55,7 +54,7 @@ def probe_reports(pid, age, now, chance):
         if age % 3 == 1:
             yield ProbeStart(now, worker, StartupMemory(total_bytes=24 * GIB, activation_bytes=GIB))
         largest = [
-            StepReading(now - chance.random(), 0.02, work, 1, 500, 16, 16, size, 0, 19 * GIB, list(map(copy, requests)))
+            StepReading(now - chance.random(), 0.02, work, 1, 500, 16, 16, size, 0, 19 * GIB, requests)
             for work, size in sizes.items()
         ]
         share = chance.random()

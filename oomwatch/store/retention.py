@@ -14,7 +14,7 @@ from oomwatch.store.traces import TRACES
 
 PAGE_BYTES = 4096
 # When space runs out, these are the shares of the database that incidents, traces and each second's steps keep.
-INCIDENTS_SHARE, TRACES_SHARE, STEPS_SHARE = 1 / 4, 1 / 16, 1 / 32
+INCIDENTS_SHARE, TRACES_SHARE, STEPS_SHARE = 1 / 4, 1 / 16, 1 / 64
 # Making room frees a little more than it must, so that it is seldom needed.
 REFILL = 0.98
 _BEGINNING, _END = -2 * int(MAX_TIME), 2 * int(MAX_TIME)

@@ -29,8 +29,17 @@ MIGRATIONS: list[tuple[str, ...]] = [
         "CREATE TABLE reports (arrival INTEGER PRIMARY KEY, incident BLOB NOT NULL, timeline BLOB)",
         "CREATE TABLE memos (key TEXT PRIMARY KEY, value TEXT NOT NULL) WITHOUT ROWID",
     ),
-    # The probe's steps are a new series, and peaks have a field more, which a reader of version 1 can't take.
-    (),
+    (
+        # The probe's steps. Mixed into `blocks`, or with each other, they would leave pages half empty.
+        """CREATE TABLE step_blocks (
+            series TEXT NOT NULL, step INTEGER NOT NULL, start INTEGER NOT NULL, data BLOB NOT NULL,
+            UNIQUE (series, step, start)
+        )""",
+        """CREATE TABLE step_summaries (
+            series TEXT NOT NULL, step INTEGER NOT NULL, start INTEGER NOT NULL, data BLOB NOT NULL,
+            UNIQUE (series, step, start)
+        )""",
+    ),
 ]
 
 

@@ -17,6 +17,7 @@ Row = Sequence[Any]
 BLOCK_SECONDS = 60
 # Beyond this, whole seconds no longer fit a float.
 MAX_TIME = 2.0**52
+_IN_RANGE = "series = ? AND step = ? AND start >= ? AND start < ?"
 
 
 def is_time(value: float) -> bool:
@@ -43,6 +44,9 @@ class Series:
     summarise: Callable[[list[Row], int], list[Row]] = lambda rows, step: rows
     # What is kept of a minute's rows at step 1.
     thin: Callable[[list[Row]], list[Row]] = lambda rows: rows
+    # These hold the blocks at step 1, and the coarser ones.
+    detail_table: str = "blocks"
+    summary_table: str = "blocks"
 
     def add(self, db: sqlite3.Connection, rows: Iterable[Row]) -> None:
         values = [(self.name, row[0], self.key(row), dump(row)) for row in rows if is_time(row[0])]
@@ -81,7 +85,7 @@ class Series:
         self, db: sqlite3.Connection, step: int, start: float, end: float, newest_first: bool = False
     ) -> Iterator[list[Row]]:
         """The blocks that begin in a range, unpacked one at a time."""
-        query = "SELECT data FROM blocks WHERE series = ? AND step = ? AND start >= ? AND start < ? ORDER BY start"
+        query = f"SELECT data FROM {self._table(step)} WHERE {_IN_RANGE} ORDER BY start"
         for (data,) in db.execute(f"{query} DESC" if newest_first else query, (self.name, step, start, end)):
             yield unpack(data)
 
@@ -106,7 +110,8 @@ class Series:
     def bounds(self, db: sqlite3.Connection, start: float, end: float) -> list[float]:
         """Times that enclose the rows in a range, at most a block too widely; none if it is empty."""
         recent = "SELECT {}(time) FROM recent WHERE series = ? AND time >= ? AND time <= ?"
-        sealed = f"SELECT {{}} FROM blocks WHERE series = ? AND step = 1 AND start > ? - {BLOCK_SECONDS} AND start <= ?"
+        sealed = f"""SELECT {{}} FROM {self.detail_table}
+                     WHERE series = ? AND step = 1 AND start > ? - {BLOCK_SECONDS} AND start <= ?"""
         queries = (
             recent.format("min"),
             recent.format("max"),
@@ -117,23 +122,27 @@ class Series:
         return [time for time in found if time is not None]
 
     def detail_size(self, db: sqlite3.Connection) -> int:
-        query = """SELECT (SELECT total(length(data)) FROM blocks WHERE series = :name AND step = 1)
+        query = f"""SELECT (SELECT total(length(data)) FROM {self.detail_table} WHERE series = :name AND step = 1)
                         + (SELECT total(length(row)) FROM recent WHERE series = :name)"""
         return int(db.execute(query, {"name": self.name}).fetchone()[0])
 
     def delete(self, db: sqlite3.Connection, start: int, end: int) -> None:
         """Remove whole minutes, and their part in the coarser blocks that they shared with others."""
         db.execute("DELETE FROM recent WHERE series = ? AND time >= ? AND time < ?", (self.name, start, end))
-        query = "DELETE FROM blocks WHERE series = ? AND step = ? AND start >= ? AND start < ?"
-        if sum(db.execute(query, (self.name, step, start, end)).rowcount for step in self.steps):
+        if sum(self._delete_blocks(db, step, start, end) for step in self.steps):
             self._roll_up(db, start)
             self._roll_up(db, end - 1)
 
     def delete_detail(self, db: sqlite3.Connection, start: int, end: int) -> None:
         """Remove whole minutes at step 1. Their summaries stay."""
-        bounds = (self.name, start, end)
-        db.execute("DELETE FROM recent WHERE series = ? AND time >= ? AND time < ?", bounds)
-        db.execute("DELETE FROM blocks WHERE series = ? AND step = 1 AND start >= ? AND start < ?", bounds)
+        db.execute("DELETE FROM recent WHERE series = ? AND time >= ? AND time < ?", (self.name, start, end))
+        self._delete_blocks(db, 1, start, end)
+
+    def _table(self, step: int) -> str:
+        return self.detail_table if step == 1 else self.summary_table
+
+    def _delete_blocks(self, db: sqlite3.Connection, step: int, start: int, end: int) -> int:
+        return db.execute(f"DELETE FROM {self._table(step)} WHERE {_IN_RANGE}", (self.name, step, start, end)).rowcount
 
     def _roll_up(self, db: sqlite3.Connection, time: int) -> None:
         for finer, step in zip(self.steps, self.steps[1:], strict=False):
@@ -145,6 +154,6 @@ class Series:
         return (row for block in self.blocks(db, step, start, end) for row in block)
 
     def _put(self, db: sqlite3.Connection, step: int, start: int, rows: list[Row]) -> None:
-        db.execute("DELETE FROM blocks WHERE series = ? AND step = ? AND start = ?", (self.name, step, start))
+        self._delete_blocks(db, step, start, start + 1)
         if rows:
-            db.execute("INSERT INTO blocks VALUES (?, ?, ?, ?)", (self.name, step, start, pack(rows)))
+            db.execute(f"INSERT INTO {self._table(step)} VALUES (?, ?, ?, ?)", (self.name, step, start, pack(rows)))

@@ -59,6 +59,8 @@ STEPS = Series(
     steps=(1, BLOCK_SECONDS, 600),
     summarise=lambda rows, step: list(largest(rows, step)),
     thin=lambda rows: with_fewer_requests(rows, WHOLE_IN_A_MINUTE),
+    detail_table="step_blocks",
+    summary_table="step_summaries",
 )
 
 

@@ -200,9 +200,9 @@ class Gpu:
     def _step_peaks(self, now: float) -> list[Peak]:
         """Return a peak for each unusual step, once it is clear that no rise will stand for it."""
         peaks, rise = [], self._finder.rise
-        for step in self.steps.recent:
+        for step in [step for step in self.steps.recent if step.needs_peak]:
             may_climb = now < step.end + 2 * REPORT_SECONDS
-            if not step.needs_peak or may_climb or (rise and step.overlaps(rise, REPORT_SECONDS)):
+            if may_climb or (rise and step.overlaps(rise, REPORT_SECONDS)):
                 continue
             step.needs_peak = False
             if step.start <= self._closed_at <= step.end:

@@ -130,7 +130,8 @@ class Lifecycle:
     def on_probe(self, report: ProbeStart | ProbeSteps | ProbeOom) -> bool:
         """Return whether the report is of the present run. A worker may live on for a while after its server."""
         time, server_run = report.time, self.server_run
-        self._workers = {worker: last for worker, last in self._workers.items() if time - last[0] < SILENT_SECONDS}
+        for silent in [worker for worker, (heard_at, _) in self._workers.items() if time - heard_at >= SILENT_SECONDS]:
+            del self._workers[silent]
         _, probe = self._workers.get(report.worker, (None, None))
         if probe is None and isinstance(report, ProbeStart) and server_run.ended_before(time - STRAGGLER_SECONDS):
             server_run = self._begin(time)
