@@ -2,7 +2,7 @@
 
 The simulated GPU is fast and vLLM runs without graphs, so the CPU sets the pace, and any cost of watching shows.
 
-python -m benchmarks.vllm_throughput [--pairs 4]
+python -m benchmarks.vllm_throughput [--pairs 4] [--probe]
 """
 
 import argparse
@@ -20,9 +20,9 @@ MODEL = "Qwen/Qwen2.5-7B-Instruct"
 REQUESTS, OUTPUT_TOKENS, ROUNDS = 8, 200, 3
 
 
-def tokens_per_second(watched):
+def tokens_per_second(mode):
     with tempfile.TemporaryDirectory() as folder, real_vllm.machine(NEWEST, CARDS["H100"]) as environment:
-        wrapper = [*OOMWATCH, "run", "--listen", "127.0.0.1:0", "--data-dir", folder, "--"] if watched else []
+        wrapper = [*OOMWATCH, *mode.split(), "--listen", "127.0.0.1:0", "--data-dir", folder, "--"] * (mode != "alone")
         with real_vllm.serve(environment, os.devnull, MODEL, "--enforce-eager", wrapper=wrapper) as server:
             server.wait_started()
             server.complete(32, 10, REQUESTS)
@@ -35,14 +35,17 @@ def tokens_per_second(watched):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--pairs", type=int, default=4)
-    rates = {False: [], True: []}
-    for pair in range(parser.parse_args().pairs):
-        for watched in (False, True) if pair % 2 else (True, False):
-            rates[watched].append(tokens_per_second(watched))
-    for watched, name in ((False, "alone"), (True, "under run")):
-        runs = ", ".join(f"{rate:.1f}" for rate in rates[watched])
-        print(f"{name}: mean {statistics.mean(rates[watched]):.1f} tokens/s ({runs})")
-    print(f"under run against alone: {statistics.mean(rates[True]) / statistics.mean(rates[False]):.2f}")
+    parser.add_argument("--probe", action="store_true", help="compare `run --probe` with `run`")
+    options = parser.parse_args()
+    names = ["run", "run --probe"] if options.probe else ["alone", "run"]
+    rates = {name: [] for name in names}
+    for pair in range(options.pairs):
+        for name in names if pair % 2 else reversed(names):
+            rates[name].append(tokens_per_second(name))
+    for name in names:
+        runs = ", ".join(f"{rate:.1f}" for rate in rates[name])
+        print(f"{name}: mean {statistics.mean(rates[name]):.1f} tokens/s ({runs})")
+    print(f"{names[1]} against {names[0]}: {statistics.mean(rates[names[1]]) / statistics.mean(rates[names[0]]):.3f}")
 
 
 if __name__ == "__main__":
