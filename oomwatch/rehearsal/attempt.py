@@ -55,6 +55,8 @@ def try_command(command: Command, stage: Stage, folder: Path, say: Say) -> Tried
         if tried.verdict.survived and restart_may_fail(model, tried.start.loads, error):
             tried, _ = once(folder.with_name(f"{folder.name}-restart"), lambda text: say(f"restart, {text}"))
             tried.verdict.notes.insert(0, _RESTART_NOTE)
+            if tried.verdict.survived is False:
+                tried.verdict.summary = f"{tried.verdict.summary.removesuffix('.')}, after a restart."
         return tried
 
 

@@ -22,6 +22,8 @@ from oomwatch.records.snapshot import Snapshot
 from oomwatch.records.units import MIB
 
 LOG_NAME = "vllm.log"
+# One for all starts, because vLLM names its compile cache after its variables.
+_KEY = secrets.token_hex(16)
 _ANSWER_SECONDS, _ANSWER_BYTES = 30, 4 * MIB
 
 
@@ -73,14 +75,13 @@ class Server:
 @contextlib.contextmanager
 def started(argv: list[str], environment: Mapping[str, str], folder: Path) -> Iterator[Server]:
     """Yield the server as soon as it is launched. Afterwards its processes are gone and `folder` has its records."""
-    key = secrets.token_hex(16)
     with _held_port() as port, _held_port() as daemon_port, open(folder / LOG_NAME, "wb") as log:
         options = ["--listen", f"127.0.0.1:{daemon_port}", "--vllm-url", f"http://127.0.0.1:{port}"]
         options += ["--data-dir", str(folder), "--termination-log", os.devnull, "--probe"]
         run = [*_python("oomwatch.cli"), "run", *options, "--", *argv, *address_flags(port)]
         keeper = subprocess.Popen(
             [*_python("oomwatch.rehearsal.keeper"), *run],
-            env={**private_environment(environment, key), "OOMWATCH_TOKEN": key},
+            env={**private_environment(environment, _KEY), "OOMWATCH_TOKEN": _KEY},
             stdin=subprocess.PIPE,
             stdout=log,
             stderr=log,
@@ -88,7 +89,7 @@ def started(argv: list[str], environment: Mapping[str, str], folder: Path) -> It
             start_new_session=True,
         )
         try:
-            yield Server(keeper, port, daemon_port, key)
+            yield Server(keeper, port, daemon_port, _KEY)
         finally:
             keeper.communicate()
             if keeper.returncode:

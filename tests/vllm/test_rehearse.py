@@ -4,6 +4,7 @@ import shlex
 import shutil
 import subprocess
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -72,6 +73,16 @@ def test_in_drills_a_safe_command_survives_on_stand_ins_that_were_set_up_from_ou
     assert (status, result["survived"], result["simulated"]) == (0, True, True)
     assert result["ledger"]["weights_bytes"] == pytest.approx(14.25 * GIB, rel=0.01)
     assert_every_load_was_measured(result)
+
+
+@pytest.mark.drill
+@pytest.mark.parametrize("version", [MIDDLE])
+def test_in_drills_a_command_that_survives_only_its_first_start_fails(tmp_path, version):
+    command = f"vllm serve {SEVEN_B} --max-model-len 8192 --max-num-seqs 32 --gpu-memory-utilization 0.875"
+    status, result = rehearse(tmp_path, "--gpu-memory RTX-4090 --skip full-pool", command, version)
+    assert (status, result["incidents"][0]["cause"]) == (1, "logprobs")
+    assert result["summary"].endswith("after a restart.")
+    assert "Directly load" in Path(result["attempts"][0]["log"]).read_text()
 
 
 @pytest.mark.gpu
