@@ -1,18 +1,27 @@
 """CPU and memory of `oomwatch watch` beside nvitop-exporter at its fastest, and the 50 ms spikes that it catches.
 
-    python -m benchmarks.overhead PYTHON_WITH_NVITOP_EXPORTER [--gpus 8]
+    python -m benchmarks.overhead PYTHON_WITH_NVITOP_EXPORTER [--gpus 8] [--probe]
 
-Both read the same stand-in GPUs in one run, so time in a real driver is left out.
+Both read the same stand-in GPUs in one run, so time in a real driver is left out. With --probe, a stand-in
+worker on each GPU also sends what the probe of a busy server does.
 """
 
 import argparse
+import contextlib
+import itertools
+import json
 import random
+import socket
 import subprocess
+import threading
 import time
 
 import psutil
 
+from benchmarks.probe_reports import probe_reports
 from benchmarks.surroundings import cpu_seconds, real_scrapes, watched_server
+from oomwatch.records.codec import to_json
+from oomwatch.records.probe import ProbeStart, Worker
 from oomwatch.records.units import GIB, MIB
 from tests.support.real_vllm import free_port
 
@@ -21,13 +30,35 @@ SPIKES = 60
 EXPORTER = "from nvitop_exporter import cli; cli.get_ip_address = lambda: '127.0.0.1'; cli.main()"
 
 
+def send_reports(rig, daemon):
+    """Twice a second for each GPU, until the daemon ends."""
+    states, chance = [gpu["state"] for gpu in daemon.status()["gpus"]], random.Random(2)
+    links = {
+        Worker(100 + rank, rank, 0, rank, state["uuid"]): socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        for rank, state in enumerate(states)
+    }
+    for link in links.values():
+        link.connect(str(rig.folder / "probe.sock"))
+    with contextlib.suppress(ConnectionError):
+        for tick in itertools.count():
+            for report in probe_reports(links, tick / 2, time.monotonic(), 0.5, chance):
+                kind = "start" if isinstance(report, ProbeStart) else "steps"
+                links[report.worker].send(json.dumps({"kind": kind, **to_json(report)}).encode())
+            time.sleep(0.5)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("python")
     parser.add_argument("--gpus", type=int, default=8)
+    parser.add_argument("--probe", action="store_true")
     arguments, scrapes, chance = parser.parse_args(), real_scrapes(), random.Random(1)
     heights = [17 * GIB + spike * 64 * MIB for spike in range(SPIKES)]
-    with watched_server(arguments.gpus) as (rig, daemon):
+    with watched_server(arguments.gpus, arguments.probe) as (rig, daemon):
+        if arguments.probe:
+            daemon.wait_source("probe", "waiting")
+            threading.Thread(target=send_reports, args=(rig, daemon), daemon=True).start()
+            daemon.wait_source("probe", "up")
         address = ["--hostname", "127.0.0.1", "--bind-address", "127.0.0.1", "--port", str(free_port())]
         command = [arguments.python, "-c", EXPORTER, *address, "--interval", "0.25"]
         with subprocess.Popen(command, env=rig.gpus.env, stderr=subprocess.DEVNULL) as peer:

@@ -19,14 +19,14 @@ def real_scrapes():
 
 
 @contextlib.contextmanager
-def watched_server(gpu_count=1):
+def watched_server(gpu_count=1, probe=False):
     """Yield the rig and its daemon, once the server idles at 16 GiB a GPU."""
     with tempfile.TemporaryDirectory() as folder, Rig(Path(folder), gpu_count) as rig:
         rig.write_log(vllm_log.start_up() + vllm_log.ready())
         rig.gpus.use(16 * GIB)
         rig.endpoint.text = real_scrapes()[0]
         rig.endpoint.start()
-        daemon = rig.watch()
+        daemon = rig.watch(*(["--probe-socket", rig.folder / "probe.sock"] if probe else []))
         daemon.wait_phase("idle")
         yield rig, daemon
 

@@ -16,14 +16,13 @@ from pathlib import Path
 
 import psutil
 
+from benchmarks.probe_reports import probe_reports
 from oomwatch.daemon import service
 from oomwatch.daemon.monitor import Monitor
 from oomwatch.daemon.settings import Settings
 from oomwatch.records import observation as seen
-from oomwatch.records.launch import StartupMemory
 from oomwatch.records.machine import GpuState, HostState
-from oomwatch.records.probe import ProbeStart, ProbeSteps, Worker
-from oomwatch.records.step import Request, StepReading
+from oomwatch.records.probe import Worker
 from oomwatch.records.units import GIB, MIB
 from oomwatch.server.listener import bind
 from tests.support import vllm_log
@@ -45,22 +44,6 @@ class MadeUpClock:
         return False
 
 
-def probe_reports(pid, age, now, chance):
-    """Each worker's report, with a burst every five minutes. Ranks name the same requests."""
-    requests = [Request(f"{chance.getrandbits(240):060x}", chance.randrange(8192), 1, False) for _ in range(8)]
-    sizes = {"prefill": chance.randrange(200 * MIB if age % 300 else 2 * GIB), "decode": chance.randrange(50 * MIB)}
-    for rank in range(GPUS):
-        worker = Worker(100 * pid + rank, rank, 0, rank, f"GPU-{rank}")
-        if age % 3 == 1:
-            yield ProbeStart(now, worker, StartupMemory(total_bytes=24 * GIB, activation_bytes=GIB))
-        largest = [
-            StepReading(now - chance.random(), 0.02, work, 1, 500, 16, 16, size, 0, 19 * GIB, requests)
-            for work, size in sizes.items()
-        ]
-        share = chance.random()
-        yield ProbeSteps(now, worker, now - 1, 50, share, 1 - share, 19 * GIB, 20 * GIB, largest, 0, 900, 600)
-
-
 def observations(second, now, chance):
     pid, age = 100 + second // LIFE, second % LIFE
     clock = time.strftime("%H:%M:%S", time.gmtime(second))
@@ -76,7 +59,8 @@ def observations(second, now, chance):
         usage = chance.uniform(0.92, 1) if crowded else chance.uniform(0.3, 0.5)
         engine = seen.EngineMetrics("0", 20, 9 * crowded, usage, prompted, None, age * 600, prompted, 0, 0, age)
         yield seen.Scrape(now, [engine], started=pid)
-        yield from probe_reports(pid, age, now, chance)
+        workers = [Worker(100 * pid + rank, rank, 0, rank, f"GPU-{rank}") for rank in range(GPUS)]
+        yield from probe_reports(workers, age, now, 1, chance)
         if age % 10 == 0:
             yield seen.LogChunk(now, vllm_log.stats(20, 0, 40.0).encode(), cursor=str(second))
         if age % 30 == 0:

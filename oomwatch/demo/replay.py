@@ -13,7 +13,7 @@ from oomwatch.daemon.clock import SteadyClock
 from oomwatch.daemon.monitor import STEP_SECONDS, Monitor
 from oomwatch.daemon.settings import Settings
 from oomwatch.demo.stories import STORIES
-from oomwatch.records.observation import GpuSurvey, Observation, SourceState
+from oomwatch.records.observation import GpuSurvey, Observation, SourceState, shifted
 from oomwatch.records.vocabulary import SourceName
 from oomwatch.server.listener import bind
 
@@ -32,7 +32,7 @@ def play(name: str, listen: str) -> None:
     logger.info("other stories: %s", ", ".join(f"--story {other}" for other in STORIES if other != name))
     shape, observations = story.read()
     began = clock.now() + LIVE_SECONDS - observations[-1].time
-    script = deque(replace(observation, time=began + observation.time) for observation in observations)
+    script = deque(shifted(observation, began) for observation in observations)
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="oomwatch-demo-"))
         settings = Settings("", folder, public_url=service.address_of(listener))

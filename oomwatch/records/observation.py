@@ -1,6 +1,6 @@
 """What sources hand to the analysis. `time` is the daemon's steady clock at the moment of reading."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from oomwatch.records.machine import GpuState, HostState
@@ -192,3 +192,13 @@ Observation = (
     | ProbeSteps
     | ProbeOom
 )
+
+
+def shifted(observation: Observation, seconds: float) -> Observation:
+    """Return the same observation, made `seconds` later. The probe's have more times than one."""
+    if isinstance(observation, ProbeSteps):
+        largest = [replace(step, time=step.time + seconds) for step in observation.largest]
+        observation = replace(observation, start=observation.start + seconds, largest=largest)
+    elif isinstance(observation, ProbeOom):
+        observation = replace(observation, step=replace(observation.step, time=observation.step.time + seconds))
+    return replace(observation, time=observation.time + seconds)

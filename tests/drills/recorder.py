@@ -16,12 +16,10 @@ import time
 import urllib.request
 
 from oomwatch.engine.logs.stats import STEP_MARK
-from oomwatch.records.codec import to_json
 from oomwatch.sources.local import local_runners
-from oomwatch.sources.recording import OBSERVED
+from oomwatch.sources.recording import event_of
 
 SCRAPE_SECONDS = 0.25
-KINDS = {record: kind for kind, record in OBSERVED.items()}
 
 
 def scrape(url, write):
@@ -40,8 +38,8 @@ def main(file):
             print(json.dumps({"t": time.time(), kind: value}), file=file, flush=True)
 
     def observe(observation):
-        if kind := KINDS.get(type(observation)):
-            write(kind, {name: value for name, value in to_json(observation).items() if name != "time"})
+        for kind, fields in event_of(observation, time.time()).items():
+            write(kind, fields)
 
     server = subprocess.Popen(argv, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
     write("pid", server.pid)

@@ -7,10 +7,13 @@ import pytest
 
 from oomwatch.records import observation as seen
 from oomwatch.records.codec import to_json
+from oomwatch.records.launch import StartupMemory
 from oomwatch.records.machine import GpuState, HostState
+from oomwatch.records.probe import ProbeStart, Worker
 from oomwatch.records.units import GIB
 from tests.support import vllm_log
 from tests.support.analysis import POOL, UNTOUCHED, Records
+from tests.support.probed import MEMORY, WORKER, oom, reading, steps
 
 PAUSES = [0, 0, 0.01, 0.3, 1, 1, 1, 2, 6, 12, 70]
 COUNTERS = ["prompt_tokens", "generation_tokens", "prefix_queries", "prefix_hits", "preemptions", "finished_requests"]
@@ -22,7 +25,9 @@ class Chaos:
         self._metrics = replace(UNTOUCHED, first_tokens=0, first_token_seconds=0)
 
     def observation(self, time):
-        return self.pick([self.scrape] * 5 + [self.log] * 3 + [self.gpu, self.gpu, self.process, self.other])(time)
+        return self.pick(
+            [self.scrape] * 5 + [self.log] * 3 + [self.gpu, self.gpu, self.process, self.other, self.probe, self.probe]
+        )(time)
 
     def scrape(self, time):
         pick = self.pick
@@ -55,6 +60,14 @@ class Chaos:
         exit = seen.ProcessExit(time, pick(members), pick([None, 0, 1, -9, -15, -64]), pick(range(5)) == 0)
         return pick([survey, survey, exit])
 
+    def probe(self, time):
+        pick = self.pick
+        worker = pick([WORKER] * 3 + [Worker(12, 1, 0, 1, "GPU-1"), Worker(21, engine=1)])
+        seconds, mib = pick([0, 0.5, 0.5, 9, 200]), pick([0, 30, 4000])
+        largest = [reading(time - seconds, mib, work, seconds=seconds) for work in pick([[], ["encoder", "decode"]])]
+        report = steps(time, *largest, worker=worker, seconds=seconds, resident_bytes=pick([0, 20 * GIB]))
+        return pick([report] * 4 + [ProbeStart(time, worker, pick([MEMORY, StartupMemory()])), oom(time, worker)])
+
     def other(self, time):
         pick = self.pick
         ended = seen.Termination(pick("ab"), pick([None, 0, 137]), pick([None, "OOMKilled"]), pick([None, time - 5]))
@@ -76,4 +89,5 @@ def test_nothing_is_raised_and_no_spans_overlap(seed):
     records.keep(records.analysis.advance(records.now, final=True))
     assert all(span.start <= span.end <= records.now for span in records.spans)
     assert all(0 <= (sample.prefill_share or 0) <= 1 for sample in records.samples)
+    assert all((sample.prefill_seconds or 0) + (sample.decode_seconds or 0) <= 1.0001 for sample in records.samples)
     assert all((peak.rise_bytes or 0) >= 0 for memory in ("gpu", "kv", "host") for peak in records.peaks(memory))

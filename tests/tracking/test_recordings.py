@@ -1,4 +1,4 @@
-"""Recordings of a real vLLM 0.32 on a CPU, against its own account of its steps."""
+"""Recordings of a real vLLM, against its own account of its steps or the load that it was sent."""
 
 import functools
 import json
@@ -7,7 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from oomwatch.sources.recording import read_recording
+from oomwatch.records.observation import ProcessExit, ScrapeFailed
+from oomwatch.records.units import GIB
+from oomwatch.sources.recording import SERVER, read_recording
 from tests.support.analysis import Records
 from tests.support.truth import agreement
 
@@ -37,3 +39,23 @@ def test_phases_and_incidents_are_right_whenever_the_polls_fall(name, first_poll
         assert phase in expected["phase"]
     assert ("kv_growth" in scores) == any(peak.phase == "kv_growth" for peak in records.peaks("kv"))
     assert records.spans[-1].phase == "down"
+
+
+def test_the_probe_alone_shows_each_burst_of_a_busy_server_and_its_oom():
+    """vLLM 0.19 on a simulated H100, with sixteen clients. Each burst's requests have its name in their ids."""
+    observations = read_recording(events("probe-bursts-then-oom"))
+    records = Records().observe(*(each for each in observations if not isinstance(each, ScrapeFailed)))
+    records.observe(ProcessExit(records.now, SERVER, 1)).advance_to(records.now + 3)
+
+    steps = {step.time: step for step in records.steps}
+    large = [(peak, steps[peak.time]) for peak in records.peaks() if peak.working_bytes > GIB]
+    assert [(step.requests[0].id[5:].split("0-")[0], peak.phase) for peak, step in large] == [
+        *[(name, "prefill") for name in ("alone", "long-prompt", "logprobs-small")],
+        ("penalties", "decode"),
+        *[(name, "prefill") for name in ("logprobs-large", "logprobs-medium", "fatal")],
+    ]
+    assert len(records.peaks()) <= len(large) + 2
+    phases = [sample.phase for sample in records.samples]
+    assert phases.count("decode") > 2 * phases.count("prefill") > 0
+    (incident,) = records.incidents
+    assert (incident.fatal, incident.phase, incident.requests[0].scheduled_tokens) == (True, "prefill", 8176)
