@@ -24,6 +24,8 @@ class Limits:
     step_tokens: int
     sequences: int
     kv_tokens: int | None = None
+    # The most of one prompt that a step takes, where a flag sets that.
+    chunk_tokens: int | None = None
     # Data parallelism runs several, and spreads the requests over them.
     engines: int = 1
     # For one token.
@@ -60,6 +62,7 @@ def limits_of(
         step_tokens=setup.batched_tokens,
         sequences=min(setup.sequences, setup.batched_tokens),
         kv_tokens=kv_tokens,
+        chunk_tokens=effective_int(launch, "--long-prefill-token-threshold") or None,
         engines=effective_int(launch, "--data-parallel-size") or 1,
         logprobs=every_token if logprobs < 0 else min(logprobs, every_token),
         vocabulary=shape.vocab_size if shape else _SMALL_VOCABULARY,

@@ -104,7 +104,8 @@ def full_batch(limits: Limits, clients: int) -> Load | None:
     others = (count - 1) // limits.engines
     # The others need room in the pool to grow in, and they leave it only a part of each step.
     room = (limits.kv_tokens or MOST_TOKENS) - others * _BESIDE_STEPS
-    tokens = min(_longest(limits), max(room, SHORT_PROMPT), (limits.step_tokens - others) * _BESIDE_STEPS)
+    share = min(limits.step_tokens - others, limits.chunk_tokens or limits.step_tokens)
+    tokens = min(_longest(limits), max(room, SHORT_PROMPT), share * _BESIDE_STEPS)
     last = Burst((tokens,), 1, {**COSTLIEST_SAMPLING, "logprobs": logprobs})
     description = f"{counted(count, 'sequence')} with penalties, top-p and logprobs"
     bursts = (*decoding(limits, count - 1, COSTLIEST_SAMPLING), last)
@@ -177,7 +178,7 @@ def _longest(limits: Limits) -> int:
 
 def _step_of_prompts(limits: Limits, clients: int) -> tuple[int, int]:
     """Return the length and the count of prompts that fill a step on every engine."""
-    tokens = min(_longest(limits), limits.step_tokens)
+    tokens = min(_longest(limits), limits.step_tokens, limits.chunk_tokens or limits.step_tokens)
     # Without chunked prefill, the longest prompt is one token short of a step.
     together = min(math.ceil(limits.step_tokens / (tokens + 1)), limits.sequences)
     count = together if together == 1 else _STEPS * together

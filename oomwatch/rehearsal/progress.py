@@ -49,7 +49,7 @@ class Progress:
 
     def text(self) -> str:
         pool = f"ran out at {self.fullest:.0%}" if self.pool_ran_out else f"reached {self.fullest:.0%}"
-        return f"The pool {pool}, with {counted(self.most_running, 'request')} running."
+        return f"The pool {pool}, with {self.most_running:,} of {counted(self.wanted, 'request')} running at once."
 
 
 def _total(scrape: Scrape, figure: str) -> float:

@@ -23,8 +23,8 @@ NAME = "replay"
 _ANSWER_TOKENS = 16
 # Once the pool has run out, its requests go on growing until one is preempted, which opens an incident.
 _GROWTH_TOKENS = 2048
-# Unlike a full pool, a demand proves nothing if it is cut.
-_MOST_DEMAND = 8 * MOST_TOKENS
+# A replay proves nothing if it is cut, so its bounds are wider. Each logprob is a Python object in vLLM.
+_MOST_DEMAND, _MOST_LOGPROBS = 8 * MOST_TOKENS, 2**23
 _OWN_LOADS: dict[Cause, str] = {
     "prefill_activations": "full-step",
     "decode_batch": "full-batch",
@@ -121,8 +121,8 @@ def _fatal_step(incident: Incident, limits: Limits) -> Load | None:
     description = _description(prompts, decoders)
     if refusal := _refusal(prompts, limits):
         return _not_admitted(description, refusal)
-    if sum(_tokens(each) for each in prompts) > MOST_TOKENS:
-        raise _impossible(incident, f"its prompts have over {MOST_TOKENS:,} tokens")
+    if sum(map(_tokens, prompts)) > MOST_TOKENS or _logprobs(prompts, requests, decoders, limits) > _MOST_LOGPROBS:
+        raise _impossible(incident, f"it takes over {MOST_TOKENS:,} tokens or {_MOST_LOGPROBS:,} logprobs")
     # The sampler works on the whole batch for any one request's option, so the decoders take them all.
     options, note = {name: value for each in requests for name, value in _options(each, _SAMPLING).items()}, None
     if incident.cause == "decode_batch" and not options:
@@ -154,6 +154,18 @@ def _prompts(step: FailedStep, listed: list[Request], cause: Cause, limits: Limi
     return known
 
 
+def _logprobs(prompts: list[Request], requests: list[Request], decoders: int, limits: Limits) -> int:
+    """Return about how many logprobs vLLM would have to return."""
+    sampled = max((_count(each.logprobs, limits) for each in requests), default=0)
+    of_prompts = sum(_tokens(each) * _count(each.prompt_logprobs, limits) for each in prompts)
+    return of_prompts + sampled * (decoders + len(prompts)) * _ANSWER_TOKENS
+
+
+def _count(logprobs: int | None, limits: Limits) -> int:
+    """-1 asks for every token's."""
+    return limits.vocabulary if logprobs and logprobs < 0 else logprobs or 0
+
+
 def _refusal(prompts: list[Request], limits: Limits) -> str | None:
     """Return what the server doesn't admit of them."""
     for each in prompts:
@@ -162,7 +174,7 @@ def _refusal(prompts: list[Request], limits: Limits) -> str | None:
             return f"prompts of more than {limits.longest_prompt:,} tokens"
         if counts and not limits.generates:
             return "logprobs"
-        if any((limits.vocabulary if count < 0 else count) > limits.logprobs for count in counts):
+        if any(_count(count, limits) > limits.logprobs for count in counts):
             return f"more than {counted(limits.logprobs, 'logprob')}"
         if limits.images is not None and (each.media_items or 0) > limits.images:
             return f"more than {counted(limits.images, 'image')} in a request" if limits.images else "images"

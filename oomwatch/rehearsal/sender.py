@@ -71,11 +71,11 @@ class Sender:
     def send(self, load: Load) -> Outcome:
         began, notes, progress, problem = time.monotonic(), [load.note], None, None
         try:
-            with Posts(self._url, load.seconds) as held:
+            with Posts(self._url, ANSWER_SECONDS) as held:
                 progress = self._hold(load, held, notes)
                 self._ask(load, held, progress, notes)
         except TimeoutError:
-            problem = _timeout(load.seconds)
+            problem = _timeout(time.monotonic() - began)
         except _Unanswered as error:
             problem = error
         if problem is None or problem.end == "refused":
@@ -109,6 +109,8 @@ class Sender:
             self._watch(posts, progress)
         if progress is None:
             notes.append("Without vLLM's metrics, it is unknown how many requests ran at once.")
+        elif load.pool_must_hold and progress.most_running < wanted and not progress.pool_ran_out:
+            raise _Unanswered("refused", f"vLLM ended a request before all had begun. {progress.text()}")
         elif load.fills_pool or progress.most_running < wanted:
             notes.append(progress.text())
         return progress
@@ -140,15 +142,14 @@ class Sender:
     def _show_images(self, load: Load, burst: Burst) -> str:
         """Only the server knows what an image takes. So single ones find the size, and then as many go as fit."""
 
-        def tokens_of(side: int, count: int = 1) -> int:
-            pngs = [self._prompts.png(side) for _ in range(count)]
-            body = api.images_body(self._limits.model, pngs, burst.answer_tokens, burst.options)
-            return api.prompt_tokens(self._answer(load.name, api.CHAT, body, load.seconds).body) or burst.image_tokens
-
-        def first_taken(sides: list[int]) -> tuple[int, int] | None:
+        def first_taken(sides: list[int], count: int = 1) -> tuple[int, int] | None:
+            """Return the first side that isn't refused, and the request's tokens."""
             for side in sides:
+                pngs = [self._prompts.png(side) for _ in range(count)]
+                body = api.images_body(self._limits.model, pngs, burst.answer_tokens, burst.options)
                 try:
-                    return side, tokens_of(side)
+                    answer = self._answer(load.name, api.CHAT, body, load.seconds)
+                    return side, api.prompt_tokens(answer.body) or burst.image_tokens
                 except _Unanswered as error:
                     if error.end != "refused":
                         raise
@@ -162,8 +163,8 @@ class Sender:
         note = f"The largest image had {side:,} x {side:,} pixels, and took {counted(tokens, 'token')}."
         if (count := min(burst.images, burst.prompts[0] // tokens)) <= 1:
             return note
-        tokens_of(min(side, images.side_of_many(count)), count)
-        return f"{note} Then {count} were sent in one request."
+        taken = first_taken([min(side, images.side_of_many(count))], count)
+        return f"{note} Then {count} were sent in one request." + ("" if taken else f" {refusals[-1].note}")
 
     def _check(self) -> _Unanswered | None:
         """Return what keeps the server from answering the smallest request."""

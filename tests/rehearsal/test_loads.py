@@ -1,8 +1,9 @@
-import random
 import shlex
 from dataclasses import replace
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from oomwatch.engine.cards import gpu_from_text
 from oomwatch.engine.command import parse_command
@@ -30,7 +31,7 @@ def prompts(load):
 
 
 @pytest.mark.parametrize(
-    ("given", "step_tokens", "sequences"),
+    ("start", "step_tokens", "sequences"),
     [
         ({}, 2048, 256),
         ({"gpu": "H100"}, 8192, 1024),
@@ -41,13 +42,13 @@ def prompts(load):
         ({"shape": None}, 2048, 256),
     ],
 )
-def test_the_limits_follow_the_flags_the_version_and_the_card(given, step_tokens, sequences):
-    found = limits(**given)
+def test_the_limits_follow_the_flags_the_version_and_the_card(start, step_tokens, sequences):
+    found = limits(**start)
     assert (found.step_tokens, found.sequences) == (step_tokens, sequences)
 
 
 @pytest.mark.parametrize(
-    ("given", "images"),
+    ("start", "images"),
     [
         ({}, 32),
         ({"version": "0.6.3.post1"}, 1),
@@ -57,8 +58,8 @@ def test_the_limits_follow_the_flags_the_version_and_the_card(given, step_tokens
         ({"flags": "--language-model-only"}, None),
     ],
 )
-def test_images_are_sent_as_far_as_the_flags_admit_them(given, images):
-    load = by_name(limits(shape=VISION, **given)).get("images")
+def test_images_are_sent_as_far_as_the_flags_admit_them(start, images):
+    load = by_name(limits(shape=VISION, **start)).get("images")
     assert (load and load.bursts[0].images) == images
 
 
@@ -75,6 +76,11 @@ def test_the_usual_loads_in_their_order():
         ("prompt-logprobs", "1 prompt of 8,192 tokens with prompt_logprobs=16", None),
         ("full-pool", "49 prompts of 8,192 tokens at once, for a pool of 400,000", None),
     ]
+
+
+def test_where_a_step_takes_little_of_each_prompt_many_fill_it():
+    load = by_name(limits("--long-prefill-token-threshold 512"))["full-step"]
+    assert load.description == "12 prompts of 512 tokens, for a step of 2,048"
 
 
 def test_a_skipped_load_is_listed_and_not_sent():
@@ -112,23 +118,32 @@ def test_every_engine_gets_its_full_batch():
     assert len(prompts(by_name(replace(USUAL, engines=4))["full-batch"])) == 1024
 
 
-@pytest.mark.parametrize("seed", range(200))
-def test_any_limits_give_loads_that_are_admitted_bounded_and_as_large_as_they_say(seed):
-    pick = random.Random(seed).choice
-    context, step = pick([2, 16, 512, 4096, 131072, 10**7]), pick([16, 256, 2048, 16384, 131072])
-    sequences, pool = min(step, pick([1, 2, 64, 256, 1024, 20000])), context * pick([1, 3, 40, 2000])
-    given = Limits("m", context, step, sequences, pool, pick([1, 1, 8]), pick([0, 20, 150_000]), images=pick([0, 5]))
-    found = by_name(given)
+@st.composite
+def any_limits(draw):
+    def pick(*values):
+        return draw(st.sampled_from(values))
+
+    context, step = pick(2, 16, 512, 4096, 131072, 10**7), pick(16, 256, 2048, 16384, 131072)
+    sequences, pool = min(step, pick(1, 2, 64, 256, 1024, 20000)), context * pick(1, 3, 40, 2000)
+    rest = {"engines": pick(1, 8), "logprobs": pick(0, 20, 150_000), "images": pick(0, 5)}
+    return Limits("m", context, step, sequences, pool, **rest)
+
+
+@settings(max_examples=300)
+@given(any_limits())
+def test_any_limits_give_loads_that_are_admitted_bounded_and_as_large_as_they_say(limits):
+    context, step, sequences, pool = limits.context, limits.step_tokens, limits.sequences, limits.kv_tokens
+    found = by_name(limits)
     for load in found.values():
         assert sum(prompts(load)) <= 2 * loads.MOST_TOKENS and 0 < len(prompts(load)) <= loads.MOST_SEQUENCES + 1
         for burst in load.bursts:
             assert min(*burst.prompts, burst.answer_tokens) >= 1 and max(burst.prompts) + burst.answer_tokens <= context
-            assert max(burst.options.get(name, 0) for name in ("logprobs", "prompt_logprobs")) <= given.logprobs
+            assert max(burst.options.get(name, 0) for name in ("logprobs", "prompt_logprobs")) <= limits.logprobs
     step_prompts = found["full-step"].bursts[-1].prompts[:sequences]
     if len(step_prompts) < loads.MOST_SEQUENCES:
         assert sum(step_prompts) >= min(step - 1, sequences * (context - 1))
-    assert len(prompts(found["full-batch"])) == sequences * given.engines or "Cut" in found["full-batch"].note
+    assert len(prompts(found["full-batch"])) == sequences * limits.engines or "Cut" in found["full-batch"].note
     (burst,) = found["full-pool"].bursts
-    admitted = min(sequences * given.engines, loads.MOST_SEQUENCES) * min(context, loads.LONGEST_PROMPT)
+    admitted = min(sequences * limits.engines, loads.MOST_SEQUENCES) * min(context, loads.LONGEST_PROMPT)
     reached = sum(burst.prompts) + len(burst.prompts) * burst.answer_tokens
-    assert reached >= min(pool * given.engines, admitted) or "Cut" in found["full-pool"].note
+    assert reached >= min(pool * limits.engines, admitted) or "Cut" in found["full-pool"].note

@@ -105,9 +105,17 @@ def test_what_cannot_be_replayed_is_refused_with_the_reason(failed, reason):
         check_replayable(failed)
 
 
-def test_a_step_past_the_bounds_is_refused():
-    with pytest.raises(UserError, match="over 2,097,152 tokens"):
-        replay_loads(incident(step=FailedStep(10**9, 10**8)), LIMITS)
+@pytest.mark.parametrize(
+    "failed",
+    [
+        incident(step=FailedStep(10**9, 10**8)),
+        incident(step=FailedStep(1, 7000), requests=[Request("a", 7000, 7000, True, prompt_logprobs=-1)]),
+        incident(phase="decode", step=FailedStep(0, 0, 200, 200), requests=[Request("a", prefill=False, logprobs=-1)]),
+    ],
+)
+def test_a_step_past_the_bounds_is_refused(failed):
+    with pytest.raises(UserError, match="over 2,097,152 tokens or 8,388,608 logprobs"):
+        replay_loads(failed, replace(LIMITS, logprobs=150_000, vocabulary=150_000))
 
 
 @pytest.mark.parametrize(

@@ -133,7 +133,10 @@ def test_the_last_prompt_waits_until_the_whole_batch_has_generated(server):
 def test_a_batch_that_the_pool_cannot_hold_says_so(server):
     holds(server, {"running": 6, "waiting": 4, "kv_usage": 0.99})
     outcome = ready(server).send(BATCH)
-    assert (outcome.end, outcome.note) == ("answered", "The pool ran out at 99%, with 6 requests running.")
+    assert (outcome.end, outcome.note) == (
+        "answered",
+        "The pool ran out at 99%, with 6 of 10 requests running at once.",
+    )
 
 
 def test_a_batch_that_never_runs_is_a_timeout_but_a_slow_pool_is_cut_short(server):
@@ -164,6 +167,12 @@ def test_whether_the_pool_ran_out(server, scrapes, ran_out):
     holds(server, *scrapes)
     outcome = ready(server).send(DEMAND)
     assert (outcome.end, outcome.pool_ran_out) == ("answered", ran_out)
+
+
+def test_a_demand_that_never_came_together_has_not_held(server):
+    holds(server, {"running": 4, "kv_usage": 0.3, "finished": 1})
+    outcome = ready(server).send(DEMAND)
+    assert outcome.end == "refused" and "4 of 10 requests" in outcome.note
 
 
 def test_without_metrics_it_claims_no_full_batch_and_no_pool_that_held(server):
@@ -208,6 +217,12 @@ def test_images_grow_or_multiply_to_what_the_server_takes(server, tokens_of, lea
     outcome = ready(server).send(Load("images", "", (Burst((2048,), images=32, image_tokens=4095),)))
     assert outcome.end == "answered" and max(taken) >= least
     assert len(set(pictures(server.sent("images")[-1]))) == count
+
+
+def test_a_server_that_takes_one_image_at_a_time_has_answered(server):
+    server.answer = lambda path, body: TOO_LONG if "messages" in body and len(pictures(body)) > 1 else OK
+    outcome = ready(server).send(Load("images", "", (Burst((2,), images=32, image_tokens=1),)))
+    assert outcome.end == "answered" and "Then 2 were sent in one request. vLLM refused it" in outcome.note
 
 
 def test_a_server_that_takes_no_image_has_refused_the_load(server):
