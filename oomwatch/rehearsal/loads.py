@@ -18,6 +18,8 @@ SHORT_PROMPT = 8
 LONG_ANSWER = 512
 # Short prompts take several steps to arrive, so only a later step is full.
 _STEPS = 3
+# The logprobs of several larger steps would take vLLM minutes to return.
+_REPEATED_STEP_TOKENS = 16384
 # Attention's time grows with the square of the length, so the pool is filled with requests no longer than this.
 _POOL_REQUEST_TOKENS = 8192
 # A batch is held until it has only generated for so many steps. Then it runs beside a prompt for at most so many.
@@ -116,6 +118,10 @@ def prompt_logprobs(limits: Limits, clients: int) -> Load | None:
     if not limits.generates:
         return None
     tokens, count = _step_of_prompts(limits, clients)
+    if tokens >= limits.step_tokens - 1 and limits.step_tokens <= _REPEATED_STEP_TOKENS:
+        # What a prompt keeps from its first step splits PyTorch's blocks, so that a later step can fail.
+        tokens = min(_STEPS * limits.step_tokens, limits.longest_prompt)
+        count = min(round(_STEPS * limits.step_tokens / tokens) * limits.engines, clients)
     logprobs, fewer = _logprobs(limits, tokens * count)
     bursts = in_one_step([Burst((tokens,) * count, 1, {"prompt_logprobs": logprobs})])
     return Load("prompt-logprobs", f"{prompts_text(count, tokens)} with prompt_logprobs={logprobs}", bursts, fewer)

@@ -74,6 +74,9 @@ def replay_note(incident: Incident, found: list[Incident], results: list[LoadRes
         failures = ["kv_exhaustion"]
     if incident.cause in failures:
         return f"{_named(incident)} was reproduced."
+    # Only the probe can see that a step's memory was there, but in pieces.
+    if any(each.phase == incident.phase and "fragmentation" in (each.cause, incident.cause) for each in found):
+        return f"{_named(incident)} was reproduced. This time the cause is {found[-1].cause}."
     if failures:
         return f"{_named(incident)} was not reproduced, but the server failed with {failures[-1]}."
     if results and not any(each.survived for each in results):

@@ -73,7 +73,7 @@ def test_the_usual_loads_in_their_order():
         ("long-prompt", "1 prompt of 32,767 tokens", None),
         ("full-step", "1 prompt of 8,192 tokens, for a step of 8,192", None),
         ("full-batch", "256 sequences with penalties, top-p and logprobs", None),
-        ("prompt-logprobs", "1 prompt of 8,192 tokens with prompt_logprobs=16", None),
+        ("prompt-logprobs", "1 prompt of 24,576 tokens with prompt_logprobs=5", None),
         ("full-pool", "49 prompts of 8,192 tokens at once, for a pool of 400,000", None),
     ]
 
@@ -110,7 +110,7 @@ def test_each_bound_that_cuts_a_load_is_noted():
     found = by_name(Limits("m", 10_000_000, 16384, 8192, 50_000_000, logprobs=150_000))
     assert "Cut from 9,999,999 tokens" in found["long-prompt"].note
     assert "Cut from 8,192 sequences" in found["full-batch"].note
-    assert "8 of the 150,000 logprobs" in found["prompt-logprobs"].note
+    assert "2 of the 150,000 logprobs" in found["prompt-logprobs"].note
     assert "Cut from" in found["full-pool"].note
 
 

@@ -123,6 +123,12 @@ def test_a_step_past_the_bounds_is_refused(failed):
     [
         (LOGPROBS, [LOGPROBS], (False, "prefill"), "was reproduced."),
         (LOGPROBS, [incident()], (False, "prefill"), "but the server failed with prefill_activations."),
+        (
+            LOGPROBS,
+            [incident(cause="fragmentation")],
+            (False,),
+            "was reproduced. This time the cause is fragmentation.",
+        ),
         (LOGPROBS, [], (True,), "was not reproduced."),
         (LOGPROBS, [], (None,), "this command doesn't take its requests."),
         (full_pool(7, 1), [], (False, "kv_growth"), "was reproduced."),
