@@ -6,25 +6,10 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-# It finds plugins as vLLM does. It has no GPU, and a probe that reaches the daemon says so.
-WORKER = """
-import importlib.metadata, sys, types
+from tests.support import stand_in_worker
 
-for name in ("vllm", "vllm.v1", "vllm.v1.worker", "vllm.v1.worker.worker_base"):
-    sys.modules[name] = module = types.ModuleType(name)
-
-class WorkerWrapperBase:
-    def init_device(self):
-        self.worker = type("Worker", (), {"__module__": "vllm.v1.worker.cpu_worker"})()
-
-module.WorkerWrapperBase = WorkerWrapperBase
-for plugin in importlib.metadata.entry_points(group="vllm.general_plugins"):
-    plugin.load()()
-wrapper = WorkerWrapperBase()
-wrapper.init_device()
-print(*sys.path[1:], sep="\\n", flush=True)
-sys.stdin.read()
-"""
+# As text, because another user may be unable to read the repository.
+WORKER = Path(stand_in_worker.__file__).read_text() + "print(*sys.path[1:], sep='\\n')"
 # The least that oomwatch's user could share.
 STRICT_UMASK = 0o077
 
@@ -44,5 +29,5 @@ def check_probe_connects(rig, daemon_env, vllm_env):
     user = {"user": 1000, "group": 1000, "extra_groups": []} if os.geteuid() == 0 else {}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen(["/usr/bin/python3", "-c", WORKER], env=vllm_env, cwd="/", **user, **pipes) as worker:
-        assert "it needs a CUDA GPU" in daemon.wait_source("probe", "down")["reason"]
+        daemon.wait_source("probe", "up")
         return worker.communicate()[0].splitlines()

@@ -6,11 +6,10 @@ Each line of its input is a JSON list: a method of `Engine`, and its options. It
 import json
 import sys
 from importlib.metadata import entry_points
-from types import ModuleType, SimpleNamespace
 
 import torch
+from stand_in_worker import MIB, RELEASES, Scheduler, modules, new
 
-MIB = 2**20
 # About a second of the GPU's clock.
 BUSY_CYCLES = 2 * 10**9
 
@@ -35,7 +34,7 @@ class Worker:
     __module__ = "vllm.v1.worker.gpu_worker"
     rank, device = 0, torch.device("cuda:0")
 
-    def __init__(self):
+    def init_device(self):
         self.model_runner, self.weights = Runner(), take(1024 * MIB).zero_()
 
     def compile_or_warm_up_model(self):
@@ -44,22 +43,15 @@ class Worker:
             take(256 * MIB).zero_()
 
 
-class WorkerWrapperBase:
-    def init_device(self):
-        self.worker = Worker()
-
-
 class Engine:
     def __init__(self):
-        for name in ("vllm", "vllm.v1", "vllm.v1.worker", "vllm.v1.worker.worker_base"):
-            sys.modules[name] = module = ModuleType(name)
-        module.WorkerWrapperBase = WorkerWrapperBase
+        found, wrapper_class = modules(RELEASES[-1], torch)
+        sys.modules.update(found)
         for plugin in entry_points(group="vllm.general_plugins", name="oomwatch_probe"):
             plugin.load()()
         assert not torch.cuda.is_initialized(), "the plugin started CUDA"
-        wrapper = WorkerWrapperBase()
-        wrapper.init_device()
-        self.worker, self.held = wrapper.worker, []
+        self.worker, self.scheduler, self.held = Worker(), Scheduler(RELEASES[-1]), []
+        wrapper_class(self.worker).init_device()
         self.worker.compile_or_warm_up_model()
 
     def prefill(self, id, forward, sampler):
@@ -95,29 +87,16 @@ class Engine:
 
     def _step(self, id, tokens, forward, sample):
         """More than one token is a new request's prompt."""
-        request = SimpleNamespace(req_id=id, prompt_token_ids=[0] * tokens, sampling_params=SimpleNamespace())
-        output = scheduler_output({id: tokens}, [request] if tokens > 1 else [], forward=forward, sample=sample)
+        output = self.scheduler.step(new(id, tokens)) if tokens > 1 else self.scheduler.step(decoding=[id])
+        output.forward, output.sample = forward, sample
         self.worker.model_runner.execute_model(output)
         self.worker.model_runner.sample_tokens(None)
 
     def _rest(self):
         """vLLM follows its last step with an empty one."""
         torch.cuda.synchronize()
-        self.worker.model_runner.execute_model(scheduler_output({}, []))
+        self.worker.model_runner.execute_model(self.scheduler.step())
         return {"allocated": torch.cuda.memory_allocated()}
-
-
-def scheduler_output(tokens, new_requests, **work):
-    return SimpleNamespace(
-        num_scheduled_tokens=tokens,
-        total_num_scheduled_tokens=sum(tokens.values()),
-        scheduled_new_reqs=new_requests,
-        scheduled_cached_reqs=[],
-        scheduled_spec_decode_tokens={},
-        scheduled_encoder_inputs={},
-        finished_req_ids=set(),
-        **work,
-    )
 
 
 if __name__ == "__main__":
