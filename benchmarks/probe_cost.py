@@ -18,6 +18,7 @@ from types import SimpleNamespace
 
 import torch
 
+from oomwatch.probe.oomwatch_probe import ANY_VERSION_VARIABLE
 from oomwatch.probe.oomwatch_probe.hooks import Hooks
 from oomwatch.probe.oomwatch_probe.reporter import FLUSH_SECONDS, Reporter
 
@@ -93,6 +94,7 @@ def main():
     listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     listener.bind(f"\0{name}")
     listener.listen()
+    os.environ[ANY_VERSION_VARIABLE] = "1"
     reporter = Reporter(f"@{name}")
     # The sender's work is done below, where it can be timed.
     reporter.start = lambda: None

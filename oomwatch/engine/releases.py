@@ -25,7 +25,7 @@ OLDEST_IN_USE: Version = (0, 6, 3)
 CHECKS_STATE_BLOCKS = Span((0, 20, 0))
 ESTIMATES_LONGEST_CONTEXT = Span((0, 9, 0))
 ESTIMATES_GRAPHS = Span((0, 18, 0), (0, 34, 0))
-PROBED = Span((0, 8, 5))
+PROBED = Span((0, 8, 5), (0, NEWEST[1] + 1, 0))
 FITS_CONTEXT_ITSELF = Span((0, 14, 0))
 # V1's default attention backend had no 8-bit cache there: vllm-project/vllm#26431.
 NO_FP8_CACHE_ON_AMPERE = Span((0, 8, 0), (0, 11, 1))

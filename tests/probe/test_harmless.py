@@ -7,7 +7,9 @@ import weakref
 
 import pytest
 
-from oomwatch.probe.oomwatch_probe import SOCKET_VARIABLE, gpu, hooks, link, meter, reporter, step
+from oomwatch.engine.releases import PROBED
+from oomwatch.engine.version import NEWEST
+from oomwatch.probe.oomwatch_probe import ANY_VERSION_VARIABLE, SOCKET_VARIABLE, gpu, hooks, link, meter, reporter, step
 from oomwatch.records.probe import ProbeStart, ProbeSteps
 from oomwatch.sources.probe.messages import Loading, TurnedOff
 from oomwatch.sources.probe.setup import PLUGIN_FOLDER
@@ -105,6 +107,37 @@ def test_a_batch_of_another_shape_is_named(probed):
     del output.finished_req_ids
     assert probed.worker.take_step(output) == "tokens"
     assert "finished_req_ids" in probed.received(TurnedOff)[0].reason
+
+
+@pytest.mark.parametrize(
+    ("version", "anyway", "on"),
+    [
+        ("0.8.5.post1", "", True),
+        (f"0.{NEWEST[1]}.9rc1.dev5+gabc", "", True),
+        ("0.8.4", "", False),
+        ("dev", "", False),
+        ("1.0.0", "0", False),
+        (f"0.{NEWEST[1] + 1}.0", "", False),
+        (f"0.{NEWEST[1] + 1}.0", "1", True),
+    ],
+)
+def test_it_stays_off_in_a_version_that_it_doesnt_know_unless_told(unstarted, monkeypatch, version, anyway, on):
+    sys.modules["vllm"].__version__ = version
+    monkeypatch.setenv(ANY_VERSION_VARIABLE, anyway)
+    unstarted.start().step(new("a", 10))
+    assert bool(unstarted.torch.calls) == on
+    assert unstarted.go_idle(TurnedOff) == [TurnedOff(f"it doesn't know vLLM {version}")] * (not on)
+
+
+def test_the_reports_know_where_it_runs():
+    assert (PROBED.since, PROBED.before) == (hooks.OLDEST, (0, hooks.NEWEST_MINOR[1] + 1, 0))
+
+
+def test_a_version_too_old_to_patch_is_named(unstarted):
+    sys.modules["vllm"].__version__ = "0.6.3"
+    del unstarted.wrapper_class.init_device
+    hooks.install()
+    assert unstarted.received() == [TurnedOff("it doesn't know vLLM 0.6.3")]
 
 
 def test_it_stays_off_on_a_cpu(unstarted):

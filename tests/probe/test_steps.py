@@ -5,6 +5,7 @@ import tracemalloc
 
 import pytest
 
+from oomwatch.engine.logs import dump
 from oomwatch.probe.oomwatch_probe import batch, meter
 from oomwatch.records import step as records
 from oomwatch.records.probe import ProbeOom, ProbeStart, ProbeSteps
@@ -221,7 +222,11 @@ def test_a_clients_ids_and_options_are_bounded_and_its_text_stays_in_the_worker(
     request = only_step(probed).requests[0]
     assert (request.id, request.top_k, request.repetition_penalty, request.top_p) == ("0?" + "😀" * 198, 2**50, None, 0.5)  # fmt: skip
     assert not [data for data in probed.raw if b"31337," in data or b"secret" in data]
+
+
+def test_it_describes_a_request_as_the_reader_of_the_crash_dump_does():
     assert (batch.MOST_REQUESTS, batch.LONGEST_ID) == (records.MOST_REQUESTS, records.LONGEST_ID)
+    assert {name: (None, *values) for name, values in dump._FREE_VALUES.items()} == batch._FREE_AT
 
 
 @pytest.mark.parametrize(

@@ -259,7 +259,7 @@ def modules(release, torch):
     found = {name: ModuleType(name) for name in ("vllm.v1.worker.worker_base", "vllm.worker.worker_base")}
     home = "vllm.worker.worker_base" if release in ("0.8.5", "0.11.0") else "vllm.v1.worker.worker_base"
     found[home].WorkerWrapperBase = WorkerWrapperBase
-    return {**found, "torch": torch}, WorkerWrapperBase
+    return {**found, "vllm": SimpleNamespace(__version__=release), "torch": torch}, WorkerWrapperBase
 
 
 def warm_up(worker):

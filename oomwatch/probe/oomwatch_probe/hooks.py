@@ -1,16 +1,18 @@
-"""Where the probe attaches to vLLM. None of these places is public, so each is known by its shape, not by a version."""
+"""Where the probe attaches to vLLM. None of these places is public API."""
 
 from __future__ import annotations
 
 import functools
 import importlib
 import os
+import re
+import sys
 import weakref
 from collections.abc import Callable
 from multiprocessing.util import Finalize
 from typing import Any
 
-from . import SOCKET_VARIABLE
+from . import ANY_VERSION_VARIABLE, NEWEST_MINOR, OLDEST, SOCKET_VARIABLE
 from .batch import Batch
 from .gpu import Gpu
 from .meter import Meter
@@ -40,8 +42,13 @@ def install() -> None:
 
 
 def _patch_wrapper(address: str) -> None:
-    wrapper_class = _wrapper_class()
-    real = wrapper_class.init_device
+    try:
+        wrapper_class = _wrapper_class()
+        real = wrapper_class.init_device
+    except (ImportError, AttributeError):
+        # The version is the better reason. Where the patch works, each worker gives it instead of each process.
+        _check_version()
+        raise
 
     @functools.wraps(real)
     def probed(wrapper: Any, *arguments: Any, **options: Any) -> Any:
@@ -62,6 +69,13 @@ def _wrapper_class() -> Any:
     raise Unsupported("this vLLM has no WorkerWrapperBase")
 
 
+def _check_version() -> None:
+    text = str(find(sys.modules.get("vllm"), "__version__"))
+    version = tuple(map(int, re.findall(r"\d+", text)[:3]))
+    if not (version >= OLDEST and version[:2] <= NEWEST_MINOR) and os.environ.get(ANY_VERSION_VARIABLE) != "1":
+        raise Unsupported(f"it doesn't know vLLM {text}")
+
+
 def _nothing(*_: Any) -> None:
     pass
 
@@ -76,6 +90,7 @@ class Hooks:
         reporter.start()
         # Unlike `atexit`, this also runs where a child process ends.
         Finalize(worker, reporter.close, exitpriority=0)
+        _check_version()
         if not any(each.__module__.startswith("vllm.v1.") for each in type(worker).__mro__):
             raise Unsupported("it needs vLLM's engine V1")
         if find(worker, "device.type") != "cuda":

@@ -34,7 +34,6 @@ def startup_memory(worker: Any, gpu: Gpu, graph_bytes: int | None) -> Message:
         "cuda_graph_bytes": graph_bytes,
         "kv_pool_bytes": find(worker, "cache_config.kv_cache_memory_bytes")
         or find(worker, "available_kv_cache_memory_bytes"),
-        "kv_blocks": find(worker, "cache_config.num_gpu_blocks"),
     }
     if (consumed := find(worker, "total_consumed")) is not None:
         # Later versions keep two sums in place of their parts.
@@ -43,7 +42,7 @@ def startup_memory(worker: Any, gpu: Gpu, graph_bytes: int | None) -> Message:
     pool = find(worker, "model_runner.extensible_kv_cache")
     if pool is not None:
         figures["provisional_pool_bytes"] = figures["kv_pool_bytes"]
-        figures["kv_pool_bytes"] = figures["kv_blocks"] * pool.bytes_per_block
+        figures["kv_pool_bytes"] = worker.cache_config.num_gpu_blocks * pool.bytes_per_block
         figures["transient_bytes"] = max(pool.reserved_headroom_bytes, find(pool, "torch_reserve_growth_bytes") or 0)
     known = {name: int(value) for name, value in figures.items() if value is not None}
     return {**known, "pool_committed": pool is not None}

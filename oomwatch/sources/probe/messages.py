@@ -3,11 +3,12 @@
 import json
 import math
 import time
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from typing import Any, get_args
 
 from oomwatch.probe.oomwatch_probe.meter import LONGEST_MESSAGE
 from oomwatch.records.codec import from_json
+from oomwatch.records.observation import Observation, shifted
 from oomwatch.records.probe import ProbeOom, ProbeStart, ProbeSteps
 from oomwatch.records.step import LONGEST_ID, MOST_REQUESTS, StepReading, StepWork
 
@@ -30,7 +31,6 @@ class TurnedOff:
     reason: str
 
 
-Message = ProbeStart | ProbeSteps | ProbeOom | Loading | TurnedOff
 _KINDS: dict[str, Any] = {
     "start": ProbeStart,
     "steps": ProbeSteps,
@@ -40,11 +40,11 @@ _KINDS: dict[str, Any] = {
 }
 
 
-def read_message(data: bytes, now: float) -> Message:
+def read_message(data: bytes, now: float) -> Observation | Loading | TurnedOff:
     """Return the message with its times on the clock of `now`. Raises ValueError if it is not one of the probe's."""
     try:
         fields = json.loads(data, parse_int=_integer, parse_float=_fraction, parse_constant=_fraction)
-        message: Message = from_json(_KINDS[fields["kind"]], fields)
+        message: ProbeStart | ProbeSteps | ProbeOom | Loading | TurnedOff = from_json(_KINDS[fields["kind"]], fields)
     except (KeyError, TypeError, RecursionError) as error:
         raise ValueError("not a message") from error
     if isinstance(message, Loading):
@@ -54,28 +54,32 @@ def read_message(data: bytes, now: float) -> Message:
     worker = message.worker
     _check(worker.pid, worker.rank, worker.engine, worker.device, most=2**22)
     _check(len((worker.uuid or "").encode()), most=LONGEST_UUID)
-    age = time.monotonic() - message.time
-    shift = now - message.time - (age if 0 <= age <= LONGEST_SECONDS else 0)
-    if isinstance(message, ProbeSteps):
+    _check(message.time)
+    if isinstance(message, ProbeStart):
+        _check(*(abs(figure or 0) for figure in astuple(message.memory)))
+    elif isinstance(message, ProbeSteps):
         _check(message.count, message.dropped, message.prefill_tokens, message.decode_tokens)
         _check(message.resident_bytes, message.reserved_bytes)
         _check(message.time - message.start, message.prefill_seconds, message.decode_seconds, most=LONGEST_SECONDS)
         _check(len(message.largest), most=len(get_args(StepWork)))
-        largest = [_step(step, message.time, shift) for step in message.largest]
-        message = replace(message, start=message.start + shift, largest=largest)
-    elif isinstance(message, ProbeOom):
+        message = replace(message, largest=[_step(step, message.time) for step in message.largest])
+    else:
         _check(message.requested_bytes or 0, message.free_bytes or 0)
+        _check(*(astuple(message.allocator) if message.allocator else ()))
         text = _text(message.message, LONGEST_MESSAGE)
-        message = replace(message, step=_step(message.step, message.time, shift), message=text)
-    return replace(message, time=message.time + shift)
+        message = replace(message, step=_step(message.step, message.time), message=text)
+    age = time.monotonic() - message.time
+    return shifted(message, now - message.time - (age if 0 <= age <= LONGEST_SECONDS else 0))
 
 
-def _step(step: StepReading, sent: float, shift: float) -> StepReading:
+def _step(step: StepReading, sent: float) -> StepReading:
     _check(step.prefill_requests, step.prefill_tokens, step.decode_requests, step.decode_tokens)
     _check(step.forward_bytes, step.sampler_bytes, step.resident_bytes)
     _check(sent - step.time, step.seconds, most=LONGEST_SECONDS)
     requests = [replace(request, id=_text(request.id, LONGEST_ID)) for request in step.requests[:MOST_REQUESTS]]
-    return replace(step, time=step.time + shift, requests=requests)
+    for request in requests:
+        _check(request.prompt_tokens or 0, request.scheduled_tokens or 0, request.media_items or 0)
+    return replace(step, requests=requests)
 
 
 def _check(*numbers: float, most: float = LARGEST_NUMBER) -> None:

@@ -7,7 +7,7 @@ import struct
 import time
 from dataclasses import dataclass, replace
 
-from oomwatch.probe.oomwatch_probe import NAME, SOCKET_VARIABLE
+from oomwatch.probe.oomwatch_probe import ANY_VERSION_VARIABLE, NAME, SOCKET_VARIABLE
 from oomwatch.probe.oomwatch_probe.reporter import STATE_SECONDS
 from oomwatch.records.vocabulary import SourceName
 from oomwatch.sources.probe.listener import is_private, listen
@@ -142,7 +142,10 @@ class ProbeSource:
         peer.measuring = not isinstance(message, Loading | TurnedOff)
         peer.trouble = None
         if isinstance(message, TurnedOff):
-            remedy = "vLLM is not affected. If it runs engine V1 on a CUDA GPU, report this with its version."
+            remedy = (
+                "vLLM is not affected. For a newer vLLM, upgrade oomwatch. To try the probe on a version that it "
+                f"doesn't know, give vLLM {ANY_VERSION_VARIABLE}=1."
+            )
             peer.trouble = Unavailable(f"the probe turned itself off: {message.reason}", remedy)
         elif not isinstance(message, Loading):
             emit(message)
