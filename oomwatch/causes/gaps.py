@@ -31,7 +31,9 @@ def common_gaps(ctx: FailureContext, fixes: list[Fix]) -> list[Gap]:
     if kind == "gpu_allocation" and ctx.point.serving and ctx.failure.step is None and not case.live:
         gaps.append(Gap("The failed step's batch", "add the 'Dumping scheduler output' line (vLLM 0.9 and later)"))
     if kind == "gpu_allocation" and ctx.point.serving and case.probe is None and _can_be_probed(ctx):
-        what = "Each step's own peak, the options of requests that began earlier, and PyTorch's free blocks"
+        what = "Each step's own peak, the options of all its requests, and PyTorch's free blocks"
+        if ctx.failure.step and ctx.switch("--async-scheduling") is not False:
+            what += ". With async scheduling, the step that vLLM printed may be the one after the first that failed"
         gaps.append(Gap(what, "start the server with `oomwatch run --probe`"))
     return gaps
 
