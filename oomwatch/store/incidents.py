@@ -5,7 +5,7 @@ import itertools
 import math
 import sqlite3
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
@@ -17,7 +17,7 @@ from oomwatch.records.postmortem import PostMortem
 from oomwatch.records.timeline import IncidentMark, Timeline, mark_of
 from oomwatch.store import peaks, samples, steps, traces
 from oomwatch.store.packing import dump, load, pack, unpack
-from oomwatch.store.series import Row, is_time
+from oomwatch.store.series import draining, is_time
 
 T = TypeVar("T")
 Databases = Sequence[sqlite3.Connection]
@@ -192,15 +192,8 @@ def _unpack_timeline(data: bytes) -> Timeline:
     value = unpack(data)
     return replace(
         from_json(Timeline, value | {"samples": [], "peaks": [], "traces": [], "steps": []}),
-        samples=[samples.from_row(row) for row in _draining(value["samples"])],
-        peaks=[peaks.from_row(row) for row in _draining(value["peaks"])],
-        traces=[traces.from_row(row) for row in _draining(value["traces"])],
-        steps=[steps.from_row(row) for row in _draining(value.get("steps", []))],
+        samples=[samples.from_row(row) for row in draining(value["samples"])],
+        peaks=[peaks.from_row(row) for row in draining(value["peaks"])],
+        traces=[traces.from_row(row) for row in draining(value["traces"])],
+        steps=[steps.from_row(row) for row in draining(value.get("steps", []))],
     )
-
-
-def _draining(rows: list[Row]) -> Iterator[Row]:
-    """Lets go of each row as it is used."""
-    rows.reverse()
-    while rows:
-        yield rows.pop()

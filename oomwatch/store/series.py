@@ -28,6 +28,13 @@ def align(time: float, step: int) -> int:
     return math.floor(time) // step * step
 
 
+def draining(rows: list[Row]) -> Iterator[Row]:
+    """Lets go of each row as it is used."""
+    rows.reverse()
+    while rows:
+        yield rows.pop()
+
+
 def sealed_until(now: float) -> int:
     """The end of the last minute that is past revision."""
     return align(now - REVISION_SECONDS, BLOCK_SECONDS)

@@ -10,7 +10,7 @@ from dataclasses import fields
 from operator import attrgetter, itemgetter
 
 from oomwatch.records.step import Request, Step
-from oomwatch.store.series import BLOCK_SECONDS, Row, Series, align
+from oomwatch.store.series import BLOCK_SECONDS, Row, Series, align, draining
 
 # A row is [its whole second, requests, *FIELDS]. Stored rows go by position, so new fields are appended.
 FIELDS = ("phase", "working_bytes", "time", "gpu", "prefill_tokens", "decode_tokens", "uuid", "rank", "seconds", "work")
@@ -77,7 +77,7 @@ def read(databases: Sequence[sqlite3.Connection], start: float, end: float, step
             )
         parts += [STEPS.sealed(db, first, last, stored_step), STEPS.recent(db, first, last)]
     rows = (row for row in heapq.merge(*parts, key=itemgetter(0)) if start <= row[TIME] <= end)
-    return [from_row(row) for row in with_fewer_requests(largest(rows, step), WHOLE_IN_A_TIMELINE)]
+    return [from_row(row) for row in draining(with_fewer_requests(largest(rows, step), WHOLE_IN_A_TIMELINE))]
 
 
 def _request_row(request: Request) -> Row:

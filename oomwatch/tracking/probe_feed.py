@@ -23,8 +23,8 @@ class ProbeFeed:
         readings = report.largest if isinstance(report, ProbeSteps) else [report.step]
         gpu = self._gpu_of(report.worker)
         gpu.steps.add(readings)
-        runs = self._lifecycle.server_run.probe.workers()
-        gpu.reusable_bytes = next((run.reusable_bytes for run in runs if run.worker == report.worker and run.latest), 0)
+        if isinstance(report, ProbeSteps):
+            gpu.reusable_bytes = self._lifecycle.server_run.probe.of(report.worker).reusable_bytes
         for reading in readings:
             key = (int(reading.time), reading.phase)
             if reading.working_bytes > self._sizes.get(key, -1):

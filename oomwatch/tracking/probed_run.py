@@ -93,7 +93,7 @@ class ProbedRun:
         time, worker = observation.time, observation.worker
         if worker not in self._workers and len(self._workers) == MOST_WORKERS:
             del self._workers[min(self._workers.values(), key=lambda run: run.heard_at).worker]
-        run = self._workers.setdefault(worker, WorkerRun(worker))
+        run = self._workers.get(worker) or self._workers.setdefault(worker, WorkerRun(worker))
         run.heard_at, self._heard_at = max(run.heard_at, time), max(self._heard_at, time)
         self._began = min(self._began, observation.start if isinstance(observation, ProbeSteps) else time)
         oom = self.oom
@@ -106,6 +106,9 @@ class ProbedRun:
                 self.survived = True
         elif oom is None or time < oom.time or self.survived or time > oom.time + LONGEST_HANG_SECONDS:
             self.oom, self.survived = observation, False
+
+    def of(self, worker: Worker) -> WorkerRun:
+        return self._workers[worker]
 
     def is_on(self, now: float) -> bool:
         return now - self._heard_at < SILENT_SECONDS

@@ -42,6 +42,8 @@ def mean_of_engines(by_worker: dict[Worker, ProbedWork], engines: int) -> Probed
 class ProbedSeconds:
     def __init__(self) -> None:
         self._seconds: dict[int, dict[Worker, ProbedWork]] = {}
+        # Each recent second is asked for again and again, in case it has changed.
+        self._means: dict[int, ProbedWork] = {}
         self._changed: set[int] = set()
 
     def add(self, report: ProbeSteps) -> None:
@@ -56,13 +58,18 @@ class ProbedSeconds:
             if (seconds := work.seconds) > 1:
                 work.prefill_seconds /= seconds
                 work.decode_seconds /= seconds
+            self._means.pop(second, None)
             self._changed.add(second)
-        for second in [second for second in self._seconds if second < end - MEMORY_SECONDS]:
-            del self._seconds[second]
-            self._changed.discard(second)
+        while len(self._seconds) > MEMORY_SECONDS:
+            oldest = min(self._seconds)
+            del self._seconds[oldest]
+            self._means.pop(oldest, None)
+            self._changed.discard(oldest)
 
     def at(self, second: int, engines: int) -> ProbedWork:
-        return mean_of_engines(self._seconds.get(second, {}), engines)
+        if second in self._seconds and second not in self._means:
+            self._means[second] = mean_of_engines(self._seconds[second], engines)
+        return self._means.get(second) or ProbedWork()
 
     def take_changed(self) -> list[int]:
         changed, self._changed = self._changed, set()

@@ -10,7 +10,7 @@ from oomwatch.probe.oomwatch_probe.meter import LONGEST_MESSAGE
 from oomwatch.records.codec import from_json
 from oomwatch.records.observation import Observation, shifted
 from oomwatch.records.probe import ProbeOom, ProbeStart, ProbeSteps
-from oomwatch.records.step import LONGEST_ID, MOST_REQUESTS, StepReading, StepWork
+from oomwatch.records.step import LONGEST_ID, MOST_REQUESTS, Request, StepReading, StepWork
 
 # The largest true message has 32 ids of 200 characters, each of which JSON may spell in 12 bytes.
 LONGEST_BYTES = 128 * 1024
@@ -76,10 +76,15 @@ def _step(step: StepReading, sent: float) -> StepReading:
     _check(step.prefill_requests, step.prefill_tokens, step.decode_requests, step.decode_tokens)
     _check(step.forward_bytes, step.sampler_bytes, step.resident_bytes)
     _check(sent - step.time, step.seconds, most=LONGEST_SECONDS)
-    requests = [replace(request, id=_text(request.id, LONGEST_ID)) for request in step.requests[:MOST_REQUESTS]]
-    for request in requests:
-        _check(request.prompt_tokens or 0, request.scheduled_tokens or 0, request.media_items or 0)
+    requests = [_request(request) for request in step.requests[:MOST_REQUESTS]]
     return replace(step, requests=requests)
+
+
+def _request(request: Request) -> Request:
+    _check(request.prompt_tokens or 0, request.scheduled_tokens or 0, request.media_items or 0)
+    id_ = _text(request.id, LONGEST_ID)
+    # Copying every request would take a third of a message's time.
+    return request if id_ == request.id else replace(request, id=id_)
 
 
 def _check(*numbers: float, most: float = LARGEST_NUMBER) -> None:
