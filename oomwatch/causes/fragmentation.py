@@ -14,14 +14,13 @@ _STRANDED_SHARE_AMONG_WEIGHTS = 0.15
 
 
 def measured_fragmentation(ctx: FailureContext) -> Verdict | None:
-    """A step that had fitted before failed, with enough memory cached: the work is not to blame."""
+    """A step that had fitted before failed, with much memory cached: the work is not to blame."""
     earlier = larger_survivor(ctx.case.probe) if ctx.case.probe else None
-    allocator = ctx.probed.allocator if ctx.probed else None
-    if earlier is None or allocator is None or allocator.cached_bytes < (ctx.shortfall or 0):
+    if earlier is None or (sentence := stranded(ctx)) is None:
         return None
     summary = [
         needed_and_free(ctx, "An allocation"),
-        _in_pieces(ctx, allocator.cached_bytes),
+        sentence,
         f"An earlier step, at least as large, had taken {format_bytes(earlier.working_bytes)} without failing.",
     ]
     return Verdict("fragmentation", "high", summary, [Shortage("fragments"), allocation_shortage(ctx)])
@@ -46,10 +45,8 @@ def stranded(ctx: FailureContext, share: float = _STRANDED_SHARE) -> str | None:
     size, requested = ctx.cached_bytes, ctx.allocation.requested_bytes
     if ctx.failure.kind != "gpu_allocation" or not size or not requested:
         return None
-    return _in_pieces(ctx, size) if size >= max(requested, GIB, share * (ctx.total or 0)) else None
-
-
-def _in_pieces(ctx: FailureContext, size: int) -> str:
+    if size < max(requested, GIB, share * (ctx.total or 0)):
+        return None
     allocator = ctx.probed.allocator if ctx.probed else None
     pieces = f"in pieces of at most {format_bytes(allocator.largest_free_block_bytes)}" if allocator else None
     return f"PyTorch held another {format_bytes(size)} unused, but {pieces or 'not in one piece'}."

@@ -16,7 +16,7 @@ from oomwatch.memory.figure import Figure, estimate
 from oomwatch.memory.holders import CONTEXT_OR_DESKTOP_BYTES
 from oomwatch.memory.model import MemoryModel, Precedent, Rank, estimate_model, make_rank, provisional_pool
 from oomwatch.memory.parts import Parts
-from oomwatch.memory.probed import estimate_of, held_bytes, measured_ratio
+from oomwatch.memory.probed import estimate_of, held_bytes
 from oomwatch.memory.serving import step_bytes
 from oomwatch.memory.setup import Setup
 from oomwatch.records.incident import Change
@@ -228,14 +228,14 @@ class _Calibration:
         if check is None:
             return parts
         overlooked = check.margin_bytes + missing
+        doubt = max(requested, _USUAL_SHORTFALL * (self.before.total_bytes or 0))
         if step == "serving" and self.load.work and facts.probe and (oom := facts.probe.oom) and requested:
             # The probe saw how far the step got, so the room that it had is no guess.
             room = held_bytes(oom) + (free if free < requested else 0)
-            sized = measured_ratio(self.before, facts.probe, self.load.work)
-            needed = held_bytes(oom) + requested if sized else room + missing
-            estimated = self.load.measured * estimate_of(self.before, oom.step, self.load.work)
-            self.load = replace(self.load, scale=max(1, needed / max(estimated, MIB)))
-            overlooked = check.available_bytes - room
+            estimated = max(MIB, self.load.measured * estimate_of(self.before, oom.step, self.load.work))
+            if held_bytes(oom) + requested > estimated:
+                self.load = replace(self.load, scale=(room + missing) / estimated)
+            overlooked, doubt = check.available_bytes - room, _START_TO_START_BYTES
         elif step == "serving" and self.load.work:
             # That step may have been smaller than the flags allow.
             failed = int(self.load.measured * self._failed_step_bytes())
@@ -254,8 +254,7 @@ class _Calibration:
         hidden = parts.unattributed.size + overlooked
         if self.before.rules.extensible and step == "serving":
             parts = replace(parts, pool_offset_bytes=parts.pool_offset_bytes + overlooked)
-        error = min(hidden, max(requested, _USUAL_SHORTFALL * (self.before.total_bytes or 0)))
-        return replace(parts, unattributed=estimate(hidden, error))
+        return replace(parts, unattributed=estimate(hidden, min(hidden, doubt)))
 
     def _profiled_work(self) -> Work | None:
         """Return the work that failed in the profile, where it took more than the whole profile's estimate."""

@@ -54,18 +54,18 @@ def test_an_oom_that_the_server_outlived_does_not_explain_another_ending():
 @pytest.mark.parametrize(
     ("earlier", "cached", "resident", "cause"),
     [
-        (reading("prefill", 1.6, 8000), 0.9, 21, "fragmentation"),
-        (reading("prefill", 1.6, 4000), 0.9, 21, "prefill_activations"),
-        (reading("prefill", 1.6, 8000), 0.1, 21, "prefill_activations"),
-        (reading("prefill", 1.6, 8000), 0.9, 22, "prefill_activations"),
+        (reading("prefill", 1.6, 8000), 1.2, 21, "fragmentation"),
+        (reading("prefill", 1.6, 4000), 1.2, 21, "prefill_activations"),
+        (reading("prefill", 1.6, 8000), 0.6, 21, "prefill_activations"),
+        (reading("prefill", 1.6, 8000), 1.2, 22, "prefill_activations"),
     ],
-    ids=["it fitted before", "it is larger", "too little is cached", "more stays allocated"],
+    ids=["it fitted before", "it is larger", "the cache is the usual waste", "more stays allocated"],
 )
 def test_fragmentation_is_the_cause_only_where_it_was_measured(earlier, cached, resident, cause):
     seen = findings(earlier, failed=reading("prefill", 1, 8000, resident=resident), cached=cached, block=0.25)
     incident = failed(seen)
     assert (incident.cause, incident.confidence) == (cause, "high")
-    assert ("in pieces of at most 256 MiB" in incident.summary) == (cause == "fragmentation")
+    assert ("in pieces of at most 256 MiB" in incident.summary) == (cached > 1)
 
 
 def test_the_unused_part_of_graph_pools_is_not_blamed():
@@ -94,3 +94,15 @@ def test_a_report_says_what_the_probe_would_have_added(version, offered):
     gaps = failed(None, oom(serving=True, step=FailedStep(1, 8000)), version).not_observed
     assert any("--probe" in gap.remedy for gap in gaps) == offered
     assert not any("--probe" in gap.remedy for gap in failed(findings(), version=version).not_observed)
+
+
+def room_after_the_fix(held):
+    """A step of 2,048 tokens with logprobs, which is estimated at 3.2 GiB, held so much and asked for 1.16 GiB more."""
+    seen = findings(failed=reading("logprobs", held, 2048, prompt_logprobs=1), requested=1.16)
+    failure = oom(serving=True, allocation=allocation(requested=1.16, free=0.6))
+    incident = diagnosed(failure, launch("--max-model-len 8192"), started(), shape=SHAPE_7B, live=True, probe=seen)
+    return held + 0.6 + 24 * (0.9 - new_values(incident.fixes[0])["--gpu-memory-utilization"])
+
+
+def test_only_a_step_beyond_its_estimate_gets_room_for_another_such_tensor():
+    assert 1.35 * 3.2 < room_after_the_fix(1.75) < 1.35 * 3.2 + 1.16 < room_after_the_fix(2.3)
