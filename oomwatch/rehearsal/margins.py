@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 from oomwatch.advice.solver import solve
-from oomwatch.engine.cards import DRIVER_SPREAD_BYTES, Card
+from oomwatch.engine.cards import CARDS, DRIVER_SPREAD_BYTES, Card
 from oomwatch.engine.placement import gpu_count
 from oomwatch.memory.activations import first_start_bytes
 from oomwatch.memory.checks import run_checks
@@ -43,7 +43,7 @@ class CloseCall:
     error_bytes: int
 
 
-def known_error(model: MemoryModel, card: Card) -> KnownError:
+def known_error(model: MemoryModel, card: Card, survived: bool = True) -> KnownError:
     """A pool that vLLM sizes itself takes up the error of all that vLLM measures, which then spares the headroom."""
     setup, rules = model.setup, model.setup.rules
     if card.overheads.guessed:
@@ -52,12 +52,15 @@ def known_error(model: MemoryModel, card: Card) -> KnownError:
     else:
         context = inside = int(_FITTED_SPREAD_ERROR_BYTES if gpu_count(setup.launch) > 1 else _FITTED_ERROR_BYTES)
         graphs = 0
-    everything = int(math.hypot(context, inside, graphs, DRIVER_SPREAD_BYTES))
+    # A size from a card's box is more than CUDA sees, which can only have helped the server.
+    real_gib = next(each.gib for each in CARDS.values() if each.product == card.product)
+    excess = int((card.gib - real_gib) * GIB) if survived and card.gib == card.sold_as_gib else 0
+    everything = int(math.hypot(context, inside, graphs, DRIVER_SPREAD_BYTES)) + excess
     if rules.pinned:
         return KnownError(context, 0, everything)
     if rules.extensible:
         return KnownError(context, everything, 0)
-    return KnownError(context, int(math.hypot(inside, DRIVER_SPREAD_BYTES)), int(math.hypot(context, graphs)))
+    return KnownError(context, int(math.hypot(inside, DRIVER_SPREAD_BYTES)) + excess, int(math.hypot(context, graphs)))
 
 
 def close_call(model: MemoryModel, error: KnownError, loads: list[LoadResult], survived: bool) -> CloseCall | None:

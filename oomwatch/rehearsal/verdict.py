@@ -37,7 +37,7 @@ def judge(start: Start, model: MemoryModel, typed: Launch) -> Verdict:
     reports = [replace(each, incident=_as_typed(each.incident, typed, card is not None)) for each in start.reports]
     fixes = next((report.incident.fixes for report in reports if failure and report.incident.id == failure.id), [])
     verdict = Verdict(start.survived, _summary(start), reports, fixes, _notes(start, model))
-    if card and (call := close_call(model, known_error(model, card), start.loads, start.survived)):
+    if card and (call := close_call(model, known_error(model, card, start.survived), start.loads, start.survived)):
         error = format_bytes(call.error_bytes)
         verdict.survived, verdict.summary = None, f"Too close to call: {call.text}. The simulation can be {error} off."
         verdict.fixes = fixes or [with_command(fix, typed) for fix in fixes_for_close_call(model, call)]

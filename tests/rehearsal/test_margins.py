@@ -12,6 +12,7 @@ from oomwatch.memory.shortage import Shortage
 from oomwatch.records.launch import StartupMemory
 from oomwatch.records.rehearsal import LoadResult
 from oomwatch.records.units import GIB, MIB
+from oomwatch.rehearsal.machine import card_for
 from oomwatch.rehearsal.margins import close_call, fixes_for_close_call, known_error, restart_may_fail
 from tests.support.model_configs import QWEN25_7B
 
@@ -36,7 +37,7 @@ def started(flags, headroom, version="0.19.0", card="RTX-4090", pool_gib=6, serv
 
 def call_of(flags, headroom, card="RTX-4090", served=True, **options):
     model, loads = started(flags, headroom, card=card, served=served, **options)
-    return close_call(model, known_error(model, CARDS[card]), loads, served)
+    return close_call(model, known_error(model, card_for(gpu_from_text(card)), served), loads, served)
 
 
 @pytest.mark.parametrize(
@@ -48,6 +49,9 @@ def call_of(flags, headroom, card="RTX-4090", served=True, **options):
         (EAGER, 200, {}, False),
         (PINNED, 200, {}, True),
         (PINNED, 400, {}, False),
+        # No card that is sold as 24 GiB has more than 23.6.
+        (PINNED, 400, {"card": "24GiB"}, True),
+        (PINNED, 800, {"card": "24GiB"}, False),
         # vLLM sizes this pool from what is really free, and keeps its own margin.
         (EAGER, 10, {"version": "0.35.0"}, False),
     ],
