@@ -120,6 +120,7 @@ class LiveAnalysis:
         """Return what is new or corrected. `final`: nothing more will be observed, so hold nothing back."""
         batch = Batch()
         self._log.advance(now, self.settling, final)
+        self._lifecycle.advance(now)
         self._follow_lifecycle(now)
         server_run = self._server_run
         server_run.serving.probed = server_run.probe.is_on(now)
@@ -132,7 +133,7 @@ class LiveAnalysis:
 
         gpus = self._gpus.all()
         for gpu in gpus:
-            gpu.collect(now, self._phase_of_rise, batch, final)
+            gpu.collect(now, self._phase_of_rise, batch, final or server_run.ending is not None)
         batch.steps = self._probe.collect_steps()
         present = self._present(now)
         batch.peaks += self._pool.collect(now, self._track, present.kv_pool_bytes)

@@ -117,6 +117,7 @@ class CrashReports:
         exits = {exit.member.pid: exit for exit in crash.ending.exits}.values()
         events = [Event(describe_exit(exit), exit.time) for exit in exits if exit.member.role == "server"]
         case = case_of(failure, server_run, crash.at_failure, self._shape_of)
+        server_run.note_reported(case)
         incident = incident_of(case, events_of(server_run, failure, events), server_run.last_good, crash.recovery)
         if server_run.historical and crash.incident is None:
             crash.left_out, self._left_out = self._left_out, 0

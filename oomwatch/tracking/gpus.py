@@ -108,6 +108,7 @@ class Gpu:
         return GpuSample(self.state.gpu, self.uuid, *span, self.state.total_bytes, self.state.other_bytes)
 
     def collect(self, now: float, phase_of: PhaseOf, batch: Batch, final: bool) -> None:
+        """`final`: no more steps will come."""
         self._note(self._finder.settle(now))
         for opened in self._open_peaks:
             opened.after = opened.after or next((s for time, s in self._surveys if time >= opened.rise.top_time), None)

@@ -150,6 +150,12 @@ class Lifecycle:
             server_run.running = server_run.engine_seen = True
         return probe is server_run.probe
 
+    def advance(self, now: float) -> None:
+        """Where no process or port is in view, only the probe's silence tells that an OOM was the end."""
+        server_run = self.server_run
+        if server_run.pid is None and server_run.scrape is None and server_run.probe.died_of_oom(now):
+            self._end(server_run, now).gone = True
+
     def on_live_log(self, time: float, runs: list[Run]) -> None:
         for run in filter(_has_content, runs):
             server_run = self.server_run

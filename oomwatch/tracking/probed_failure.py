@@ -7,6 +7,10 @@ from oomwatch.records.failure import Allocation, Evidence, Failure
 from oomwatch.records.probe import ProbeOom
 
 
+def key_of(oom: ProbeOom) -> str:
+    return f"probe {oom.worker.pid} {oom.time:.3f}"
+
+
 def failure_of_oom(oom: ProbeOom, fatal: bool) -> Failure:
     message = quote(oom.message) or "A step ran out of GPU memory"
     allocation = read_allocation(squeeze(oom.message)) or Allocation()
@@ -17,7 +21,7 @@ def failure_of_oom(oom: ProbeOom, fatal: bool) -> Failure:
     return Failure(
         "gpu_allocation",
         message,
-        key=f"probe {oom.worker.pid} {oom.time:.3f}",
+        key=key_of(oom),
         fatal=fatal,
         time=oom.time,
         end=oom.time,

@@ -100,12 +100,19 @@ class ProbedRun:
         if isinstance(observation, ProbeStart):
             run.memory = observation.memory
         elif isinstance(observation, ProbeSteps):
-            run.add(observation)
             self.seconds.add(observation)
-            if oom and oom.worker == worker and observation.start >= oom.time and time > oom.time + QUEUED_SECONDS:
+            if oom and oom.worker == worker and observation.start >= oom.time:
+                if time <= oom.time + QUEUED_SECONDS:
+                    # The error still holds the failed step's tensors, so these steps' sizes would mislead.
+                    return
                 self.survived = True
+            run.add(observation)
         elif oom is None or time < oom.time or self.survived or time > oom.time + LONGEST_HANG_SECONDS:
             self.oom, self.survived = observation, False
+
+    def died_of_oom(self, now: float) -> bool:
+        """Whether an OOM was the last that its workers did before they fell silent."""
+        return not self.is_on(now) and not self.survived and self.oom_behind(self._heard_at) is not None
 
     def of(self, worker: Worker) -> WorkerRun:
         return self._workers[worker]

@@ -12,7 +12,6 @@ from oomwatch.records.incident import Incident
 from oomwatch.tracking.crash_reports import CrashReports
 from oomwatch.tracking.episode_reports import EpisodeReport, EpisodeReports
 from oomwatch.tracking.probed_failure import failure_of_oom
-from oomwatch.tracking.probed_run import SAME_FAILURE_SECONDS
 from oomwatch.tracking.server_run import ServerRun
 from oomwatch.tracking.state_at_failure import ShapeOf, StateAtFailure, case_of, events_of, incident_of
 
@@ -60,8 +59,8 @@ class Reporting:
             if failure.fatal or failure.key in server_run.reported:
                 continue
             if failure.time is not None and now - failure.time >= SURVIVED_AFTER_SECONDS:
-                server_run.reported.add(failure.key)
                 case = case_of(copy.deepcopy(failure), server_run, at_failure(failure.time), self._shape_of)
+                server_run.note_reported(case)
                 incidents.append(incident_of(case, events_of(server_run, failure), server_run.last_good))
         return incidents
 
@@ -77,13 +76,9 @@ class Reporting:
 
 
 def _failures(server_run: ServerRun) -> list[Failure]:
-    """Those in the log, and an OOM that vLLM has survived without logging it."""
+    """Those in the log, and an OOM that vLLM has survived."""
     logged, probe = server_run.run.failures if server_run.run else [], server_run.probe
-    if probe.oom is None or not probe.survived:
-        return logged
-    times = [failure.time or 0 for failure in logged if failure.kind == "gpu_allocation"]
-    is_logged = any(abs(time - probe.oom.time) <= SAME_FAILURE_SECONDS for time in times)
-    return logged if is_logged else [*logged, failure_of_oom(probe.oom, fatal=False)]
+    return [*logged, failure_of_oom(probe.oom, fatal=False)] if probe.oom and probe.survived else logged
 
 
 def read_memo(kind: type[T], memo: str | None) -> T | None:

@@ -9,6 +9,7 @@ from oomwatch.engine.flags import effective_int
 from oomwatch.engine.metrics import flags_in_effect, pinned_pool_bytes, pool_tokens
 from oomwatch.engine.redaction import memory_env, redact_argv
 from oomwatch.logs.pastes import add_command
+from oomwatch.records.case import Case
 from oomwatch.records.failure import Failure
 from oomwatch.records.incident import Event
 from oomwatch.records.launch import Launch, StartupMemory
@@ -16,6 +17,7 @@ from oomwatch.records.observation import ProcessExit, Scrape, Termination
 from oomwatch.records.run import Run
 from oomwatch.records.vocabulary import Phase, Stage
 from oomwatch.tracking.forecasts import Forecaster
+from oomwatch.tracking.probed_failure import key_of
 from oomwatch.tracking.probed_run import ProbedRun
 from oomwatch.tracking.serving import Serving
 from oomwatch.tracking.work import Pool
@@ -81,7 +83,7 @@ class ServerRun:
     # The backlog ends in a failure, and nothing has shown yet that this is another server than the one that failed.
     may_have_failed_earlier: bool = False
     ending: Ending | None = None
-    # The keys of the logged failures that were reported.
+    # The keys of the logged failures, and of the probe's OOMs, that were reported.
     reported: set[str] = field(default_factory=set)
     events: deque[Event] = field(default_factory=lambda: deque(maxlen=20))
 
@@ -102,6 +104,12 @@ class ServerRun:
         """Stopping a server that has already failed doesn't undo the failure."""
         if self.ending is None or (self.stop_requested_at is None and time - self.ending.time < STOP_LAG_SECONDS):
             self.stop_requested_at = time
+
+    def note_reported(self, case: Case) -> None:
+        """The log and the probe may tell of one failure."""
+        self.reported.add(case.failure.key)
+        if case.probe and case.probe.oom:
+            self.reported.add(key_of(case.probe.oom))
 
     def ended_before(self, time: float) -> bool:
         return self.ending is not None and self.ending.time < time

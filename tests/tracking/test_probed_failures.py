@@ -3,12 +3,12 @@
 import pytest
 
 from oomwatch.records.observation import ProcessExit, StopRequest
-from oomwatch.records.probe import Worker
+from oomwatch.records.probe import ProbeStart, Worker
 from oomwatch.records.units import GIB, MIB
 from oomwatch.tracking import state_at_failure
 from tests.support import vllm_log
-from tests.support.analysis import ENGINE
-from tests.support.probed import RESIDENT, WORKER, Probed, oom, reading, steps
+from tests.support.analysis import ENGINE, Records
+from tests.support.probed import MEMORY, RESIDENT, WORKER, Probed, oom, reading, steps
 
 SECOND_RANK = Worker(12, rank=1, device=1, uuid="GPU-1")
 
@@ -55,11 +55,14 @@ def test_without_a_log_the_oom_is_the_failure(cases, status, hang):
     server = busy(log=False)
     failed = oom(server.time + 0.5, message="CUDA out of memory at https://me:secret@example.com")
     # A step that was queued behind it still runs.
-    server.observe(failed, steps(failed.time + 0.2, seconds=0.1)).second(hang).exit(status=status).second(5)
+    server.observe(failed, steps(failed.time + 0.2, seconds=0.1, resident_bytes=RESIDENT + GIB)).second(hang).exit(
+        status=status
+    ).second(5)
     (incident,), failure = server.incidents, cases[-1].failure
     assert (incident.fatal, incident.time, failure.kind) == (True, failed.time, "gpu_allocation")
     assert incident.cause != "killed" and "secret" not in failure.message
     assert (failure.allocation.requested_bytes, failure.allocation.free_bytes) == (4 * GIB + 1, GIB)
+    assert cases[-1].probe.resident_growth_bytes == 5 * MIB
     assert server.phase_at(failed.time - 0.1) == "prefill"
     assert "fatal" in [step.requests[0].id for step in server.steps]
 
@@ -95,6 +98,24 @@ def test_a_job_that_exits_with_0_has_caught_its_oom(status, incidents):
     server.second(2).work(3).observe(oom(server.time + 0.1), ProcessExit(server.time + 0.2, ENGINE))
     server.second().exit(status=status).second(5)
     assert len(server.incidents) == incidents
+
+
+def test_an_oom_that_the_log_called_fatal_and_the_server_outlived_is_one_incident():
+    server = busy()
+    server.observe(oom(server.time + 0.005)).log(vllm_log.prefill_oom()).work(20)
+    assert [incident.fatal for incident in server.incidents] == [False]
+
+
+def test_with_no_other_source_an_oom_and_then_silence_is_a_crash():
+    records = Records(100).observe(ProbeStart(100, WORKER, MEMORY), oom(101)).advance_to(120)
+    assert [(incident.fatal, incident.time) for incident in records.incidents] == [(True, 101)]
+    assert records.snapshot().phase == "down"
+
+
+def test_the_fatal_steps_peak_is_there_for_the_first_report():
+    server = busy()
+    server.observe(oom(server.time + 0.005)).log(vllm_log.prefill_oom()).advance_to(server.time + 1)
+    assert server.incidents and server.peaks()[-1].working_bytes == 900 * MIB
 
 
 def test_an_episode_has_the_findings_too(cases):
