@@ -24,9 +24,10 @@ from oomwatch.records.launch import Launch
 from oomwatch.sources.vllm_config import with_config_file
 
 EXAMPLE = "oomwatch rehearse --gpu-memory H100 -- vllm serve MODEL"
-# They keep vLLM as their own descendant, with its variables. Under docker, sudo or ssh it would be out of reach.
+# They keep vLLM as their own descendant, with its variables.
 _WRAPPERS = {"nice", "nohup", "numactl", "stdbuf", "taskset", "timeout"}
 _WRAPPERS |= {"conda", "mamba", "micromamba", "pipenv", "pixi", "poetry", "uv"}
+_OUT_OF_REACH = ("docker", "podman", "nerdctl", "kubectl", "srun", "ssh", "su", "sudo", "sh", "bash")
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -68,14 +69,11 @@ def read_command(words: list[str]) -> Command:
     environment, rest = _take_variables(words)
     begin = next((index for index in range(len(rest)) if server_arguments(rest[index:]) is not None), None)
     found, launch = find_invocation(join_words(rest)), parse_command(redact_argv(words))
-    if found and begin != 0 and not found.bare and (begin is None or os.path.basename(rest[0]) not in _WRAPPERS):
-        raise UserError(
-            f"rehearse must start vLLM itself, not through {rest[0][:40]!r}. Give the `vllm serve` command,"
-            " and run oomwatch where vLLM is installed"
-        )
+    if found and begin != 0 and not found.bare:
+        _check_wrapper(rest[:begin])
     if not (found and launch) or begin is None:
         raise UserError(f"found no command that starts a vLLM server. Try: {EXAMPLE}")
-    launch = replace(with_config_file(launch), flags_complete=True, env=memory_env(environment))
+    launch = replace(with_config_file(launch), flags_complete=True, env=memory_env(environment) | launch.env)
     if not launch.model:
         raise UserError(f"the command names no model. Try: {EXAMPLE}")
     check_values(launch)
@@ -85,6 +83,16 @@ def read_command(words: list[str]) -> Command:
     flag_of = {word: argument.flag for argument in read_arguments(found.arguments) for word in argument.words}
     arguments = [(flag_of.get(word, ""), word.text) for word in found.arguments]
     return Command(words, environment, rest[:begin], rest[begin : len(rest) - len(arguments)], arguments, launch)
+
+
+def _check_wrapper(words: list[str]) -> None:
+    first, *others = map(os.path.basename, words)
+    strangers = [first] * (first not in _WRAPPERS) + [name for name in others if name in _OUT_OF_REACH]
+    if strangers:
+        raise UserError(
+            f"rehearse must start vLLM itself, not through {strangers[0][:40]!r}. Give the `vllm serve` command,"
+            " and run oomwatch where vLLM is installed"
+        )
 
 
 def _take_variables(words: list[str]) -> tuple[dict[str, str], list[str]]:

@@ -40,9 +40,8 @@ class Machine:
 
     def faults(self) -> list[str]:
         """Return what the simulation could not do so far."""
-        return (
-            Simulation(self.environment).faults() if os.path.isfile(self.environment.get("GPUSIM_FAULTS", "")) else []
-        )
+        recorded = os.path.isfile(self.environment.get("GPUSIM_FAULTS", ""))
+        return Simulation(self.environment).faults() if recorded else []
 
 
 @contextlib.contextmanager
@@ -112,20 +111,25 @@ def _own_gpu(launch: Launch, share: bool) -> GpuState:
     except UserError as error:
         raise UserError(f"no GPU to rehearse on ({error}). {instead}") from None
     visible = [] if launch.env.get("CUDA_VISIBLE_DEVICES") in ("", "-1") else visible_gpus(launch, machine)
-    ids = launch.flags.get("--device-ids")
-    # CUDA puts the fastest card first, and NVML doesn't. Among unlike cards, any of them may be taken.
-    unsure = ids or (len({gpu.name for gpu in machine}) > 1 and launch.env.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID")
-    by_uuid = launch.env.get("CUDA_VISIBLE_DEVICES", "").startswith(("GPU-", "MIG-"))
     gpus, needed = [gpu for gpu in visible if gpu], gpu_count(launch)
     if len(gpus) < needed:
         raise UserError(f"the command needs {counted(needed, 'GPU')}, and can see {len(gpus)}. {instead}")
-    for gpu in [] if share else machine if unsure and not by_uuid else gpus[:needed]:
-        if gpu.used_bytes is None or gpu.used_bytes >= _IN_USE_BYTES or gpu.processes:
+    for gpu in gpus[:needed] if _knows_which(launch, machine) else machine:
+        if not share and (gpu.used_bytes is None or gpu.used_bytes >= _IN_USE_BYTES or gpu.processes):
             raise UserError(
                 f"GPU {gpu.gpu} {_use_of(gpu)}, and a rehearsal takes nearly all of its memory."
-                " Choose another with CUDA_VISIBLE_DEVICES, or give --share-gpu to go on anyway"
+                " Choose another by its UUID in CUDA_VISIBLE_DEVICES, or give --share-gpu to go on anyway"
             )
     return gpus[0]
+
+
+def _knows_which(launch: Launch, machine: list[GpuState]) -> bool:
+    """Return whether it is sure which GPUs vLLM will take."""
+    ids = launch.env.get("CUDA_VISIBLE_DEVICES", "0").split(",")
+    # CUDA puts the fastest card first, and NVML doesn't.
+    in_order = len({gpu.name for gpu in machine}) == 1 or launch.env.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
+    named = all(each.startswith(("GPU-", "MIG-")) or (in_order and each.strip().isdecimal()) for each in ids)
+    return named and "--device-ids" not in launch.flags
 
 
 def _use_of(gpu: GpuState) -> str:

@@ -19,9 +19,9 @@ _FITTED_ERROR_BYTES, _FITTED_SPREAD_ERROR_BYTES = 0.02 * GIB, 0.12 * GIB
 # Of the graphs' memory on another card, as `graph_size` assumes for a large one.
 _GRAPH_DOUBT = 0.2
 # The steps at which vLLM compares two figures, so that the margin is exact even where it refuses to start.
+# An extensible pool's first check is none of them: its second is stricter by more than any error.
 _REFUSALS = {
     "free_check": "the free memory and what --gpu-memory-utilization asks for",
-    "provisional": "the KV pool and what vLLM needs to start",
     "context": "the KV pool and one request of --max-model-len",
     "state": "the KV pool and the states of --max-num-seqs requests",
 }

@@ -50,6 +50,8 @@ def test_a_change_keeps_the_spelling_and_the_secrets():
         ("docker run vllm/vllm-openai m", "not through 'docker'"),
         ("docker run image vllm serve m", "not through 'docker'"),
         ("sudo vllm serve m", "not through 'sudo'"),
+        ("nohup sudo vllm serve m", "not through 'sudo'"),
+        ("nohup sh -c 'vllm serve m'", "not through 'sh'"),
         ("ssh host vllm serve m", "not through 'ssh'"),
         ("sh -c 'vllm serve m'", "not through 'sh'"),
         ("python serve.py", "found no command"),

@@ -134,8 +134,9 @@ def test_progress_shows_on_a_terminal(bench):
 
 def test_a_gpu_that_others_use_is_refused_unless_told(bench):
     bench.gpus.hide(3 * GIB, gpu=1)
-    for command in ("CUDA_VISIBLE_DEVICES=1 vllm serve example/model", "vllm serve example/model -tp 2"):
-        status, _, err = bench.run(command)
+    choices = ("CUDA_VISIBLE_DEVICES=1 {}", "nice env CUDA_VISIBLE_DEVICES=1, {}", "{} -tp 2", "{} --device-ids 1")
+    for command in choices:
+        status, _, err = bench.run(command.format("vllm serve example/model"))
         assert status == 2 and "GPU 1 is in use (3 GiB)" in err and "--share-gpu" in err
     assert not bench.events("argv") and not list(bench.folder.glob("oomwatch-rehearsal-*"))
     assert bench.run("CUDA_VISIBLE_DEVICES=1 vllm serve example/model", "--share-gpu")[0] == 0
