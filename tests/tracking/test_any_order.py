@@ -66,7 +66,9 @@ class Chaos:
         seconds, mib = pick([0, 0.5, 0.5, 9, 200]), pick([0, 30, 4000])
         largest = [reading(time - seconds, mib, work, seconds=seconds) for work in pick([[], ["encoder", "decode"]])]
         report = steps(time, *largest, worker=worker, seconds=seconds, resident_bytes=pick([0, 20 * GIB]))
-        return pick([report] * 4 + [ProbeStart(time, worker, pick([MEMORY, StartupMemory()])), oom(time, worker)])
+        return pick(
+            [report] * 16 + [ProbeStart(time, worker, pick([MEMORY, StartupMemory()]))] * 5 + [oom(time, worker)]
+        )
 
     def other(self, time):
         pick = self.pick
