@@ -167,7 +167,12 @@ def test_a_steps_time_is_the_gpus_although_the_host_runs_ahead(probed):
 
 def test_a_last_step_that_no_other_follows_is_still_sent(probed):
     probed.step(new("last", 100))
-    probed.now += meter.LONGEST_WAIT_SECONDS
+    probed.now += meter.LONGEST_PREFILL_SECONDS
+    probed.flush()
+    assert [steps.count for steps in probed.received(ProbeSteps)] == [1]
+    probed.step(decoding=["last"], wait=False)
+    probed.step(finished=["last"])
+    probed.now += meter.LONGEST_DECODE_SECONDS
     probed.flush()
     assert [steps.count for steps in probed.received(ProbeSteps)] == [1]
     probed.step(new("before the exit", 100))

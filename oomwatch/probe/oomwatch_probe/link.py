@@ -40,7 +40,8 @@ class Link:
     def __init__(self, address: str) -> None:
         self._address = address
         self._socket: socket.socket | None = None
-        self._lock = threading.Lock()
+        # A collection can drop the worker, and so send its last steps, in a thread that holds this.
+        self._lock = threading.RLock()
 
     @property
     def connected(self) -> bool:

@@ -19,9 +19,9 @@ from .step import Fold, Step
 TIMING_SECONDS = 0.25
 # Longer than a busy worker waits between two steps.
 PAUSE_SECONDS = 0.1
-# The engine follows its last step with an empty one, where that step's time is read. An engine inside its caller's
-# process doesn't. After this long, such a step is sent with the time that the host spent in it.
-LONGEST_WAIT_SECONDS = 10
+# A step's time is read when a later one begins, if only an empty one. If none does for longer than such a step can
+# take, it is sent with the time that the host spent in it.
+LONGEST_PREFILL_SECONDS, LONGEST_DECODE_SECONDS = 10, 1
 # Steps that were queued behind an OOM still run, while its traceback holds the failed step's tensors.
 # Their figures would mislead.
 AFTERMATH_SECONDS = 5
@@ -45,7 +45,8 @@ class Meter:
         self._largest_decode: Step | None = None
         self._timing_due = 0.0
         self._resume_at = 0.0
-        self._lock = threading.Lock()
+        # A collection can drop the worker, and so call `take_fold`, in a thread that holds this.
+        self._lock = threading.RLock()
         # The host runs ahead of the GPU. These steps have returned, but the GPU may still be at them.
         self._untimed: deque[Step] = deque()
         self._last_end = 0.0
@@ -116,10 +117,14 @@ class Meter:
     def take_fold(self, final: bool = False) -> Fold | None:
         """Return the steps since the last call. With `final`, none is held back for its time."""
         with self._lock:
-            while self._untimed and (final or monotonic() - self._untimed[0].began > LONGEST_WAIT_SECONDS):
+            while self._untimed and (final or self._is_overdue(self._untimed[0])):
                 self._fold_oldest()
             fold, self._fold = self._fold, None
         return fold
+
+    def _is_overdue(self, step: Step) -> bool:
+        longest = LONGEST_PREFILL_SECONDS if step.batch.prompts else LONGEST_DECODE_SECONDS
+        return monotonic() - max(step.began, self._last_end) >= longest
 
     def _finish(self, step: Step) -> None:
         if step.like:

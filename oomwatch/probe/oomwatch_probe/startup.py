@@ -38,7 +38,8 @@ def startup_memory(worker: Any, gpu: Gpu, graph_bytes: int | None) -> Message:
     if (consumed := find(worker, "total_consumed")) is not None:
         # Later versions keep two sums in place of their parts.
         figures["non_torch_bytes"] = max(0, consumed - figures["weights_bytes"])
-        figures["activation_bytes"] -= figures["cuda_graph_estimate_bytes"] or 0
+        if os.environ.get("VLLM_MEMORY_PROFILER_ESTIMATE_CUDAGRAPHS") != "0":
+            figures["activation_bytes"] -= figures["cuda_graph_estimate_bytes"] or 0
     pool = find(worker, "model_runner.extensible_kv_cache")
     if pool is not None:
         figures["provisional_pool_bytes"] = figures["kv_pool_bytes"]
