@@ -31,7 +31,7 @@ EXPORTER = "from nvitop_exporter import cli; cli.get_ip_address = lambda: '127.0
 
 
 def send_reports(rig, daemon):
-    """Twice a second for each GPU, until the daemon ends."""
+    """Twice a second for the first rank and once for each other, as the probe does, until the daemon ends."""
     states, chance = [gpu["state"] for gpu in daemon.status()["gpus"]], random.Random(2)
     links = {
         Worker(100 + rank, rank, 0, rank, state["uuid"]): socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
@@ -39,9 +39,12 @@ def send_reports(rig, daemon):
     }
     for link in links.values():
         link.connect(str(rig.folder / "probe.sock"))
+    first, *others = links
     with contextlib.suppress(ConnectionError):
         for tick in itertools.count():
-            for report in probe_reports(links, tick / 2, time.monotonic(), 0.5, chance):
+            reports = [*probe_reports([first], tick / 2, time.monotonic(), 0.5, chance)]
+            reports += probe_reports(others if tick % 2 == 0 else [], tick / 2, time.monotonic(), 1, chance)
+            for report in reports:
                 kind = "start" if isinstance(report, ProbeStart) else "steps"
                 links[report.worker].send(json.dumps({"kind": kind, **to_json(report)}).encode())
             time.sleep(0.5)

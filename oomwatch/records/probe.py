@@ -29,7 +29,7 @@ class ProbeStart:
 
 @dataclass(frozen=True, slots=True)
 class ProbeSteps:
-    """One worker's steps from the first's `start` to the last's end, about twice a second. Idle, it sends none."""
+    """One worker's steps from the first's `start` to the last's end, once or twice a second. Idle, it sends none."""
 
     time: float
     worker: Worker

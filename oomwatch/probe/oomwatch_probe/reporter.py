@@ -13,6 +13,8 @@ from .link import Link, Message
 from .meter import Meter
 
 FLUSH_SECONDS = 0.5
+# An engine's other ranks take the same steps as its first, and each report costs the daemon time.
+OTHER_RANKS_FLUSH_SECONDS = 1
 STATE_SECONDS = 3
 
 
@@ -71,7 +73,7 @@ class Reporter:
             self._link.send(*self._state)
 
     def _run(self) -> None:
-        while not self._closed.wait(FLUSH_SECONDS):
+        while not self._closed.wait(OTHER_RANKS_FLUSH_SECONDS if self.worker.get("rank") else FLUSH_SECONDS):
             self.safely(self.flush)
             if not self._on:
                 with contextlib.suppress(Exception):
