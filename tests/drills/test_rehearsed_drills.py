@@ -40,10 +40,8 @@ def test_a_replay_of_the_recorded_log_fails_as_the_drill_did(tmp_path, name):
     status, result = rehearse_drill(tmp_path, name, f"--replay {recorded_log(tmp_path, name)}")
     (load,), (incident,) = result["loads"], result["incidents"]
     assert (status, load["name"], load["survived"]) == (1, "replay", False)
-    cause, phase = DRILLS[name].verdicts[-1]
-    # The drills were recorded without the probe, which alone can measure fragmentation.
-    assert incident["phase"] == phase and incident["cause"] in (cause, "fragmentation")
-    assert any("was reproduced." in note for note in result["notes"])
+    assert (incident["cause"], incident["phase"]) == DRILLS[name].verdicts[-1]
+    assert any(note.endswith("was reproduced.") for note in result["notes"])
 
 
 @pytest.mark.parametrize("name", [f"4-bit-logprobs-{NEWEST}"])
