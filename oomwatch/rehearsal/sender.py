@@ -19,7 +19,7 @@ from oomwatch.records.shape import ModelShape
 from oomwatch.records.units import MIB, counted, format_duration, shortened
 from oomwatch.rehearsal import images
 from oomwatch.rehearsal.limits import Limits, limits_of
-from oomwatch.rehearsal.loads import ANSWER_SECONDS, Burst, Load
+from oomwatch.rehearsal.loads import ANSWER_SECONDS, MOST_IMAGES, Burst, Load
 from oomwatch.rehearsal.progress import Progress
 from oomwatch.rehearsal.prompts import Prompts
 
@@ -163,8 +163,9 @@ class Sender:
         note = f"The largest image had {side:,} x {side:,} pixels, and took {counted(tokens, 'token')}."
         if (count := min(burst.images, burst.prompts[0] // tokens)) <= 1:
             return note
+        cut = ", though more would fit" if count == MOST_IMAGES < burst.prompts[0] // tokens else ""
         taken = first_taken([min(side, images.side_of_many(count))], count)
-        return f"{note} Then {count} were sent in one request." + ("" if taken else f" {refusals[-1].note}")
+        return f"{note} Then {count} were sent in one request{cut}." + ("" if taken else f" {refusals[-1].note}")
 
     def _check(self) -> _Unanswered | None:
         """Return what keeps the server from answering the smallest request."""

@@ -225,6 +225,11 @@ def test_a_server_that_takes_one_image_at_a_time_has_answered(server):
     assert outcome.end == "answered" and "Then 2 were sent in one request. vLLM refused it" in outcome.note
 
 
+def test_the_bound_on_images_is_noted(server):
+    outcome = ready(server).send(Load("images", "", (Burst((2048,), images=32, image_tokens=1),)))
+    assert outcome.note.endswith("Then 32 were sent in one request, though more would fit.")
+
+
 def test_a_server_that_takes_no_image_has_refused_the_load(server):
     answers_loads_with(server, (400, {"error": {"message": "No chat template"}}))
     outcome = ready(server).send(Load("images", "", (Burst((2048,), images=1, image_tokens=4095),)))
