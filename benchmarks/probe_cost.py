@@ -10,6 +10,7 @@ python -m oomwatch.gpusim --python .tools/vllm-0.35.0/bin/python -- python -m be
 import argparse
 import json
 import os
+import pickle
 import socket
 import statistics
 import sys
@@ -44,7 +45,7 @@ class Runner:
 
     def sample_tokens(self, _grammar):
         began = time.thread_time()
-        tokens, self.hidden = self.hidden.float().argmax(-1).cpu(), None
+        tokens, self.hidden = self.hidden.float().argmax(-1), None
         self.own_seconds += time.thread_time() - began
         return tokens
 
@@ -78,10 +79,24 @@ def scheduled(step, requests):
 
 
 def microseconds_outside(runner, output):
+    """As in vLLM, the worker spins until its turn and unpickles its batch. The two workers take turns."""
+    turn = 1 / STEPS_A_SECOND / 2
+    due = (time.monotonic() // turn + 1) * turn
+    while time.monotonic() < due:
+        pass
+    output = pickle.loads(pickle.dumps(output))
     runner.own_seconds, began = 0.0, time.thread_time()
     runner.execute_model(output)
     runner.sample_tokens(None)
     return (time.thread_time() - began - runner.own_seconds) * 1e6
+
+
+def microseconds_back_to_back(runner, outputs):
+    runner.own_seconds, began = 0.0, time.thread_time()
+    for output in outputs:
+        runner.execute_model(output)
+        runner.sample_tokens(None)
+    return (time.thread_time() - began - runner.own_seconds) * 1e6 / len(outputs)
 
 
 def main():
@@ -108,13 +123,7 @@ def main():
     for flush in range(options.flushes):
         outputs = [scheduled(flush * STEPS_A_FLUSH + step, options.requests) for step in range(STEPS_A_FLUSH)]
         runners = probed.model_runner, plain.model_runner
-        pairs = []
-        for output in outputs:
-            due = time.monotonic() + 1 / STEPS_A_SECOND
-            pairs.append([microseconds_outside(runner, output) for runner in runners])
-            # As vLLM's workers wait for their next step.
-            while time.monotonic() < due:
-                pass
+        pairs = [[microseconds_outside(runner, output) for runner in runners] for output in outputs]
         added.append(statistics.mean(with_probe - without for with_probe, without in pairs))
         began = time.thread_time()
         reporter.flush()
@@ -126,9 +135,13 @@ def main():
 
     # Medians of the flushes' means: every kind of step counts, and a pause of the machine doesn't.
     hooks, sender = statistics.median(added), statistics.median(sending)
+    probed.model_runner.layers = plain.model_runner.layers = 0
+    rounds = [[microseconds_back_to_back(runner, outputs) for runner in runners] for _ in range(200)]
+    warm = statistics.median(with_probe - without for with_probe, without in rounds)
     simulated = " (simulated)" if "GPUSIM_LEDGER" in os.environ else ""
     print(f"{torch.cuda.get_device_name()}{simulated}, PyTorch {torch.__version__}, {options.requests} requests")
     print(f"{hooks + sender:.0f} µs a step: {hooks:.0f} in the hooks, {sender:.0f} in the sender")
+    print(f"{warm:.0f} µs in the hooks when empty steps follow each other at once, so that the caches stay warm")
     return options.requests <= 16 and hooks + sender > LIMIT_MICROSECONDS
 
 
