@@ -90,3 +90,9 @@ def test_a_request_with_a_picture_spans_lines_and_keeps_its_options():
     picture = new_request("a", 900, "logprobs=5, ", media="Spec(data=tensor([[0, 0],\n [0, 0]]), mm_position=1)")
     step = step_of([new_request("b", 2000), picture], scheduled={"a": 900, "b": 2000}, media="a: [0, 1]")
     assert step.requests == [Request("a", 900, 900, True, 2, logprobs=5), Request("b", 2000, 2000, True)]
+
+
+def test_a_stop_word_that_was_cut_is_not_read_as_an_option():
+    dump = Dump()
+    dump.read(new_request("a", options="stop=['" + "\\'" * 1000 + " top_k=5, CUT'], ").partition("CUT")[0])
+    assert dump.step().requests == [Request("a", 100, None, True)]

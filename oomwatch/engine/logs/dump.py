@@ -38,8 +38,9 @@ _FREE_VALUES: dict[str, tuple[float, ...]] = {
     "min_p": (0,),
 }
 _COUNTS = ("prompt_logprobs", "logprobs", "top_k")
-# A string is matched only to pass over it: stop words are the client's text.
-_OPTION = re.compile(rf"{_STRING}|\b({'|'.join(_FREE_VALUES)})=(-?\d{{1,9}}(?:\.\d{{1,20}})?){_END}")
+# A string is matched only to pass over it: stop words are the client's text. The line may end inside one.
+_MAYBE_CUT_STRING = r"""'[^'\\]*(?:\\.[^'\\]*)*'?|"[^"\\]*(?:\\.[^"\\]*)*"?"""
+_OPTION = re.compile(rf"{_MAYBE_CUT_STRING}|\b({'|'.join(_FREE_VALUES)})=(-?\d{{1,9}}(?:\.\d{{1,20}})?){_END}")
 _COMPUTED = re.compile(r"num_computed_tokens=(\[[\d, ]*|\d{1,9})")
 _OUTPUT = re.compile(r"num_output_tokens=\[([\d, ]*)")
 _TOTAL = re.compile(rf"total_num_scheduled_tokens=\d{{1,9}}{_END}")
