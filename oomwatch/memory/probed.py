@@ -27,9 +27,14 @@ def measured_ratio(setup: Setup, findings: ProbeFindings | None, work: Work | No
     reading = findings.largest.get(_STEP_WORK.get(work, "prefill")) if findings else None
     if reading is None or reading.working_bytes < _TELLING_BYTES:
         return None
-    ratio = reading.working_bytes / max(MIB, estimate_of(setup, reading, reading.work))
+    estimated = estimate_of(setup, reading, reading.work)
+    # In a step of a few tokens such a peak is a buffer of a fixed size too, as when Triton tunes a kernel.
+    if estimated < min(_TELLING_BYTES, step_bytes(setup, reading.work) / 2):
+        return None
+    ratio = reading.working_bytes / max(MIB, estimated)
     # These estimates are for the largest picture and the costliest sampling. A milder step doesn't lower them.
-    mild = reading.work == "encoder" or (reading.work == "decode" and not _has_penalties(reading))
+    has_penalties = any(request.has_penalties for request in reading.requests)
+    mild = reading.work == "encoder" or (reading.work == "decode" and not has_penalties)
     return None if mild and ratio < 1 else ratio
 
 
@@ -83,7 +88,3 @@ def larger_survivor(findings: ProbeFindings) -> StepReading | None:
     size = "decode_requests" if earlier.work == "decode" else "prefill_tokens"
     as_large = getattr(earlier, size) >= getattr(oom.step, size)
     return earlier if as_large and earlier.resident_bytes + earlier.working_bytes >= needed else None
-
-
-def _has_penalties(reading: StepReading) -> bool:
-    return any(each.frequency_penalty or each.presence_penalty or each.repetition_penalty for each in reading.requests)

@@ -32,6 +32,10 @@ class Request:
     top_k: int | None = None
     min_p: float | None = None
 
+    @property
+    def has_penalties(self) -> bool:
+        return bool(self.frequency_penalty or self.presence_penalty or self.repetition_penalty)
+
 
 @dataclass(frozen=True, slots=True)
 class StepReading:

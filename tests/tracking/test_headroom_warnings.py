@@ -85,3 +85,12 @@ def test_work_that_clients_do_send_is_warned_of_first():
 def test_a_server_whose_largest_steps_fit_is_not_warned():
     steps = reading("prefill", 0.3, 2048), reading("logprobs", 1.43, 1000, prompt_logprobs=1)
     assert probed_warnings(*steps, arguments="--max-num-batched-tokens 2048") == []
+
+
+@pytest.mark.parametrize(
+    "step",
+    [reading("prefill", 0.25, 20), reading("decode", 0.07, 0, 1), reading("logprobs", 0.07, 10, prompt_logprobs=1)],
+    ids=lambda step: step.work,
+)
+def test_a_fixed_buffer_in_a_tiny_step_is_not_scaled_up_to_the_largest(step):
+    assert probed_warnings(step, arguments="--max-num-batched-tokens 2048") == []
