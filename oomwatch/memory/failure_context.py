@@ -10,6 +10,7 @@ from oomwatch.engine.frames import FrameHints, frame_hints, is_embedded
 from oomwatch.engine.placement import gpu_count
 from oomwatch.engine.version import engine_of
 from oomwatch.memory.checks import STEP_WASTE, WHILE_SERVING
+from oomwatch.memory.dumped import ordered_for
 from oomwatch.memory.facts import Facts, likely_weights
 from oomwatch.memory.failure_point import FailurePoint, failure_point
 from oomwatch.memory.ledger import build_ledger, explain_unreached
@@ -172,7 +173,10 @@ class FailureContext:
 
 
 def failure_context(case: Case) -> FailureContext:
-    case, hints = _with_probe(case, frame_hints(case.failure.frames))
+    hints = frame_hints(case.failure.frames)
+    if dumped := case.failure.step:
+        case = replace(case, failure=replace(case.failure, step=ordered_for(dumped, hints.work)))
+    case, hints = _with_probe(case, hints)
     launch, point = _launch(case, hints), failure_point(case, hints)
     on_gpu = case.failure.kind in ("gpu_allocation", "free_memory_check")
     allocation = case.failure.allocation or Allocation()

@@ -1,7 +1,7 @@
 """The engine's steps and their requests as plain text. An id stays apart, so that a format can set it as code."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from oomwatch.records.incident import Incident
 from oomwatch.records.step import LONGEST_ID, MOST_REQUESTS, AllocatorState, Request, Step, StepWork
@@ -44,11 +44,17 @@ def first_request(incident: Incident) -> Named | None:
     if not incident.requests:
         return None
     count = incident.step.prefill_requests + incident.step.decode_requests if incident.step else 0
-    if count < len(incident.requests):
+    first, *others = incident.requests
+    if first.scheduled_tokens is None:
+        # The dump was cut before its list of the step's requests.
+        lead = "One request in the step"
+    elif others and _is_like(first, others[0]):
+        lead = "No request stands out. One of the costliest"
+    elif count < len(incident.requests):
         lead = "The step's costliest request"
     else:
         lead = "The only request in the step" if count == 1 else f"The costliest of the step's {count:,} requests"
-    line = _named(f"{lead} was ", incident.requests[0])
+    line = _named(f"{lead} was ", first)
     return Named(line.before, line.id, f"{line.after}.")
 
 
@@ -94,6 +100,11 @@ def largest_by_phase(steps: list[Step]) -> list[Step]:
     """The largest step of each phase, prefill's first."""
     largest = {step.phase: step for step in sorted(steps, key=lambda step: step.working_bytes)}
     return sorted(largest.values(), key=lambda step: step.phase != "prefill")
+
+
+def _is_like(one: Request, other: Request) -> bool:
+    """Whether they ask the same of a step."""
+    return replace(one, id=other.id, prompt_tokens=other.prompt_tokens) == other
 
 
 def _named(lead: str, request: Request) -> Named:

@@ -101,7 +101,18 @@ def test_a_fix_that_survived_a_rehearsal_says_so(format):
     ],
 )
 def test_the_first_screen_says_how_many_requests_there_were(step, lead):
-    assert f"\n{lead} r1.\n" in brief(reports.incident(requests=[Request("r1")], step=step))
+    assert f"\n{lead} r1 (9 tokens" in brief(reports.incident(requests=[Request("r1", None, 9)], step=step))
+
+
+def test_one_of_many_equal_requests_is_not_called_the_costliest():
+    requests = [Request(f"r{length}", length, 1, False) for length in (20, 30)]
+    line = steps.first_request(reports.incident(requests=requests, step=FailedStep(0, 0, 256, 256)))
+    assert str(line).startswith("No request stands out. One of the costliest was r20 ")
+
+
+def test_the_first_request_of_a_dump_that_was_cut_is_not_called_the_only_one():
+    line = steps.first_request(reports.incident(requests=[Request("r1", 40, None, True)], step=FailedStep(1)))
+    assert str(line) == "One request in the step was r1 (a prompt of 40 tokens)."
 
 
 def test_tokens_that_the_dump_lacks_are_not_shown_as_zero():
