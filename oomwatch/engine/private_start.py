@@ -52,9 +52,17 @@ def compile_cache_variables(folder: str) -> dict[str, str]:
 
 
 def obstacles(launch: Launch) -> Iterator[str]:
-    """Yield why this command is not one server on this machine."""
+    """Yield why this command is not one server on this machine, with the flags that it seems to have."""
     flags = launch.flags
     yield from (f"with {flag}, vLLM serves no HTTP" for flag in _WITHOUT_OWN_HTTP if effective_bool(launch, flag))
+    if effective_int(launch, "--api-server-count") == 0 or any(".grpc_server" in word for word in launch.argv or []):
+        yield "it starts no HTTP server"
+    if "--config" in flags:
+        # The rehearsal passes on a copy, which vLLM would read: see its utils/argparse_utils.py.
+        if (launch.argv or []).count("--config") != 1:
+            yield "vLLM reads a config only from one `--config FILE`, and ignores `--config=FILE` without a word"
+        elif not flags["--config"].endswith((".yaml", ".yml")):
+            yield "vLLM refuses a config whose name doesn't end in .yaml or .yml"
     spread = [flag for flag in _BALANCED_OUTSIDE if flags.get(flag, "false") != "false"]
     spread += ["--nnodes"] * ((effective_int(launch, "--nnodes") or 1) > 1)
     if effective_int(launch, "--data-parallel-size-local") not in (None, effective_int(launch, "--data-parallel-size")):

@@ -15,7 +15,7 @@ from oomwatch.engine.corrected_command import corrected_command
 from oomwatch.engine.flags import canonical
 from oomwatch.engine.invocation import find_invocation
 from oomwatch.engine.private_start import obstacles
-from oomwatch.engine.processes import server_arguments
+from oomwatch.engine.processes import is_python, server_arguments
 from oomwatch.engine.redaction import memory_env, redact_argv
 from oomwatch.engine.shell import is_assignment, join_words
 from oomwatch.records.errors import UserError
@@ -69,7 +69,9 @@ def read_command(words: list[str]) -> Command:
     environment, rest = _take_variables(words)
     begin = next((index for index in range(len(rest)) if server_arguments(rest[index:]) is not None), None)
     found, launch = find_invocation(join_words(rest)), parse_command(redact_argv(words))
-    if found and begin != 0 and not found.bare:
+    # As in `vllm serve --help`.
+    serves_nothing = begin is None and (is_python(rest) or os.path.basename("".join(rest[:1])) == "vllm")
+    if found and begin != 0 and not found.bare and not serves_nothing:
         _check_wrapper(rest[:begin])
     if not (found and launch) or begin is None:
         raise UserError(f"found no command that starts a vLLM server. Try: {EXAMPLE}")

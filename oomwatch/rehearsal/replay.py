@@ -57,14 +57,19 @@ def replay_loads(incident: Incident, limits: Limits) -> list[Load]:
     """Return nothing for a failure at start-up, which the start itself replays."""
     if incident.phase == "load":
         return []
-    if incident.cause == "kv_exhaustion":
-        return [_demand(incident, limits)]
-    if load := _fatal_step(incident, limits):
-        return [load]
-    own = _OWN_LOADS.get(incident.cause)
-    worst = [load for load in loads.worst_loads(limits) if load.name == own or not (own or load.fills_pool)]
-    note = "The incident doesn't record its requests, so this is the worst load of its kind."
-    return [noted(load, note) for load in worst] or [_not_admitted("the incident's requests", "requests of that kind")]
+    exact = _demand(incident, limits) if incident.cause == "kv_exhaustion" else _fatal_step(incident, limits)
+    if exact and exact.bursts:
+        return [exact]
+    own, every = _OWN_LOADS.get(incident.cause), loads.worst_loads(limits)
+    worst = [load for load in every if load.name == own or not (own or load.fills_pool)]
+    sendable = any(load.bursts for load in worst)
+    if sendable and not exact:
+        note = "The incident doesn't record its requests, so this is the worst load of its kind."
+        return [noted(load, note) for load in worst]
+    if not exact:
+        exact = replace(worst[0], name=NAME) if worst else _not_admitted("the incident's requests", "such requests")
+    # Refusing one request is no cure: the server must survive the worst of those that it still admits.
+    return [exact, *(worst if sendable else every)]
 
 
 def replay_note(incident: Incident, found: list[Incident], results: list[LoadResult]) -> str:
@@ -72,6 +77,8 @@ def replay_note(incident: Incident, found: list[Incident], results: list[LoadRes
     failures = [each.cause for each in found if each.fatal]
     if not failures and any(each.survived is False and each.phase == "kv_growth" for each in results):
         failures = ["kv_exhaustion"]
+    if any(each.name == NAME and each.survived is None for each in results):
+        return f"{_named(incident)} was not replayed: this command doesn't take its requests."
     if incident.cause in failures:
         return f"{_named(incident)} was reproduced."
     # Only the probe can see that a step's memory was there, but in pieces.
@@ -79,8 +86,6 @@ def replay_note(incident: Incident, found: list[Incident], results: list[LoadRes
         return f"{_named(incident)} was reproduced. This time the cause is {found[-1].cause}."
     if failures:
         return f"{_named(incident)} was not reproduced, but the server failed with {failures[-1]}."
-    if results and not any(each.survived for each in results):
-        return f"{_named(incident)} was not replayed: this command doesn't take its requests."
     neighbour = " A replay doesn't start the other process." if incident.cause == "other_process" else ""
     return f"{_named(incident)} was not reproduced.{neighbour}"
 

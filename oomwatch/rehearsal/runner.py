@@ -34,7 +34,10 @@ def rehearse(
     attempts, seen, notes = [_attempt(first, None)], [_settings(command)], []
     made: list[Fix] = []
     if replayed:
-        notes.append(replay_note(replayed, [report.incident for report in first.verdict.reports], first.start.loads))
+        note = replay_note(replayed, [report.incident for report in first.verdict.reports], first.start.loads)
+        notes.append(f"Attempt 1: {note}" if fix and not first.verdict.survived else note)
+        if replayed.phase == "load":
+            notes.append("A failure at start-up is replayed by the start alone. Without --replay, loads follow it.")
     while fix and not last.verdict.survived:
         # A pool may run out too briefly for an incident of its own.
         fixes = last.verdict.fixes or (replayed.fixes if replayed and not last.start.failure else [])

@@ -11,6 +11,7 @@ from oomwatch.records.incident import Fix, Incident
 from oomwatch.records.launch import Launch
 from oomwatch.records.postmortem import PostMortem
 from oomwatch.records.units import counted, format_bytes, listing
+from oomwatch.rehearsal import replay
 from oomwatch.rehearsal.margins import close_call, fixes_for_close_call, known_error, tightest_load
 from oomwatch.rehearsal.start import Start
 
@@ -77,6 +78,8 @@ def _survival(start: Start) -> str:
     left = f", with at least {format_bytes(tightest.headroom_bytes or 0)} left" if tightest else ""
     refused = [load.name for load in start.loads if load.survived is None and load.seconds is not None]
     also = f"; it refused {listing(refused)}" if refused else ""
+    if any(load.name == replay.NAME and load.seconds is None for load in start.loads):
+        also += "; the incident's own requests were not sent"
     return f"Survives {counted(carried, 'load')}{left}{also}." if carried else "Starts, but no load was sent."
 
 

@@ -44,7 +44,8 @@ class Bench:
         self.environment |= {"GPUSIM_LEDGER": str(self.folder / "ledger"), "GPUSIM_FAULTS": str(self.folder / "faults")}
 
     def launch(self, command="vllm serve example/model", *options, stderr=subprocess.PIPE, **variables):
-        words = [*OOMWATCH, "rehearse", *ONE_LOAD, *options, "--", *command.split()]
+        skip = () if "--replay" in options else ONE_LOAD
+        words = [*OOMWATCH, "rehearse", *skip, *options, "--", *command.split()]
         streams = {"stdout": subprocess.PIPE, "stderr": stderr, "text": True}
         self.launched.append(subprocess.Popen(words, env=self.environment | variables, cwd=self.folder, **streams))
         return self.launched[-1]

@@ -57,6 +57,10 @@ def test_a_change_keeps_the_spelling_and_the_secrets():
         ("python serve.py", "found no command"),
         ("vllm bench serve", "found no command"),
         ("--max-model-len 8", "found no command"),
+        ("vllm serve m --help", "found no command"),
+        ("python -m vllm.entrypoints.openai.run_batch --model m", "found no command"),
+        ("python -m vllm.entrypoints.grpc_server --model m", "no HTTP"),
+        ("vllm serve m --api-server-count 0", "no HTTP"),
         ("A=1", "found no command"),
         ("vllm serve", "names no model"),
         ("vllm serve m --config none.yaml", "no config file"),
@@ -71,3 +75,15 @@ def test_a_change_keeps_the_spelling_and_the_secrets():
 def test_what_is_not_one_server_of_its_own_is_refused(typed, words):
     with pytest.raises(UserError, match=words):
         read(typed)
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [("--config=a.yaml", "ignores"), ("--config a.yaml --config a.yaml", "only from one"), ("--config a.txt", ".yml")],
+)
+def test_a_config_that_vllm_would_not_read_is_not_rehearsed_as_if_it_did(tmp_path, monkeypatch, flags, words):
+    monkeypatch.chdir(tmp_path)
+    for name in ("a.yaml", "a.txt"):
+        (tmp_path / name).write_text("max-num-seqs: 8\n")
+    with pytest.raises(UserError, match=words):
+        read(f"vllm serve m {flags}")

@@ -9,6 +9,7 @@ from oomwatch.records.launch import Launch
 from oomwatch.records.rehearsal import LoadResult
 from oomwatch.records.step import Request
 from oomwatch.rehearsal.limits import Limits
+from oomwatch.rehearsal.loads import worst_loads
 from oomwatch.rehearsal.replay import check_replayable, replay_loads, replay_note
 from tests.drills.test_replay import replay
 from tests.support.reports import incident, ledger
@@ -65,12 +66,14 @@ def test_a_batch_whose_sampling_is_unknown_gets_the_costliest():
         (LOGPROBS, {"logprobs": 1}, "more than 1 logprob"),
         (LOGPROBS, {"route": "/pooling"}, "logprobs"),
         (incident(step=FailedStep(1, 900), requests=[Request("a", 900, 900, True, 2)]), {"images": 1}, "1 image"),
-        (incident(cause="multimodal_encoder"), {"images": 0}, "requests of that kind"),
+        (incident(cause="multimodal_encoder"), {"images": 0}, "such requests"),
         (full_pool(7, 1), {"context": 4096}, "requests of 8,000 tokens"),
     ],
 )
-def test_a_request_that_the_command_no_longer_admits_is_not_sent(failed, limit, words):
-    (load,) = replay_loads(failed, replace(LIMITS, **limit))
+def test_a_request_that_the_command_no_longer_admits_gives_way_to_the_worst_that_it_does(failed, limit, words):
+    load, *others = replay_loads(failed, replace(LIMITS, **limit))
+    assert any(each.bursts for each in others)
+    assert all(each in worst_loads(replace(LIMITS, **limit)) for each in others)
     assert load.bursts == () and "doesn't admit" in load.note and words in load.note
 
 

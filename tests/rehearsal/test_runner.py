@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from oomwatch.records.units import GIB
+from tests.support import vllm_log
 from tests.support.daemon import eventually
 
 TIGHT = "vllm serve example/model --gpu-memory-utilization 0.98"
@@ -81,6 +82,21 @@ def test_a_fix_that_breaks_something_else_leaves_the_verdict_as_it_was(bench):
     status, result, _ = bench.run(TIGHT, "--fix", STAND_IN="fussy")
     assert (status, result["fix"], result["attempts"][1]["cause"]) == (1, None, "not_memory")
     assert result["incidents"][0]["cause"] == "prefill_activations"
+
+
+@pytest.mark.parametrize(
+    ("behaviour", "status", "ending"),
+    [
+        ("doomed", 1, "at 1 prompt of 2,048 tokens, for a step of 2,048."),
+        ("", 0, "the incident's own requests were not sent."),
+    ],
+)
+def test_a_server_does_not_pass_a_replay_just_by_refusing_it(bench, behaviour, status, ending):
+    (bench.folder / "old.log").write_text(vllm_log.start_up() + vllm_log.ready() + vllm_log.prefill_oom())
+    command = "vllm serve example/model --max-model-len 4096"
+    ended, result, _ = bench.run(command, "--replay", "old.log", STAND_IN=behaviour)
+    assert ended == status and result["summary"].endswith(ending)
+    assert any("was not replayed" in note for note in result["notes"])
 
 
 def test_another_failure_is_not_called_out_of_memory(bench):
