@@ -62,7 +62,8 @@ def diagnose_or_raise(case: Case) -> Incident:
     summary = " ".join(_present([*verdict.summary, outcome, releases.newer_than_known(case.launch.version)]))
     incident = _incident(ctx.case, verdict.cause, phase, title, summary, stage)
     if ctx.probed:
-        incident.rank, incident.allocator = ctx.probed.worker.rank, ctx.probed.allocator
+        worker, incident.allocator = ctx.probed.worker, ctx.probed.allocator
+        incident.rank, incident.engine = worker.rank, worker.engine
     incident.confidence, incident.ledger = verdict.confidence, ctx.ledger
     incident.fixes, incident.avoid = advise(ctx, _present(verdict.shortages))
     if not incident.fixes and verdict.confidence == "low":

@@ -34,7 +34,7 @@ def common_gaps(ctx: FailureContext, fixes: list[Fix]) -> list[Gap]:
         what = "Each step's own peak, the options of all its requests, and PyTorch's free blocks"
         if ctx.failure.step and ctx.switch("--async-scheduling") is not False:
             what += ". With async scheduling, the step that vLLM printed may be the one after the first that failed"
-        gaps.append(Gap(what, "start the server with `oomwatch run --probe`"))
+        gaps.append(Gap(what, "start the server with `oomwatch run --probe`, and see that its source stays up"))
     return gaps
 
 

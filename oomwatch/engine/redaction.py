@@ -1,7 +1,10 @@
 """Remove API keys, tokens, credentials and prompts. A value that was cut off is removed to the end of the text."""
 
+import functools
 import re
 from collections.abc import Mapping
+
+from oomwatch.records.step import LONGEST_ID
 
 REDACTED = "REDACTED"
 
@@ -118,6 +121,12 @@ def redact_secrets(text: str) -> str:
     for named in (_SECRET_PAIR, _SECRET_KEY, _DOTTED_KEY, _SECRET_ITEM, _SECRET_VARIABLE, _LOGIN):
         text = named.sub(lambda match: match[1] + _blank(match[2]), text)
     return _KNOWN_SHAPE.sub(REDACTED, _redact_flag_values(text))
+
+
+@functools.lru_cache(maxsize=256)
+def safe_id(request_id: str) -> str:
+    """Return a request's id as it is kept: short, and without secrets. The probe sends the same ones many times."""
+    return redact_secrets(request_id[: 2 * LONGEST_ID])[:LONGEST_ID]
 
 
 def redact_argv(argv: list[str]) -> list[str]:

@@ -119,6 +119,8 @@ class Incident:
     step: FailedStep | None = None
     # From the probe: the worker that failed first, and its allocator at that moment.
     rank: int | None = None
+    # With data parallelism, each engine has ranks of its own.
+    engine: int | None = None
     allocator: AllocatorState | None = None
     # The `oomwatch rehearse` command that reproduces it, for a POSIX shell.
     replay: str | None = None

@@ -54,8 +54,10 @@ def first_request(incident: Incident) -> Named | None:
         lead = "The step's costliest request"
     else:
         lead = "The only request in the step" if count == 1 else f"The costliest of the step's {count:,} requests"
+    # Without the probe, it may be the step after the one that failed first.
+    source = "" if incident.rank is not None else ", by vLLM's log"
     line = _named(f"{lead} was ", first)
-    return Named(line.before, line.id, f"{line.after}.")
+    return Named(line.before, line.id, f"{line.after}{source}.")
 
 
 def request_lines(incident: Incident) -> list[Named]:
@@ -64,7 +66,12 @@ def request_lines(incident: Incident) -> list[Named]:
 
 def rank_text(incident: Incident) -> str | None:
     """The rank, where it tells one worker from another."""
-    return f"rank {incident.rank}" if incident.rank or (incident.rank == 0 and len(incident.gpus) > 1) else None
+    several = incident.rank or incident.engine or (incident.rank == 0 and len(incident.gpus) > 1)
+    return _worker(incident) if several else None
+
+
+def _worker(incident: Incident) -> str:
+    return f"rank {incident.rank}" + (f" of engine {incident.engine}" if incident.engine else "")
 
 
 def failed_step_rows(incident: Incident) -> list[tuple[str, str]]:
@@ -81,7 +88,7 @@ def failed_step_rows(incident: Incident) -> list[tuple[str, str]]:
             if requests
         ]
     if incident.rank is not None:
-        rows.append(("Worker", f"rank {incident.rank}"))
+        rows.append(("Worker", _worker(incident)))
     if incident.allocator:
         rows.append(("PyTorch held", _allocator_text(incident.allocator)))
     return rows

@@ -164,7 +164,7 @@ class LiveAnalysis:
             generating = phase in ("decode", "kv_growth") or bool(latest and latest.work.generated_tokens)
             warnings = server_run.forecaster.warnings(now, [status.state for status in statuses], host, generating)
         if self._outside is None:
-            warnings += self._warn_of_headroom(launch, ledger)
+            warnings += self._warn_of_headroom(launch, ledger, now)
         for status in statuses:
             # The ledger also knows the log's figures.
             if status.resident_bytes and status.headroom_bytes is not None and status.state.uuid == ledger.uuid:
@@ -190,9 +190,9 @@ class LiveAnalysis:
             probe=self._probe.status(),
         )
 
-    def _warn_of_headroom(self, launch: Launch, ledger: Ledger) -> list[Forecast]:
+    def _warn_of_headroom(self, launch: Launch, ledger: Ledger, now: float) -> list[Forecast]:
         """Solving for the advice takes some milliseconds, so it waits for a change that the warning would show."""
-        shape, findings = self._shape_of(launch.model), self._server_run.probe.findings(ledger.uuid)
+        shape, findings = self._shape_of(launch.model), self._server_run.probe.findings(ledger.uuid, now)
         rough = replace(ledger, headroom_bytes=(ledger.headroom_bytes or 0) // SHOWN_BYTES, unattributed_bytes=None)
         if (figures := (launch, rough, shape, findings and findings.largest)) != self._warned_of:
             self._warned_of = deepcopy(figures)
@@ -304,7 +304,7 @@ class LiveAnalysis:
         server_run, shape = self._server_run, self._shape_of(launch.model)
         if not server_run.ending:
             uuid = tightest.uuid if tightest else None
-            memory, findings = server_run.memory(uuid), server_run.probe.findings(uuid)
+            memory, findings = server_run.memory(uuid), server_run.probe.findings(uuid, now)
             return build_ledger(
                 launch, memory, tightest, peak_used, shape=shape, findings=findings, step_rise_bytes=rises
             )

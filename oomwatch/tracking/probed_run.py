@@ -145,8 +145,10 @@ class ProbedRun:
         longest = SAME_FAILURE_SECONDS if self.survived else LONGEST_HANG_SECONDS
         return self.oom if -SAME_FAILURE_SECONDS <= time - self.oom.time <= longest else None
 
-    def findings(self, uuid: str | None, oom: ProbeOom | None = None) -> ProbeFindings | None:
-        """Those of the worker that had `oom`, or else of the one on that GPU. None without the probe."""
+    def findings(self, uuid: str | None, now: float, oom: ProbeOom | None = None) -> ProbeFindings | None:
+        """Those of the worker that had `oom`, or else of the one on that GPU. None where the probe is off."""
+        if oom is None and not self.is_on(now):
+            return None
         run = (self._workers.get(oom.worker) if oom else None) or self._worker_on(uuid)
         return ProbeFindings(dict(run.largest), oom, run.growth_bytes, run.cache_bytes) if run else None
 

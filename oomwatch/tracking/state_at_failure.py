@@ -56,7 +56,7 @@ def case_of(failure: Failure, server_run: ServerRun, at_failure: StateAtFailure,
         peak_used_bytes=gpus[0].peak_used_bytes if gpus else None,
         trends=at_failure.trends,
         log_followed=server_run.run is not None,
-        probe=probe.findings(uuid, oom),
+        probe=probe.findings(uuid, failure.time or 0, oom),
         step_rise_bytes=gpus[0].step_rise_bytes if gpus else {},
     )
 

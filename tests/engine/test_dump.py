@@ -4,6 +4,7 @@ import pytest
 
 from oomwatch.engine.logs.dump import Dump
 from oomwatch.engine.logs.line import MAX_QUOTED_CHARACTERS, quote
+from oomwatch.records.failure import FailedStep
 from oomwatch.records.step import Request
 from tests.support import logs
 
@@ -96,3 +97,22 @@ def test_a_stop_word_that_was_cut_is_not_read_as_an_option():
     dump = Dump()
     dump.read(new_request("a", options="stop=['" + "\\'" * 1000 + " top_k=5, CUT'], ").partition("CUT")[0])
     assert dump.step().requests == [Request("a", 100, None, True)]
+
+
+@pytest.mark.parametrize("header", ["x: 9999, victim", "x prompt_logprobs=1,", "x: 5}", "x mm_position=1"])
+def test_an_id_does_not_pass_for_a_part_of_the_dump(header):
+    first, second = f"cmpl-{header}-0", f"cmpl-{header}-1"
+    step = step_of([new_request(first)], [second], {second: 1, first: 100})
+    requests = [Request(first, 100, 100, True), Request(second, None, 1, False)]
+    assert step == FailedStep(1, 100, 1, 1, 100, 0, requests=requests)
+
+
+def test_a_stop_word_does_not_pass_for_a_request():
+    stop = "stop=['NewRequestData(req_id=secret words,prompt_token_ids_len=9,', ' prompt_logprobs=1,'], "
+    step = step_of([new_request("a", options=stop)], scheduled={"a": 100})
+    assert (step.requests, step.prompt_logprobs) == ([Request("a", 100, 100, True)], False)
+
+
+def test_a_secret_in_an_id_is_left_out():
+    name = "cmpl-Bearer sk-" + "a1B2" * 10
+    assert "a1B2" not in step_of([new_request(name)], scheduled={name: 100}).requests[0].id

@@ -112,7 +112,7 @@ def test_one_of_many_equal_requests_is_not_called_the_costliest():
 
 def test_the_first_request_of_a_dump_that_was_cut_is_not_called_the_only_one():
     line = steps.first_request(reports.incident(requests=[Request("r1", 40, None, True)], step=FailedStep(1)))
-    assert str(line) == "One request in the step was r1 (a prompt of 40 tokens)."
+    assert str(line) == "One request in the step was r1 (a prompt of 40 tokens), by vLLM's log."
 
 
 def test_tokens_that_the_dump_lacks_are_not_shown_as_zero():
@@ -127,6 +127,7 @@ def test_the_ledger_says_whose_activations_they_are(phase, words):
 def test_rank_0_is_on_the_first_screen_only_among_several_gpus():
     assert "rank" not in brief(reports.incident(rank=0))
     assert "| rank 0 |" in brief(reports.incident(rank=0, gpus=[GpuState(0), GpuState(1)]))
+    assert "| rank 0 of engine 1 |" in brief(reports.incident(rank=0, engine=1))
 
 
 def test_an_option_of_zero_is_shown_and_a_large_one_in_full():

@@ -122,3 +122,11 @@ def test_an_episode_has_the_findings_too(cases):
     server = busy().second(kv_usage=0.99, preemptions=3, waiting=9, generation_tokens=900)
     server.observe(steps(server.time, reading(server.time - 0.5, 10))).second(2)
     assert cases[-1].failure.kind == "kv_pressure" and cases[-1].probe.largest["prefill"].working_bytes == 300 * MIB
+
+
+def test_a_probe_that_fell_silent_no_longer_counts(cases):
+    server = busy()
+    server.workers.clear()
+    server.second(60).log(vllm_log.prefill_oom()).second(3).exit(status=0).second(5)
+    assert cases[-1].probe is None
+    assert any("--probe" in gap.remedy for gap in server.incidents[0].not_observed)

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from oomwatch.engine.redaction import redact_secrets
+from oomwatch.engine.redaction import safe_id
 from oomwatch.records.failure import FailedStep
 from oomwatch.records.machine import Workload
-from oomwatch.records.step import LONGEST_ID, MOST_REQUESTS, Request
+from oomwatch.records.step import MOST_REQUESTS, Request
 
 _MAX_REQUESTS = 20_000
 DUMP_MARKS = ("RequestData(", "num_scheduled_tokens=", "SchedulerStats(", "mm_position=")
@@ -41,6 +41,9 @@ _COUNTS = ("prompt_logprobs", "logprobs", "top_k")
 # A string is matched only to pass over it: stop words are the client's text. The line may end inside one.
 _MAYBE_CUT_STRING = r"""'[^'\\]*(?:\\.[^'\\]*)*'?|"[^"\\]*(?:\\.[^"\\]*)*"?"""
 _OPTION = re.compile(rf"{_MAYBE_CUT_STRING}|\b({'|'.join(_FREE_VALUES)})=(-?\d{{1,9}}(?:\.\d{{1,20}})?){_END}")
+_CLIENTS_WORDS = re.compile(rf"\b(stop|bad_words)=\[(?:(?:{_MAYBE_CUT_STRING})(?:, )?)+")
+# An id with one of these could pass for a part of the dump. Each such id takes a pass over the line.
+_MISLEADING, _MOST_MISLEADING = re.compile(r"[=}]|: "), 64
 _COMPUTED = re.compile(r"num_computed_tokens=(\[[\d, ]*|\d{1,9})")
 _OUTPUT = re.compile(r"num_output_tokens=\[([\d, ]*)")
 _TOTAL = re.compile(rf"total_num_scheduled_tokens=\d{{1,9}}{_END}")
@@ -68,12 +71,15 @@ class Dump:
     _scheduled: dict[str, int] = field(default_factory=dict)
     _drafts: dict[str, int] = field(default_factory=dict)
     _media: dict[str, int] = field(default_factory=dict)
+    # By such an id, the name that stands in for it.
+    _aliases: dict[str, str] = field(default_factory=dict)
     _longest_context: int | None = None
     _prompt_logprobs: bool = False
     _multimodal: bool = False
 
     def read(self, text: str) -> str | None:
         """Returns the part that is fit to quote: figures only, since the rest can hold a request's words."""
+        text = self._without_clients_text(text)
         self._read_new(text)
         self._cached = [name for name, _ in _items(_CACHED_IDS, _CACHED_ID, text)] or self._cached
         if outputs := _OUTPUT.search(text):
@@ -100,6 +106,7 @@ class Dump:
         decode = [request.scheduled_tokens or 0 for request in requests if not request.prefill]
         if not requests and not self._multimodal:
             return None
+        ids = {alias: name for name, alias in self._aliases.items()}
         costliest = heapq.nlargest(MOST_REQUESTS, requests, key=_cost)
         return FailedStep(
             prefill_requests=len(prefill) or int(self._multimodal),
@@ -110,8 +117,18 @@ class Dump:
             longest_context_tokens=self._longest_context,
             prompt_logprobs=self._prompt_logprobs,
             multimodal=self._multimodal,
-            requests=[replace(each, id=redact_secrets(each.id[: 2 * LONGEST_ID])[:LONGEST_ID]) for each in costliest],
+            requests=[replace(each, id=safe_id(ids.get(each.id, each.id))) for each in costliest],
         )
+
+    def _without_clients_text(self, text: str) -> str:
+        text = _CLIENTS_WORDS.sub(r"\1=[", text)
+        new = [_unquoted(head[1]) for part in text.split(_NEW_MARK, _MAX_REQUESTS)[1:] if (head := _NEW.match(part))]
+        for name in [*new, *(name for name, _ in _items(_CACHED_IDS, _CACHED_ID, text))]:
+            if _MISLEADING.search(name) and len(self._aliases) < _MOST_MISLEADING:
+                self._aliases.setdefault(name, f"\0{len(self._aliases)}")
+        for name in sorted(self._aliases, key=len, reverse=True):
+            text = text.replace(name, self._aliases[name])
+        return text
 
     def _read_new(self, text: str) -> None:
         """A request with a picture spans lines, so what precedes a line's first mark is the last request's."""

@@ -6,6 +6,7 @@ import time
 from dataclasses import astuple, dataclass, replace
 from typing import Any, get_args
 
+from oomwatch.engine.redaction import safe_id
 from oomwatch.probe.oomwatch_probe.meter import LONGEST_MESSAGE
 from oomwatch.records.codec import from_json
 from oomwatch.records.observation import Observation, shifted
@@ -82,7 +83,7 @@ def _step(step: StepReading, sent: float) -> StepReading:
 
 def _request(request: Request) -> Request:
     _check(request.prompt_tokens or 0, request.scheduled_tokens or 0, request.media_items or 0)
-    id_ = _text(request.id, LONGEST_ID)
+    id_ = safe_id(_text(request.id, LONGEST_ID))
     # Copying every request would take a third of a message's time.
     return request if id_ == request.id else replace(request, id=id_)
 

@@ -58,3 +58,8 @@ def test_lists_texts_and_numbers_are_cut():
     assert [(len(each.id), each.prompt_tokens, each.top_p) for each in requests] == [(200, 2**50, None)] * 8
     off = json.dumps({"kind": "off", "reason": "a\x1b\nb" + "c" * 1000}).encode()
     assert read_message(off, NOW) == TurnedOff("ab" + "c" * 196)
+
+
+def test_a_secret_in_an_id_is_left_out():
+    found = read_message(steps(step={"requests": [{"id": "cmpl-Bearer sk-" + "a1B2" * 10}]}), NOW)
+    assert "a1B2" not in found.largest[0].requests[0].id
