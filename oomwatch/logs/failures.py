@@ -42,6 +42,7 @@ class FailureWatch:
         self._answers_since_error = 0
         # It said that its start was over, and it runs batches as a script does.
         self._was_ready = self._runs_batches = False
+        self.engine_leaves = False
         self._dump = Dump()
         self._step: FailedStep | None = None
         self._dump_evidence: list[Evidence] = []
@@ -230,6 +231,9 @@ class FailureWatch:
             return
         suspect = self.suspect
         died = logged.error.kind == "process_died"
+        # vLLM may call it a death when a script's exit stops the engine. A script that still needs it raises next.
+        if died and self.engine_leaves and run.launch.embedded and not self.dead:
+            return
         if died or (self.announcement and not self._may_live_on(frames)) or ends_process:
             explains = suspect and (died or suspect.rank > logged.rank or _are_chained(suspect, logged))
             self._open(suspect if suspect and explains else logged)

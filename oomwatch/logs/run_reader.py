@@ -215,6 +215,8 @@ class RunReader:
         if sign == "ready":
             self.failures.on_ready(line)
             self.on_work(lambda: line)
+        elif sign == "leaving":
+            self.failures.engine_leaves = True
         # vLLM says at ERROR that it fails, so a quieter line only quotes that.
         elif sign and not (line.stamp and line.level in run_lines.QUIET_LEVELS):
             self.failures.on_sign(line, sign)

@@ -361,3 +361,18 @@ def test_a_death_at_the_time_limit_is_the_schedulers_doing(minute, kinds):
     died = logged("Engine core proc EngineCore_DP0 died unexpectedly, shutting down client.", 60, API, "ERROR")
     limit = f"slurmstepd: error: *** JOB 7 ON n1 CANCELLED AT 2026-03-04T10:{minute}:01 DUE TO TIME LIMIT ***\n"
     assert [each.kind for each in failures(serving() + died + limit)] == kinds
+
+
+@pytest.mark.parametrize(
+    ("arguments", "after", "fails"),
+    [
+        ("{'disable_log_stats': True, 'model': 'm'}", "", False),
+        ("{'disable_log_stats': True, 'model': 'm'}", logs.traceback("job.py:<module>", "EngineDeadError: EngineCore encountered an issue"), True),
+        ("{'model_tag': 'm', 'model': 'm'}", "", True),
+    ],
+)  # fmt: skip
+def test_an_engine_that_a_scripts_exit_stops_has_not_died(arguments, after, fails):
+    start = logged(f"non-default args: {arguments}", 0) + "Processed prompts: 100%| 1/1\n"
+    death = logged("Engine core proc EngineCore died unexpectedly, shutting down client.", 9, level="ERROR")
+    assert bool(failures(start + logged("Shutdown initiated (timeout=0)", 9) + death + after)) == fails
+    assert failures(start + death + after)

@@ -10,7 +10,7 @@ from oomwatch.records.failure import Frame
 
 # `*_failing`: the root error follows. `*_failed`: it came before, or there is none.
 # Only a server with a `worker_failing` may live on.
-Sign = Literal["ready", "worker_failing", "start_failing", "step_failing", "start_failed", "engine_failed"]
+Sign = Literal["ready", "worker_failing", "start_failing", "step_failing", "start_failed", "engine_failed", "leaving"]
 
 NO_ERROR_LINE = "The error's own line is missing"
 
@@ -31,6 +31,8 @@ _SIGNS: dict[Sign, tuple[str, ...]] = {
         "Background loop has errored",
         "Engine loop has died",
     ),
+    # The engine got a signal to stop.
+    "leaving": ("Shutdown initiated (timeout=",),
     "ready": (
         "Application startup complete",
         "Starting vLLM API server",
