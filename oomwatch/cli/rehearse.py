@@ -22,7 +22,7 @@ from oomwatch.engine.cards import cards_sold_as, gpu_from_text
 from oomwatch.engine.flags import parse_float
 from oomwatch.records.errors import UserError
 from oomwatch.records.machine import GpuState
-from oomwatch.records.units import format_bytes, format_duration
+from oomwatch.records.units import format_bytes, format_duration, listing
 from oomwatch.rehearsal import loads, replay
 from oomwatch.rehearsal.command import EXAMPLE, read_command
 from oomwatch.rehearsal.runner import rehearse
@@ -97,7 +97,7 @@ def command(
             signal.signal(number, lambda received, _: sys.exit(128 + received))
     with _log_folder(log_dir) as folder, _progress() as say:
         rehearsal = rehearse(typed, Stage(loads_for, gpu, share_gpu, timeout), folder, say, fix, context, incident)
-    rehearsal.notes += _nominal_size(gpu)
+    rehearsal.notes += [*_narrowing(context, concurrency), *_nominal_size(gpu)]
     write_result(render_rehearsal(rehearsal, format_, wants_color()))
     return 0 if rehearsal.survived else 1
 
@@ -121,6 +121,12 @@ def _load_names(texts: tuple[str, ...]) -> set[str]:
     if unknown := sorted(names.difference(loads.NAMES)):
         raise UserError(f"--skip takes one of {', '.join(loads.NAMES)}, not {unknown[0][:40]!r}")
     return names
+
+
+def _narrowing(context: int | None, concurrency: int | None) -> list[str]:
+    """The result's command doesn't show these options, and they may have come from variables."""
+    given = [f"{name} {value}" for name, value in (("--context", context), ("--concurrency", concurrency)) if value]
+    return [f"The loads were narrowed to {listing(given)}, so the result holds only within that."] if given else []
 
 
 def _nominal_size(gpu: GpuState | None) -> list[str]:

@@ -11,7 +11,8 @@ from oomwatch.memory.calibration import model_of
 from oomwatch.memory.model import MemoryModel
 from oomwatch.plan.baseline import baseline_of_runs
 from oomwatch.records.errors import UserError
-from oomwatch.records.units import MIB
+from oomwatch.records.run import Run
+from oomwatch.records.units import MIB, shortened
 from oomwatch.rehearsal.command import Command
 from oomwatch.rehearsal.machine import machine_for
 from oomwatch.rehearsal.margins import known_error, restart_may_fail, tightest_load
@@ -19,6 +20,7 @@ from oomwatch.rehearsal.server import LOG_NAME
 from oomwatch.rehearsal.start import Say, Stage, Start, run_start
 from oomwatch.rehearsal.verdict import Verdict, judge
 
+_LONGEST_ERROR = 300
 _RESTART_NOTE = (
     "The first start survived. These figures are a restart's: it finds its kernels compiled, and takes a larger pool."
 )
@@ -45,7 +47,9 @@ def try_command(command: Command, stage: Stage, folder: Path, say: Say) -> Tried
         def once(place: Path, say: Say) -> tuple[Tried, MemoryModel]:
             try:
                 start = run_start(argv, command.launch, machine, stage, place, say)
-                model = _model(start, command)
+                runs = _runs(start.log)
+                _refuse_early_error(start, runs)
+                model = _model(start, runs, command)
                 return Tried(command, start, judge(start, model, command.launch), model.setup.launch.version), model
             except UserError as error:
                 raise UserError(f"{str(error).rstrip('.')}. vLLM's output is in {place / LOG_NAME}") from None
@@ -60,14 +64,25 @@ def try_command(command: Command, stage: Stage, folder: Path, say: Say) -> Tried
         return tried
 
 
-def _model(start: Start, command: Command) -> MemoryModel:
-    """Return the memory model of this start, from its log."""
+def _runs(path: Path) -> list[Run]:
     parser = LogParser(offline=True)
-    with open(start.log, "rb") as log:
+    with open(path, "rb") as log:
         while chunk := log.read(MIB):
             parser.feed(chunk)
     parser.finish()
-    facts, _ = baseline_of_runs([*parser.take_finished(), parser.run])
+    return [*parser.take_finished(), parser.run]
+
+
+def _refuse_early_error(start: Start, runs: list[Run]) -> None:
+    """The daemon has no incident for an error before vLLM's first line, such as that of a misspelt flag."""
+    messages = [failure.message for run in runs for failure in run.failures]
+    if messages and not (start.limits or start.failure):
+        raise UserError(f"no verdict, because vLLM didn't start: {shortened(messages[-1], _LONGEST_ERROR)}")
+
+
+def _model(start: Start, runs: list[Run], command: Command) -> MemoryModel:
+    """Return the memory model of this start, from its log."""
+    facts, _ = baseline_of_runs(runs)
     launch = replace(facts.launch, flags=command.launch.flags, env=command.launch.env, flags_complete=True)
     gpu, tightest = replace(start.machine.gpu, used_bytes=0), tightest_load(start.loads)
     facts = replace(facts, launch=launch, shape=start.shape, gpu=gpu)

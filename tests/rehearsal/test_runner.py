@@ -24,7 +24,7 @@ def test_a_safe_command_survives_on_a_private_server_that_is_none_of_the_users(b
         "http_proxy": "://",
         "VLLM_LOGGING_LEVEL": "ERROR",
     }
-    status, result, err = bench.run(command, **own)
+    status, result, err = bench.run(command, "--concurrency", "4", **own)
     assert (status, result["survived"], result["simulated"], result["incidents"], err) == (0, True, False, [], "")
     assert result["command"] == command.replace("one two", "REDACTED REDACTED")
     assert [(load["name"], load["survived"]) for load in result["loads"]][:2] == [
@@ -33,6 +33,7 @@ def test_a_safe_command_survives_on_a_private_server_that_is_none_of_the_users(b
     ]
     assert result["ledger"]["weights_bytes"] == 14.25 * GIB
     assert "Model loading took" in Path(result["attempts"][0]["log"]).read_text()
+    assert any("narrowed to --concurrency 4," in note for note in result["notes"])
     assert any("NVML" in note for note in result["notes"])
 
     (start,) = bench.events("argv")
@@ -111,6 +112,7 @@ def test_another_failure_is_not_called_out_of_memory(bench):
         ("unsimulated", (), "the simulation failed: cudaMallocAsync is not simulated"),
         ("broken", (), "the simulation is at fault"),
         ("silent", (), "no verdict"),
+        ("misspelt", (), "unrecognized arguments: --prt 1 --api-key REDACTED"),
         ("slow", ("--timeout", "1"), "didn't serve within 1 s"),
         ("refusing", (), "took none of the loads"),
         ("erring", (), "Nothing shows a lack of memory"),

@@ -70,6 +70,8 @@ def main():
     options = parser.parse_known_args()[0]
     if BEHAVIOUR == "silent":
         sys.exit(0)
+    if BEHAVIOUR == "misspelt":
+        parser.parse_args(["--prt", "1", "--api-key", "hidden"])
     # As an engine does that outlives its server, in a session of its own.
     stray = subprocess.Popen(["sh", "-c", "trap '' TERM; exec sleep 3600"], start_new_session=True)
     config = options.config and options.config.read()
