@@ -34,6 +34,8 @@ def flag_notes(setup: Setup) -> list[str]:
         )
     if any("VLLM_USE_CPU_OFFLOAD=" in word for word in setup.launch.argv or []):
         notes.append("VLLM_USE_CPU_OFFLOAD exists in no release; the flag is --cpu-offload-gb.")
+    if any(word.startswith("--config=") for word in setup.launch.argv or []):
+        notes.append("vLLM ignores --config=FILE. This plan holds only if you write --config FILE.")
     if setup.rules.pinned and "--gpu-memory-utilization" in flags:
         still = ", but that share must still be free at start-up" if setup.rules.free_check else ""
         notes.append(f"With a pinned pool, --gpu-memory-utilization sizes nothing{still}.")

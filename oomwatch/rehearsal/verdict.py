@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 
 from oomwatch.advice.plans import with_command
 from oomwatch.advice.rehearsed import respelled
+from oomwatch.advice.replay import add_replays
 from oomwatch.engine.releases import newer_than_known
 from oomwatch.memory.model import MemoryModel
 from oomwatch.records.errors import UserError
@@ -37,6 +38,7 @@ def judge(start: Start, model: MemoryModel, typed: Launch) -> Verdict:
     card, failure = start.machine.card, start.failure
     reports = [replace(each, incident=_as_typed(each.incident, typed, card is not None)) for each in start.reports]
     fixes = next((report.incident.fixes for report in reports if failure and report.incident.id == failure.id), [])
+    add_replays([report.incident for report in reports[-1:]], str(start.log))
     verdict = Verdict(start.survived, _summary(start), reports, fixes, _notes(start, model))
     if card and (call := close_call(model, known_error(model, card, start.survived), start.loads, start.survived)):
         error = format_bytes(call.error_bytes)
@@ -49,8 +51,9 @@ def _refuse_inconclusive(start: Start) -> None:
     failure, failed = start.failure, start.failed_load
     if start.survived:
         refused = [load for load in start.loads if load.seconds is not None]
-        if refused and not any(load.survived for load in refused):
-            raise UserError(f"no verdict, because the server took none of the loads. {refused[0].note}")
+        if start.loads and not any(load.survived for load in start.loads):
+            why = (refused or start.loads)[0].note
+            raise UserError(f"no verdict, because the server took none of the loads. {why}")
     elif failure is None and not (failed and failed.phase == "kv_growth"):
         what = f"the load {failed.name} failed. {failed.note or ''}" if failed else "vLLM ended before it served."
         raise UserError(f"no verdict: {what.strip()} Nothing shows a lack of memory")

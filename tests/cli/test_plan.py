@@ -119,6 +119,7 @@ def test_a_yaml_config_under_the_command_line(plan, tmp_path):
     assert "hunter2" not in json.dumps(alone)
     assert alone["fixes"][0]["command"].startswith("vllm serve --config c.yaml --gpu-memory-utilization 0.")
     assert plan(*ON_A10, "--", *alone["fixes"][0]["command"].split())["fits"]
+    assert "vLLM ignores --config=FILE" in str(plan(*ON_A10, "--", "vllm", "serve", "--config=c.yaml")["notes"])
 
 
 @pytest.mark.parametrize(

@@ -56,6 +56,13 @@ def test_a_tight_command_fails_with_fixes_in_the_users_spelling(bench):
     assert incident["launch"]["argv"] == f"{TIGHT} --port 9000".split()
     commands = [fix["command"] for fix in incident["fixes"] if fix["command"]]
     assert commands and all("--port 9000" in command and "--host" not in command for command in commands)
+    replay = incident["replay"]
+    assert f"--replay {result['attempts'][0]['log']} " in replay and replay.endswith(f" -- {TIGHT} --port 9000")
+
+
+def test_a_rehearsal_without_any_load_passes_no_gate(bench):
+    status, result, err = bench.run(TIGHT, "--skip", "long-prompt", STAND_IN="doomed")
+    assert (status, result) == (2, "") and "none of the loads. Left out with --skip" in err
 
 
 def test_fix_restarts_with_the_secret_and_prints_the_proven_command_without_it(bench):
