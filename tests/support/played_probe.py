@@ -28,6 +28,7 @@ def check_probe_connects(rig, daemon_env, vllm_env):
     daemon.wait_source("probe", "waiting")
     user = {"user": 1000, "group": 1000, "extra_groups": []} if os.geteuid() == 0 else {}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen(["/usr/bin/python3", "-c", WORKER], env=vllm_env, cwd="/", **user, **pipes) as worker:
+    # The daemon is stopped here: it would make its socket again while the folder is being deleted.
+    with daemon, subprocess.Popen(["/usr/bin/python3", "-c", WORKER], env=vllm_env, cwd="/", **user, **pipes) as worker:
         daemon.wait_source("probe", "up")
         return worker.communicate()[0].splitlines()
