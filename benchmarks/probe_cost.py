@@ -3,7 +3,7 @@
 A stand-in worker runs small layers, so that the probe meets cold caches, as in vLLM. It takes 50 steps a second.
 The cost is the CPU time of its calls outside its own code, and the sender's share.
 
-python -m benchmarks.probe_cost [--requests 16]
+python -m benchmarks.probe_cost [--requests 16] [--answer-tokens 80]
 python -m oomwatch.gpusim --python .tools/vllm-0.35.0/bin/python -- python -m benchmarks.probe_cost
 """
 
@@ -26,8 +26,6 @@ from oomwatch.probe.oomwatch_probe.reporter import FLUSH_SECONDS, Reporter
 LIMIT_MICROSECONDS = 100
 STEPS_A_SECOND = 50
 STEPS_A_FLUSH = round(STEPS_A_SECOND * FLUSH_SECONDS)
-# A request is replaced in one step of this many.
-TURNOVER = 5
 
 
 class Runner:
@@ -61,11 +59,11 @@ class Worker:
         pass
 
 
-def scheduled(step, requests):
-    first = step // TURNOVER
+def scheduled(step, requests, turnover):
+    first = step // turnover
     ids = [f"chatcmpl-{number:032x}" for number in range(first, first + requests)]
     options = SimpleNamespace(top_p=0.8, top_k=20, repetition_penalty=1.05)
-    new = [SimpleNamespace(req_id=ids[-1], prompt_token_ids=[0] * 300, sampling_params=options)] * (not step % TURNOVER)
+    new = [SimpleNamespace(req_id=ids[-1], prompt_token_ids=[0] * 300, sampling_params=options)] * (not step % turnover)
     tokens = dict.fromkeys(ids, 1) | {request.req_id: 300 for request in new}
     return SimpleNamespace(
         scheduled_new_reqs=new,
@@ -102,9 +100,12 @@ def microseconds_back_to_back(runner, outputs):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--requests", type=int, default=16)
+    parser.add_argument("--answer-tokens", type=int, default=80, help="shorter answers mean more steps with a prompt")
     parser.add_argument("--layers", type=int, default=100)
     parser.add_argument("--flushes", type=int, default=40)
     options = parser.parse_args()
+    # A request is replaced in one step of this many.
+    turnover = max(1, options.answer_tokens // options.requests)
     plain, probed, name = Worker(options.layers), Worker(options.layers), f"oomwatch-benchmark-{os.getpid()}"
     listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     listener.bind(f"\0{name}")
@@ -121,7 +122,7 @@ def main():
     connection.settimeout(10)
     added, sending, counted = [], [], 0
     for flush in range(options.flushes):
-        outputs = [scheduled(flush * STEPS_A_FLUSH + step, options.requests) for step in range(STEPS_A_FLUSH)]
+        outputs = [scheduled(flush * STEPS_A_FLUSH + step, options.requests, turnover) for step in range(STEPS_A_FLUSH)]
         runners = probed.model_runner, plain.model_runner
         pairs = [[microseconds_outside(runner, output) for runner in runners] for output in outputs]
         added.append(statistics.mean(with_probe - without for with_probe, without in pairs))

@@ -142,15 +142,41 @@ def test_many_steps_are_one_message_with_their_sums_and_the_largest_of_each_work
     assert probed.go_idle(ProbeSteps) == []
 
 
-def test_a_decode_like_an_earlier_one_takes_one_reading_and_its_peak_still_counts(probed):
+def test_decodes_like_an_earlier_one_share_a_reading_and_their_peak_still_counts(probed):
     probed.step(decoding=OTHERS)
     probed.torch.calls.clear()
     sampler = probed.worker.model_runner.sampler
     sample, sampler.forward = sampler.forward, lambda: (sample(), probed.torch.use(GIB))
     probed.step(decoding=OTHERS)
-    assert probed.torch.calls.count("read") == 1
-    step = only_step(probed)
+    sampler.forward = sample
+    for _ in range(9):
+        probed.step(decoding=OTHERS)
+    (steps,) = probed.go_idle(ProbeSteps)
+    (step,) = steps.largest
+    assert (probed.torch.calls.count("read"), steps.count, steps.decode_tokens) == (1, 11, 11 * 16)
+    assert (steps.decode_seconds, step.seconds) == pytest.approx((0.11, 0.01))
     assert (step.work, step.forward_bytes, step.sampler_bytes) == ("decode", 16 * FORWARD, GIB)
+
+
+def test_a_pause_after_repeated_decodes_is_neither_their_time_nor_their_memory(probed):
+    for _ in range(5):
+        probed.step(decoding=OTHERS)
+    probed.torch.use(5 * GIB)
+    probed.now += 0.5
+    probed.step(decoding=OTHERS)
+    (steps,) = probed.go_idle(ProbeSteps)
+    assert (steps.count, steps.largest[0].working_bytes) == (6, 16 * SAMPLER)
+    assert steps.decode_seconds == pytest.approx(0.06, abs=0.011)
+
+
+def test_an_oom_in_a_repeated_decode_is_not_among_the_steps_that_fitted(probed):
+    for _ in range(5):
+        probed.step(decoding=OTHERS)
+    probed.torch.limit = RESIDENT + 16 * SAMPLER - 1
+    with pytest.raises(RuntimeError, match="Tried to allocate"):
+        probed.step(decoding=OTHERS)
+    steps, oom = probed.received((ProbeSteps, ProbeOom))
+    assert (steps.count, oom.step.work, oom.step.decode_requests) == (5, "decode", 16)
 
 
 def test_a_steps_time_is_the_gpus_although_the_host_runs_ahead(probed):

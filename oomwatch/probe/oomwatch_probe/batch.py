@@ -41,6 +41,9 @@ class Batch:
         self.prefill_tokens = sum(map(self._tokens.__getitem__, self.prompts))
         self.decode_tokens: int = output.total_num_scheduled_tokens - self.prefill_tokens
 
+    def is_repeated_by(self, output: Any) -> bool:
+        return bool(self._tokens == output.num_scheduled_tokens) and not output.scheduled_new_reqs
+
     def has_prompt_logprobs(self) -> bool:
         return any("prompt_logprobs" in self._known.get(id, ()) for id in self.prompts)
 

@@ -13,7 +13,7 @@ from typing import Any
 from .batch import Batch, still_known
 from .gpu import Gpu
 from .link import Message
-from .step import Fold, Step
+from .step import FORWARD, Fold, Step
 
 # Asking the GPU for several steps' times at once costs less.
 TIMING_SECONDS = 0.25
@@ -43,6 +43,9 @@ class Meter:
         # A reading is most of the probe's cost. So a step that only decodes gets one for each part only if it has more
         # tokens than the others since the last timing. Such a step's work is `decode` whichever part had the peak.
         self._largest_decode: Step | None = None
+        # While the worker is busy, such a step is left open, and the steps that repeat its batch join it.
+        self._open: Step | None = None
+        self._busy = False
         self._timing_due = 0.0
         self._resume_at = 0.0
         # A collection can drop the worker, and so call `take_fold`, in a thread that holds this.
@@ -61,20 +64,28 @@ class Meter:
         if self.step:
             self.end()
         now, tokens = monotonic(), scheduler_output.total_num_scheduled_tokens
+        self._known = still_known(self._known, scheduler_output)
+        self._busy, self._failed_allocation = now - self._returned <= PAUSE_SECONDS, None
+        if step := self._open:
+            if self._busy and now < self._timing_due and step.batch.is_repeated_by(scheduler_output):
+                self.step, step.part, step.count = step, FORWARD, step.count + 1
+                return
+            self._open = None
+            # After a pause, the peak may be another's, and the GPU's clock has run on.
+            if self._busy:
+                self._close(step)
         if now >= self._timing_due or not tokens:
             self._timing_due, self._largest_decode = now + TIMING_SECONDS, None
             self._time_finished_steps()
-        self._known = still_known(self._known, scheduler_output)
         if not tokens or now < self._resume_at:
             return
         batch, gpu = Batch(scheduler_output, self._known), self._gpu
         # The last step's closing reading serves, unless it held a prompt's results or other work may have run since.
-        if now - self._returned > PAUSE_SECONDS or (batch.prompts and self._had_prompts):
+        if not self._busy or (batch.prompts and self._had_prompts):
             self._allocated_bytes = gpu.take_reading()[0]
         else:
             gpu.reset_peaks()
         self.step = step = Step(batch, now, self._allocated_bytes, gpu.record_event())
-        self._failed_allocation = None
         if not batch.prompts:
             if self._largest_decode and tokens <= self._largest_decode.batch.decode_tokens:
                 step.like = self._largest_decode
@@ -89,9 +100,15 @@ class Meter:
 
     def end(self) -> None:
         step, self.step = self.step, None
-        if step:
-            step.events.append(self._gpu.record_event())
-            self._finish(step)
+        if step is None:
+            return
+        is_new = step is not self._open
+        if step.like and self._busy:
+            self._open = step
+        else:
+            self._close(step)
+        self._note_return(step)
+        if is_new:
             self._untimed.append(step)
 
     def note_failed_allocation(self, device: int, requested: int, _allowed: int, free: int) -> None:
@@ -106,8 +123,14 @@ class Meter:
         words = _OUT_OF_MEMORY.search(str(error)) if isinstance(error, RuntimeError) else None
         if not (step and words):
             return None
-        step.like, self._resume_at = None, monotonic() + AFTERMATH_SECONDS
-        self._finish(step)
+        if step is self._open:
+            # The earlier steps with this batch did fit.
+            self._open, step.count = None, step.count - 1
+            step, part = Step(step.batch, self._returned, step.resident_bytes, None), step.part
+            step.part = part
+        self._resume_at = monotonic() + AFTERMATH_SECONDS
+        self._close_part(step)
+        self._note_return(step)
         # After some errors every call to CUDA fails.
         with contextlib.suppress(RuntimeError):
             self._time_finished_steps()
@@ -126,7 +149,8 @@ class Meter:
         longest = LONGEST_PREFILL_SECONDS if step.batch.prompts else LONGEST_DECODE_SECONDS
         return monotonic() - max(step.began, self._last_end) >= longest
 
-    def _finish(self, step: Step) -> None:
+    def _close(self, step: Step) -> None:
+        step.events.append(self._gpu.record_event())
         if step.like:
             step.part = step.like.top_part()
         self._close_part(step)
@@ -134,6 +158,8 @@ class Meter:
             peak = step.peaks[step.part]
             step.peaks = [min(peak, each) for each in step.like.peaks]
             step.peaks[step.part] = peak
+
+    def _note_return(self, step: Step) -> None:
         self._returned, self._had_prompts = monotonic(), bool(step.batch.prompts)
         step.seconds = self._returned - step.began
 
@@ -144,9 +170,12 @@ class Meter:
 
     def _time_finished_steps(self) -> None:
         with self._lock:
-            while self._untimed and self._untimed[0].events[1].query():
+            while self._untimed:
                 step = self._untimed[0]
-                step.seconds = step.events[0].elapsed_time(step.events[1]) / 1000
+                if len(step.events) > 1:
+                    if not step.events[1].query():
+                        return
+                    step.seconds = step.events[0].elapsed_time(step.events[1]) / 1000
                 # It waited on the GPU for the step before it.
                 step.began = max(step.began, min(self._last_end, monotonic() - step.seconds))
                 self._last_end = step.began + step.seconds

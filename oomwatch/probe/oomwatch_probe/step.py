@@ -15,7 +15,8 @@ class Step:
     def __init__(self, batch: Batch, began: float, resident_bytes: int, first_event: Any) -> None:
         self.batch, self.began, self.resident_bytes = batch, began, resident_bytes
         self.events = [first_event]
-        self.seconds = 0.0
+        # So many steps in a row had this batch, and took this long together.
+        self.count, self.seconds = 1, 0.0
         self.reserved_bytes = 0
         # The part that is running, and each part's peak above `resident_bytes`.
         self.part = FORWARD
@@ -40,7 +41,7 @@ class Step:
         peaks = self.peaks
         return {
             "time": self.began,
-            "seconds": self.seconds,
+            "seconds": self.seconds / self.count,
             "work": work,
             "forward_bytes": max(peaks[FORWARD], peaks[ENCODER]),
             "sampler_bytes": max(peaks[SAMPLER], peaks[LOGPROBS]),
@@ -61,10 +62,10 @@ class Fold:
         self._largest: dict[str, Step] = {}
 
     def add(self, step: Step) -> None:
-        self.count += 1
+        self.count += step.count
         self._end = max(self._end, step.began + step.seconds)
         self._prefill_tokens += step.batch.prefill_tokens
-        self._decode_tokens += step.batch.decode_tokens
+        self._decode_tokens += step.batch.decode_tokens * step.count
         if step.batch.prompts:
             self._prefill_seconds += step.seconds
         else:
