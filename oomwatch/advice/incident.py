@@ -8,7 +8,7 @@ from functools import partial
 from oomwatch.advice.actions import ACTIONS, EXPANDABLE, breaks_with_expandable_segments, smaller_model
 from oomwatch.advice.directions import changes_to_avoid, direction_fixes
 from oomwatch.advice.levers import CHUNKING, CONTEXT, FREE_GPU, OFFLOAD, SEQUENCES, UTILIZATION
-from oomwatch.advice.plans import with_command
+from oomwatch.advice.plans import changed_names, with_command
 from oomwatch.advice.solver import MOST_FIXES, solve
 from oomwatch.engine.placement import gpu_count
 from oomwatch.memory.calibration import model_of
@@ -26,7 +26,7 @@ def advise(ctx: FailureContext, shortages: Sequence[Shortage]) -> tuple[list[Fix
     """Return the fixes in the order of their shortages, and what to avoid."""
     models = {shortage: model_of(ctx.facts(shortage)) for shortage in shortages if shortage.step in STEPS}
     solved = {shortage: _sized_fixes(ctx, model, shortage) for shortage, model in models.items()}
-    freeing = [fix for fixes in solved.values() for fix in fixes if _names(fix) & {FREE_GPU}]
+    freeing = [fix for fixes in solved.values() for fix in fixes if changed_names(fix) & {FREE_GPU}]
     fixes: list[Fix] = []
     for shortage in shortages:
         found = solved[shortage] if shortage in solved else ACTIONS[shortage.step](ctx)  # type: ignore[index]
@@ -45,8 +45,8 @@ def advise(ctx: FailureContext, shortages: Sequence[Shortage]) -> tuple[list[Fix
     valued = {change.name for fix in fixes for change in fix.changes if change.to is not None}
     distinct: dict[frozenset[str], Fix] = {}
     for fix in fixes:
-        if fix.changes[0].to is not None or fix.changes[0].direction == "unset" or not _names(fix) <= valued:
-            distinct.setdefault(frozenset(_names(fix)), fix)
+        if fix.changes[0].to is not None or fix.changes[0].direction == "unset" or not changed_names(fix) <= valued:
+            distinct.setdefault(frozenset(changed_names(fix)), fix)
     fixes = list(distinct.values())[:MOST_FIXES]
     fixes = [_finished(ctx, fix, shortages) for fix in fixes or [smaller_model()] * bool(models)]
     return fixes, _avoid(ctx, shortages, models, fixes)
@@ -81,7 +81,7 @@ def _has_figures(ctx: FailureContext, model: MemoryModel, shortage: Shortage) ->
 
 def _finished(ctx: FailureContext, fix: Fix, shortages: Sequence[Shortage]) -> Fix:
     fix = replace(fix, changes=[_as_known(ctx, change) for change in fix.changes])
-    if any(change.name.startswith("--") for change in fix.changes) and FREE_GPU not in _names(fix):
+    if any(change.name.startswith("--") for change in fix.changes) and FREE_GPU not in changed_names(fix):
         if any(trend.what == "neighbour" for trend in ctx.case.trends):
             fix.cost += "; it assumes that the other process stops growing"
         if any(shortage.step == "leak" for shortage in shortages):
@@ -126,7 +126,3 @@ def _avoid(
         return [Avoid("tuning memory flags", "nothing shows that memory ran out")]
     reasons = [_NOT_THE_GPU[shortage.step] for shortage in shortages if shortage.step in _NOT_THE_GPU]
     return [Avoid(f"changing {UTILIZATION}", reason) for reason in reasons[:1]]
-
-
-def _names(fix: Fix) -> set[str]:
-    return {change.name for change in fix.changes}

@@ -69,6 +69,10 @@ def warning_advice(model: MemoryModel) -> str:
     return clauses(f"restart with {listing(flags)}" if flags else "", fix.why)
 
 
+def changed_names(fix: Fix) -> set[str]:
+    return {change.name for change in fix.changes}
+
+
 def with_command(fix: Fix, launch: Launch) -> Fix:
     """No command line takes a key out of a YAML file, or names a checkpoint that is still to be chosen."""
     if any(change.name == SMALLER_WEIGHTS for change in fix.changes):

@@ -3,7 +3,7 @@
 import re
 from dataclasses import replace
 
-from oomwatch.advice.plans import with_command
+from oomwatch.advice.plans import changed_names, with_command
 from oomwatch.advice.wording import clauses, merged
 from oomwatch.records.incident import Fix
 from oomwatch.records.launch import Launch
@@ -23,15 +23,11 @@ def proven(fixes: list[Fix], typed: Launch) -> Fix:
     standing = [
         fix
         for index, fix in enumerate(fixes, 1)
-        if not _names(fix) <= {name for later in fixes[index:] for name in _names(later)}
+        if not changed_names(fix) <= {name for later in fixes[index:] for name in changed_names(later)}
     ]
     why = clauses(*(fix.why for fix in standing))
     cost = clauses(*(_without_secrets_clause(fix.cost) for fix in standing))
     return with_command(Fix(changes, why, cost, checked="restart"), typed)
-
-
-def _names(fix: Fix) -> set[str]:
-    return {change.name for change in fix.changes}
 
 
 def _without_secrets_clause(cost: str) -> str:

@@ -233,8 +233,6 @@ def _launch(case: Case, hints: FrameHints) -> Launch:
 
 
 def _failed_gpu(case: Case, allocation: Allocation) -> GpuState | None:
-    """Live, the error's index is CUDA's and may not be NVML's. Without the probe, the tightest GPU is the guess."""
-    oom = case.probe.oom if case.probe else None
+    """Live, the error's index is CUDA's and may not be NVML's. The first is the probe's GPU, or the tightest."""
     named = [gpu for gpu in case.gpus if gpu.gpu == allocation.gpu and not case.live]
-    named = [gpu for gpu in case.gpus if oom and gpu.uuid == oom.worker.uuid] or named
     return next(iter(named or case.gpus), None)

@@ -1,7 +1,8 @@
 """The engine's steps, and the requests in them."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, TypeVar
 
 from oomwatch.records.vocabulary import Phase
 
@@ -9,6 +10,8 @@ from oomwatch.records.vocabulary import Phase
 StepWork = Literal["prefill", "logprobs", "encoder", "decode"]
 MOST_REQUESTS = 8
 LONGEST_ID = 200
+# The fields of a request that vLLM's sampler reads. `prompt_logprobs` is not among them.
+SAMPLER_OPTIONS = ("logprobs", "frequency_penalty", "presence_penalty", "repetition_penalty", "top_p", "top_k", "min_p")
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,3 +98,10 @@ class AllocatorState:
     largest_free_block_bytes: int
     # Reserved and unused, inside those pools. With the live and the cached bytes, it is all that is reserved.
     graph_pool_bytes: int
+
+
+AnyStep = TypeVar("AnyStep", Step, StepReading)
+
+
+def largest_of_each_phase(steps: Iterable[AnyStep]) -> list[AnyStep]:
+    return list({step.phase: step for step in sorted(steps, key=lambda step: step.working_bytes)}.values())

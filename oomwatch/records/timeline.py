@@ -1,5 +1,6 @@
 """Memory and work over time."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -38,6 +39,15 @@ class Sample:
     # From the probe: the time in steps that computed a prompt, and in the others. Merged samples hold the sum.
     prefill_seconds: float | None = None
     decode_seconds: float | None = None
+
+
+# A merged sample holds the sum of these figures, and the maximum of the others.
+SUMMED = ("prefill_seconds", "decode_seconds")
+
+
+def total_seconds(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return round(sum(known), 3) if known else None
 
 
 @dataclass(frozen=True, slots=True)

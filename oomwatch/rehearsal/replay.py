@@ -11,7 +11,7 @@ from oomwatch.records.errors import UserError
 from oomwatch.records.failure import FailedStep
 from oomwatch.records.incident import Incident
 from oomwatch.records.rehearsal import LoadResult
-from oomwatch.records.step import Request
+from oomwatch.records.step import SAMPLER_OPTIONS, Request
 from oomwatch.records.units import counted, listing
 from oomwatch.records.vocabulary import Cause
 from oomwatch.rehearsal import loads
@@ -38,7 +38,6 @@ _NO_REPLAY: dict[Cause, str] = {
     "trainer": "the allocation was a trainer's, and not vLLM's",
     "not_memory": "it was no memory failure",
 }
-_SAMPLING = ("logprobs", "frequency_penalty", "presence_penalty", "repetition_penalty", "top_p", "top_k", "min_p")
 
 
 def check_replayable(incident: Incident) -> None:
@@ -132,7 +131,7 @@ def _fatal_step(incident: Incident, limits: Limits) -> Load | None:
     if sum(map(_tokens, prompts)) > MOST_TOKENS or _logprobs(prompts, requests, decoders, limits) > _MOST_LOGPROBS:
         raise _impossible(incident, f"it takes over {MOST_TOKENS:,} tokens or {_MOST_LOGPROBS:,} logprobs")
     # The sampler works on the whole batch for any one request's option, so the decoders take them all.
-    options, note = {name: value for each in requests for name, value in _options(each, _SAMPLING).items()}, None
+    options, note = {name: value for each in requests for name, value in _options(each, SAMPLER_OPTIONS).items()}, None
     if incident.cause == "decode_batch" and not options:
         options, note = dict(COSTLIEST_SAMPLING), "The incident doesn't record the sampling, so it is the costliest."
     room = limits.sequences * limits.engines - bool(prompts)
@@ -193,7 +192,7 @@ def _bursts(prompts: list[Request], limits: Limits) -> list[Burst]:
     lengths: dict[tuple[tuple[str, float], ...], list[int]] = defaultdict(list)
     with_images = []
     for each in prompts:
-        options = _options(each, ("prompt_logprobs", *_SAMPLING))
+        options = _options(each, ("prompt_logprobs", *SAMPLER_OPTIONS))
         if count := min(max(each.media_items or 0, 0), MOST_IMAGES):
             with_images.append(Burst((limits.longest_prompt,), 1, options, 0, count, _tokens(each) // count))
         else:

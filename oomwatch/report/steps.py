@@ -4,21 +4,21 @@ import re
 from dataclasses import dataclass, replace
 
 from oomwatch.records.incident import Incident
-from oomwatch.records.step import LONGEST_ID, MOST_REQUESTS, AllocatorState, Request, Step, StepWork
+from oomwatch.records.step import (
+    LONGEST_ID,
+    MOST_REQUESTS,
+    SAMPLER_OPTIONS,
+    AllocatorState,
+    Request,
+    Step,
+    StepWork,
+    largest_of_each_phase,
+)
 from oomwatch.records.units import counted, listing
 from oomwatch.report.safe import printable
 from oomwatch.report.wording import size
 
-_OPTIONS = (
-    "prompt_logprobs",
-    "logprobs",
-    "frequency_penalty",
-    "presence_penalty",
-    "repetition_penalty",
-    "top_p",
-    "top_k",
-    "min_p",
-)
+_OPTIONS = ("prompt_logprobs", *SAMPLER_OPTIONS)
 _WORK: dict[StepWork, str] = {"logprobs": " for prompt logprobs", "encoder": " for the media encoder"}
 _PLAIN_ID = re.compile(r"[\w.:/=+-]+", re.ASCII)
 
@@ -105,8 +105,7 @@ def step_line(step: Step) -> Named:
 
 def largest_by_phase(steps: list[Step]) -> list[Step]:
     """The largest step of each phase, prefill's first."""
-    largest = {step.phase: step for step in sorted(steps, key=lambda step: step.working_bytes)}
-    return sorted(largest.values(), key=lambda step: step.phase != "prefill")
+    return sorted(largest_of_each_phase(steps), key=lambda step: step.phase != "prefill")
 
 
 def _is_like(one: Request, other: Request) -> bool:

@@ -8,11 +8,10 @@ from itertools import groupby
 from typing import TypeVar
 
 from oomwatch.records.step import Step
-from oomwatch.records.timeline import GpuSample, Sample, Timeline
+from oomwatch.records.timeline import SUMMED, GpuSample, Sample, Timeline, total_seconds
 
 Number = TypeVar("Number", int, float)
-_SUMS = ("prefill_seconds", "decode_seconds")
-_FIGURES = [field.name for field in fields(Sample) if field.name not in ("time", "phase", "gpus", *_SUMS)]
+_FIGURES = [field.name for field in fields(Sample) if field.name not in ("time", "phase", "gpus", *SUMMED)]
 
 
 def thin_samples(timeline: Timeline, limit: int) -> Timeline:
@@ -64,10 +63,6 @@ def _merge(time: float, samples: list[Sample]) -> Sample:
             for uses in by_gpu.values()
         ],
         **{name: greatest(getattr(sample, name) for sample in samples) for name in _FIGURES},
-        **{name: _total(getattr(sample, name) for sample in samples) for name in _SUMS},
+        prefill_seconds=total_seconds(sample.prefill_seconds for sample in samples),
+        decode_seconds=total_seconds(sample.decode_seconds for sample in samples),
     )
-
-
-def _total(values: Iterable[Number | None]) -> Number | None:
-    known = [value for value in values if value is not None]
-    return round(sum(known), 3) if known else None

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from operator import attrgetter, itemgetter
 from typing import Any
 
-from oomwatch.records.timeline import GpuSample, Sample
+from oomwatch.records.timeline import SUMMED, GpuSample, Sample, total_seconds
 from oomwatch.store.series import Row, Series, align
 
 # A row is [time, phase, GPUs, *FIGURES]. A merged row has seconds by phase in place of the phase.
@@ -25,8 +25,6 @@ FIGURES = (
     "prefill_seconds",
     "decode_seconds",
 )
-# Merged rows hold the sum of these figures, and the maximum of the others.
-SUMMED = ("prefill_seconds", "decode_seconds")
 GPU_FIELDS = ("gpu", "uuid", "min_bytes", "max_bytes", "total_bytes", "other_bytes")
 ROUND_STEPS = (1, 2, 5, 10, 20, 30, 60, 120, 300)
 COARSEST_STEP = 600
@@ -54,7 +52,7 @@ def merge(rows: Iterable[Row], step: int) -> Iterator[Row]:
     for start, group in itertools.groupby(rows, lambda row: align(row[0], step)):
         _, phases, gpus, *figures = itertools.zip_longest(*group)
         merged = (
-            _total(values) if name in SUMMED else _extreme(max, values)
+            total_seconds(values) if name in SUMMED else _extreme(max, values)
             for name, values in zip(FIGURES, figures, strict=False)
         )
         yield [start, _seconds_by_phase(phases), _merge_gpus(gpus), *merged]
@@ -103,11 +101,6 @@ def _merge_gpus(gpu_lists: Iterable[list[Row]]) -> list[Row]:
         indexes, _, least, *others = itertools.zip_longest(*readings)
         merged.append([indexes[-1], uuid, _extreme(min, least), *(_extreme(max, values) for values in others)])
     return merged
-
-
-def _total(values: Sequence[float | None]) -> float | None:
-    known = [value for value in values if value is not None]
-    return round(sum(known), 3) if known else None
 
 
 def _extreme(pick: Callable[..., Any], values: Sequence[Any]) -> Any:

@@ -3,7 +3,7 @@
 from collections import defaultdict, deque
 from dataclasses import dataclass
 
-from oomwatch.records.step import StepReading
+from oomwatch.records.step import StepReading, largest_of_each_phase
 from oomwatch.records.vocabulary import Phase
 from oomwatch.tracking.rises import Rise
 from oomwatch.tracking.unusual_steps import UnusualSteps
@@ -43,8 +43,8 @@ class GpuSteps:
 
     def add(self, readings: list[StepReading]) -> None:
         """Take the steps of one report."""
-        largest = {reading.phase: reading for reading in sorted(readings, key=lambda one: one.working_bytes)}
-        for phase, reading in largest.items():
+        for reading in largest_of_each_phase(readings):
+            phase = reading.phase
             end, unusual = reading.time + reading.seconds, self._unusual[phase].add(reading)
             self._windows[phase].add(end, reading.working_bytes)
             step = SeenStep(reading.time, end + READING_LAG_SECONDS, phase, reading.working_bytes, unusual)

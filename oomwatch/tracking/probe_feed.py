@@ -3,7 +3,7 @@
 from oomwatch.records.batch import REVISION_SECONDS
 from oomwatch.records.probe import ProbeOom, ProbeSteps, Worker
 from oomwatch.records.snapshot import GpuStatus, ProbeStatus
-from oomwatch.records.step import Step, StepReading
+from oomwatch.records.step import Step, StepReading, largest_of_each_phase
 from oomwatch.records.vocabulary import Phase
 from oomwatch.tracking.gpus import Gpu, Gpus
 from oomwatch.tracking.lifecycle import Lifecycle
@@ -59,8 +59,7 @@ class ProbeFeed:
     def status(self) -> ProbeStatus | None:
         probe = self._lifecycle.server_run.probe
         steps = [self._step(reading, run.worker) for run in probe.workers() for reading in run.largest.values()]
-        largest = {step.phase: step for step in sorted(steps, key=lambda step: step.working_bytes)}
-        return probe.status(list(largest.values()))
+        return probe.status(largest_of_each_phase(steps))
 
     def _gpu_of(self, worker: Worker) -> Gpu:
         return self._gpus.of_worker(worker, alone=len(self._lifecycle.server_run.probe.workers()) == 1)
