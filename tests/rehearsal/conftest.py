@@ -1,5 +1,7 @@
+import functools
 import json
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -47,7 +49,12 @@ class Bench:
         skip = () if "--replay" in options else ONE_LOAD
         words = [*OOMWATCH, "rehearse", *skip, *options, "--", *command.split()]
         streams = {"stdout": subprocess.PIPE, "stderr": stderr, "text": True}
-        self.launched.append(subprocess.Popen(words, env=self.environment | variables, cwd=self.folder, **streams))
+        # A shell's background job ignores SIGINT, and its children would inherit that.
+        as_in_a_terminal = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+        environment = self.environment | variables
+        self.launched.append(
+            subprocess.Popen(words, env=environment, cwd=self.folder, preexec_fn=as_in_a_terminal, **streams)
+        )
         return self.launched[-1]
 
     def run(self, command="vllm serve example/model", *options, **variables):
