@@ -7,6 +7,7 @@ from oomwatch.records.failure import Evidence, FailedStep
 from oomwatch.records.launch import Launch
 from oomwatch.records.ledger import Ledger
 from oomwatch.records.machine import GpuState, HostState
+from oomwatch.records.origin import Origin, Replica
 from oomwatch.records.step import AllocatorState, Request
 from oomwatch.records.vocabulary import Cause, Confidence, Phase, Provenance, Stage, WarningKind
 
@@ -35,6 +36,8 @@ class Fix:
     command: str | None = None
     # `restart`: the changed command survived a rehearsal. `model`: it passes every check of the memory model.
     checked: Literal["restart", "model"] | None = None
+    # On Kubernetes: the container's whole `args`, corrected.
+    args: list[str] | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -124,6 +127,8 @@ class Incident:
     allocator: AllocatorState | None = None
     # The `oomwatch rehearse` command that reproduces it, for a POSIX shell.
     replay: str | None = None
+    origin: Origin = field(default_factory=Origin)
+    replica: Replica | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -36,6 +36,25 @@ class GpuState:
     note: str | None = None
 
 
+@dataclass(frozen=True, slots=True)
+class HostProcess:
+    """The resident memory of one of vLLM's processes."""
+
+    pid: int
+    name: str
+    anonymous_bytes: int | None = None
+    file_bytes: int | None = None
+    shared_bytes: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class StaleFile:
+    """A file in /dev/shm that an earlier vLLM left, and that no process uses."""
+
+    path: str
+    size_bytes: int
+
+
 @dataclass(slots=True)
 class HostState:
     # Resident memory of vLLM's process tree.
@@ -49,6 +68,9 @@ class HostState:
     shm_total_bytes: int | None = None
     # By field name, why a figure is unknown.
     unknown: dict[str, str] = field(default_factory=dict)
+    # The largest first, in both lists.
+    processes: list[HostProcess] = field(default_factory=list)
+    stale_files: list[StaleFile] = field(default_factory=list)
 
 
 @dataclass(slots=True)

@@ -7,6 +7,7 @@ from oomwatch.records.launch import Launch
 from oomwatch.records.ledger import Ledger
 from oomwatch.records.machine import GpuState, HostState, Workload
 from oomwatch.records.observation import SourceState
+from oomwatch.records.origin import Origin, Replica
 from oomwatch.records.step import Step
 from oomwatch.records.timeline import IncidentMark
 from oomwatch.records.vocabulary import Cause, Phase, Provenance, Stage
@@ -89,3 +90,5 @@ class Snapshot:
     # For a demo, what is being replayed.
     notice: str | None = None
     probe: ProbeStatus | None = None
+    origin: Origin = field(default_factory=Origin)
+    replica: Replica | None = None

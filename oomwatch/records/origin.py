@@ -1,0 +1,26 @@
+"""Where a server runs."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Origin:
+    """A saved log doesn't say where it was written, so even `host` may be unknown."""
+
+    host: str | None = None
+    namespace: str | None = None
+    pod: str | None = None
+    node: str | None = None
+    # What made the pod, such as a Deployment. Its name stays the same across rollouts.
+    workload: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Replica:
+    """One server that spans several nodes, as one of those nodes sees it."""
+
+    # Equal on every node of the replica.
+    id: str | None = None
+    # 0 on the leader.
+    node_rank: int | None = None
+    nodes: int | None = None
