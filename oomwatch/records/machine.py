@@ -57,7 +57,7 @@ class StaleFile:
 
 @dataclass(slots=True)
 class HostState:
-    # Resident memory of vLLM's process tree.
+    # What vLLM's processes hold and the kernel can't drop: their anonymous memory, and `shared_bytes`.
     tree_bytes: int | None = None
     cgroup_used_bytes: int | None = None
     cgroup_limit_bytes: int | None = None
@@ -71,6 +71,12 @@ class HostState:
     # The largest first, in both lists.
     processes: list[HostProcess] = field(default_factory=list)
     stale_files: list[StaleFile] = field(default_factory=list)
+    # The shared memory of vLLM's processes, with each segment once.
+    shared_bytes: int | None = None
+    # The cgroup's use without any page cache.
+    cgroup_unreclaimable_bytes: int | None = None
+    # All stale files, also those that the list has no room for.
+    stale_bytes: int | None = None
 
 
 @dataclass(slots=True)

@@ -27,9 +27,12 @@ class FakeProc:
         (self.root / "self/net").symlink_to(self._network("ours"))
         self.write("self", "mountinfo", self._mounts(1))
         (self.root / "stat").write_text(f"cpu 1 2 3\nbtime {BOOT_TIME}\n")
-        sizes = {"MemTotal": 64, "MemAvailable": 8} | dict.fromkeys(_OTHER_MEMORY, 1)
-        (self.root / "meminfo").write_text("".join(f"{name}: {gib * 2**20} kB\n" for name, gib in sizes.items()))
+        self.set_memory()
         self.add(1, ["/sbin/init"], parent=0, age=86400)
+
+    def set_memory(self, **gib):
+        sizes = {"MemTotal": 64, "MemAvailable": 8} | dict.fromkeys(_OTHER_MEMORY, 1) | gib
+        (self.root / "meminfo").write_text("".join(f"{name}: {size * 2**20} kB\n" for name, size in sizes.items()))
 
     def add(self, pid, argv, parent=1, age=0.0, resident=100 * MIB, threads=20, env=None, network="ours", mounts=1):
         shutil.rmtree(self.root / str(pid), ignore_errors=True)
@@ -50,6 +53,12 @@ class FakeProc:
         for rank in range(workers):
             self.add(pid + 2 + rank, [f"VLLM::Worker_TP{rank}"], pid + 1, **settings)
         return pid
+
+    def hold(self, pid, anonymous=0, file=0, shared=0):
+        sizes = {"RssAnon": anonymous, "RssFile": file, "RssShmem": shared}
+        lines = "".join(f"{name}:\t{size // 1024:8} kB\n" for name, size in sizes.items())
+        self.write(pid, "status", f"Name:\tx\nTgid:\t{pid}\n{lines}")
+        self._update(pid, resident=anonymous + file + shared)
 
     def retitle(self, pid, argv):
         self.write(pid, "cmdline", "".join(f"{word}\0" for word in argv))

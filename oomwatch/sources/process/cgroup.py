@@ -6,6 +6,7 @@ import os
 import re
 import time
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from oomwatch.sources.process import procfs
 from oomwatch.sources.process.procfs import read_file
@@ -17,6 +18,14 @@ NO_LIMIT = 2**62
 KILL_TO_EXIT_SECONDS = 10
 
 
+class CgroupUse(NamedTuple):
+    # The working set, which leaves out the page cache that the kernel drops first.
+    used_bytes: int | None
+    # Without any of the caches that the kernel drops before it kills.
+    unreclaimable_bytes: int | None
+    limit_bytes: int | None
+
+
 class Cgroup:
     """It holds its folders open: they may have been reached through a process that is gone by the next reading."""
 
@@ -25,19 +34,22 @@ class Cgroup:
         self._folders, self._version = folders, version
         self._kills, self._killed_at = math.inf, -math.inf
 
-    def used_and_limit(self) -> tuple[int | None, int | None]:
-        """The use is the working set, which leaves out the page cache that the kernel drops first."""
+    def use(self) -> CgroupUse:
         own = self._folders[0]
         if self._version == 1:
             stat = read_file("memory.stat", own)
             limit = _field(stat, "hierarchical_memory_limit") or _number("memory.limit_in_bytes", own)
-            used = _working_set(_number("memory.usage_in_bytes", own), _field(stat, "total_inactive_file"))
-            return used, limit if limit and limit < NO_LIMIT else None
+            used = _less(_number("memory.usage_in_bytes", own), _field(stat, "total_inactive_file"))
+            unreclaimable = _less(used, _field(stat, "total_active_file"))
+            return CgroupUse(used, unreclaimable, limit if limit and limit < NO_LIMIT else None)
         limits = [(limit, folder) for folder in self._folders if (limit := _number("memory.max", folder)) is not None]
         # What counts against a limit is the use of the whole group that has it.
         limit, folder = min(limits, key=lambda pair: pair[0], default=(None, own))
-        inactive = _field(read_file("memory.stat", folder), "inactive_file")
-        return _working_set(_number("memory.current", folder), inactive), limit
+        stat = read_file("memory.stat", folder)
+        used = _less(_number("memory.current", folder), _field(stat, "inactive_file"))
+        # Shared memory is on the lists of anonymous pages, so it stays in.
+        unreclaimable = _less(_less(used, _field(stat, "active_file")), _field(stat, "slab_reclaimable") or 0)
+        return CgroupUse(used, unreclaimable, limit)
 
     def oom_kills(self) -> int | None:
         name = "memory.oom_control" if self._version == 1 else "memory.events"
@@ -86,8 +98,8 @@ def _open(folders: list[str], version: int) -> Cgroup | None:
     return Cgroup(descriptors, version) if descriptors else None
 
 
-def _working_set(usage: int | None, inactive_file: int | None) -> int | None:
-    return None if usage is None or inactive_file is None else max(0, usage - inactive_file)
+def _less(whole: int | None, part: int | None) -> int | None:
+    return None if whole is None or part is None else max(0, whole - part)
 
 
 def _number(name: str, folder: int) -> int | None:

@@ -10,40 +10,48 @@ from oomwatch.records.machine import HostState
 from oomwatch.sources.process import procfs
 from oomwatch.sources.process.cgroup import Cgroup, find_cgroup
 from oomwatch.sources.process.procfs import Process
+from oomwatch.sources.process.resident import ResidentMemory
+from oomwatch.sources.process.tree import Tree
 
 SHM = "/dev/shm"
 # A container's runtime or systemd may move a process to its cgroup after it has started.
 RELOCATE_SECONDS = 30
 NO_PROCESS = "vLLM's process is not known"
 NO_ACCESS = "can't be read: run oomwatch as vLLM's user, or with the SYS_PTRACE capability"
-_FIELDS = ("cgroup_used_bytes", "cgroup_limit_bytes", "cgroup_oom_kills", "tree_bytes", "shm_used_bytes")
+_FIELDS = (
+    *("cgroup_used_bytes", "cgroup_unreclaimable_bytes", "cgroup_limit_bytes", "cgroup_oom_kills"),
+    *("tree_bytes", "shared_bytes", "shm_used_bytes", "shm_total_bytes"),
+)
 
 
 class Host:
     def __init__(self) -> None:
+        self._resident = ResidentMemory()
         self._cgroup: Cgroup | None = None
         self._shm: str | None = None
         self._followed: tuple[tuple[int, int], str] | None = None
         self._located_at = -math.inf
 
-    def read(self, server: Process | None, tree_bytes: int | None) -> HostState:
+    def read(self, tree: Tree | None) -> HostState:
         """Without a server, the last one's cgroup is read for as long as it exists."""
-        host = HostState(tree_bytes)
+        host, machine_shared_bytes = HostState(), None
         with contextlib.suppress(OSError):
             memory = psutil.virtual_memory()
-            host.total_bytes, host.available_bytes = memory.total, memory.available
-        if server:
-            self._locate(server)
+            host.total_bytes, host.available_bytes, machine_shared_bytes = memory.total, memory.available, memory.shared
+        if tree:
+            self._locate(tree.server)
             if self._shm:
                 with contextlib.suppress(OSError):
                     usage = psutil.disk_usage(self._shm)
                     host.shm_used_bytes, host.shm_total_bytes = usage.used, usage.total
         if self._cgroup:
-            host.cgroup_used_bytes, host.cgroup_limit_bytes = self._cgroup.used_and_limit()
+            host.cgroup_used_bytes, host.cgroup_unreclaimable_bytes, host.cgroup_limit_bytes = self._cgroup.use()
             host.cgroup_oom_kills = self._cgroup.oom_kills()
-        for name in (*_FIELDS, "shm_total_bytes"):
+        if tree:
+            self._resident.fill(host, tree, machine_shared_bytes)
+        for name in _FIELDS:
             if getattr(host, name) is None:
-                host.unknown[name] = self._why_unknown(name, host) if server else NO_PROCESS
+                host.unknown[name] = self._why_unknown(name, host) if tree else NO_PROCESS
         return host
 
     def oom_killed_lately(self) -> bool:
@@ -68,6 +76,8 @@ class Host:
             self._shm = SHM if procfs.shares_our_mount(server.pid, SHM) else None
 
     def _why_unknown(self, name: str, host: HostState) -> str:
+        if name == "shared_bytes":
+            return "the kernel doesn't split a process's memory by kind"
         if name.startswith("shm"):
             return f"vLLM has no {SHM}" if self._shm else f"vLLM's {SHM} {NO_ACCESS}"
         if self._cgroup is None:

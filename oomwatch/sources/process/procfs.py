@@ -6,11 +6,14 @@ psutil is used where it can be. It doesn't tell of namespaces, other networks, a
 import contextlib
 import glob
 import os
+import re
 import time
 from dataclasses import dataclass
 from itertools import islice
 
 import psutil
+
+from oomwatch.records.units import KIB
 
 TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
@@ -18,6 +21,7 @@ _KERNEL_THREAD = 0x00200000
 # The kernel gives the host's PID namespace this number on every machine.
 _HOST_PID_NAMESPACE = "pid:[4026531836]"
 _LISTENING = "0A"
+_RESIDENT = re.compile(r"\nRssAnon:\s+(\d+) kB\nRssFile:\s+(\d+) kB\nRssShmem:\s+(\d+) kB")
 
 
 @dataclass
@@ -110,6 +114,12 @@ def thread_group(pid: int) -> int:
     """The process that a thread belongs to."""
     value = read_file(path(pid, "status")).partition("\nTgid:")[2].split()[:1]
     return int(value[0]) if value else pid
+
+
+def resident_by_kind(pid: int) -> tuple[int, ...]:
+    """Its anonymous, file and shared bytes. Unlike `smaps`, anyone may read them, and that takes no memory lock."""
+    match = _RESIDENT.search(read_file(path(pid, "status")))
+    return tuple(int(size) * KIB for size in match.groups()) if match else ()
 
 
 def open_files(pid: int) -> set[str]:

@@ -145,8 +145,7 @@ class ProcessSource:
     def _survey(self) -> ProcessSurvey:
         tree, server = self._tree, self._target.server
         if tree is None or server is None:
-            return ProcessSurvey(self._clock(), None, host=self._host.read(None, None))
-        tree_bytes = sum(entry.resident_bytes for entry in tree.entries.values())
+            return ProcessSurvey(self._clock(), None, host=self._host.read(None))
         return ProcessSurvey(
             self._clock(),
             tree.first.pid,
@@ -154,6 +153,6 @@ class ProcessSource:
             tree.server.argv or None,
             server.env,
             list(tree.members.values()),
-            self._host.read(tree.server, tree_bytes),
+            self._host.read(tree),
             server.typed,
         )

@@ -17,7 +17,7 @@ def write_files(folder, files):
 
 def cgroup_v2(folder, pids="100", used=10 * GIB, limit=16 * GIB, kills=0):
     files = {"cgroup.procs": pids, "memory.current": used, "memory.max": limit}
-    files["memory.stat"] = f"anon 1\nactive_file 7\ninactive_file {4 * GIB}"
+    files["memory.stat"] = f"anon 1\nactive_file {2 * GIB}\ninactive_file {4 * GIB}\nslab_reclaimable {GIB}"
     files["memory.events"] = f"oom 9\noom_kill {kills}\noom_group_kill 5"
     write_files(folder, files)
 
@@ -39,6 +39,7 @@ def test_v2_gives_the_working_set_and_the_tightest_limit_above(proc, watcher, tm
     assert figures(survey) == (6 * GIB, None, 2) and survey.host.unknown["cgroup_limit_bytes"] == "no limit is set"
     cgroup_v2(tmp_path / "cgroup/work.slice", pids="", used=12 * GIB, limit=13 * GIB, kills=7)
     assert figures(watcher.poll()) == (8 * GIB, 13 * GIB, 2)
+    assert watcher.poll().host.cgroup_unreclaimable_bytes == 5 * GIB
 
 
 @pytest.mark.parametrize(("limit", "expected"), [(16 * GIB, 16 * GIB), (2**63 - 4096, None)])
@@ -46,9 +47,11 @@ def test_v1_in_a_container_whose_mount_starts_at_its_own_group(proc, watcher, tm
     proc.write(100, "cgroup", "5:cpu,cpuacct:/docker/abc\n4:memory:/docker/abc\n0::/\n")
     files = {"cgroup.procs": "99\n100", "memory.usage_in_bytes": 10 * GIB}
     files["memory.stat"] = f"inactive_file 1\nhierarchical_memory_limit {limit}\ntotal_inactive_file {4 * GIB}"
+    files["memory.stat"] += f"\nactive_file 1\ntotal_active_file {GIB}"
     files["memory.oom_control"] = "oom_kill_disable 0\nunder_oom 0\noom_kill 1"
     write_files(tmp_path / "cgroup/memory", files)
     assert figures(watcher.poll()) == (6 * GIB, expected, 1)
+    assert watcher.poll().host.cgroup_unreclaimable_bytes == 5 * GIB
 
 
 @pytest.mark.parametrize("path", ["/../vllm-container.scope", "/"])
