@@ -1,0 +1,128 @@
+"""The pods of manifests, each with its containers that run vLLM."""
+
+from dataclasses import dataclass
+
+from oomwatch.engine.containers import holds_vllm, runs_vllm, server_command, starts_vllm
+from oomwatch.manifests import kinds, kserve
+from oomwatch.manifests.documents import Document
+from oomwatch.manifests.kinds import Template, has_gpu
+from oomwatch.manifests.values import Mapping, mapping_at, mappings_at, text_at, words_at
+
+# On the pod or its object: the container to watch, whatever it seems to run.
+CONTAINER_ANNOTATION = "oomwatch-container"
+
+
+@dataclass(frozen=True, slots=True)
+class Container:
+    name: str
+    image: str
+    command: list[str]
+    args: list[str]
+    # Only values that are written in the manifest. `$(NAME)` is not replaced, here or in the words above.
+    env: dict[str, str]
+    # As written, such as {"memory": "24Gi", "nvidia.com/gpu": "1"}.
+    limits: dict[str, str]
+    # The pod's volumes, by the path where this container mounts them.
+    volumes: dict[str, Mapping]
+
+    @property
+    def argv(self) -> list[str]:
+        return server_command(self.command, self.args)
+
+
+@dataclass(frozen=True, slots=True)
+class Pod:
+    document: Document
+    # The object that describes it.
+    owner: Mapping
+    template: Template
+    # Those that run vLLM.
+    containers: list[Container]
+
+    @property
+    def kind(self) -> str:
+        return text_at(self.owner, "kind")
+
+    @property
+    def name(self) -> str:
+        return text_at(self.owner, "metadata", "name") or text_at(self.owner, "metadata", "generateName")
+
+    @property
+    def namespace(self) -> str:
+        return text_at(self.owner, "metadata", "namespace")
+
+    @property
+    def title(self) -> str:
+        """Such as "LeaderWorkerSet prod/llama (worker)"."""
+        role = f" ({self.template.role})" if self.template.role else ""
+        return f"{self.kind} {'/'.join(filter(None, [self.namespace, self.name]))}{role}"
+
+
+def find_pods(documents: list[Document]) -> list[Pod]:
+    """Return every pod in the order of the text, with or without vLLM."""
+    owners = [(document, owner) for document in documents for owner in document.objects]
+    runtimes = [owner for _, owner in owners if owner["kind"] in kserve.RUNTIMES]
+    config_maps = {text_at(owner, "metadata", "name"): owner for _, owner in owners if owner["kind"] == "ConfigMap"}
+    pods: list[Pod] = []
+    for document, owner in owners:
+        is_kserve = kinds.group_of(owner) == kserve.GROUP
+        templates = kserve.templates_of(owner, runtimes) if is_kserve else kinds.templates_of(owner)
+        found = [_with_vllm(owner, template, config_maps, set()) for template in templates]
+        # An image that runs vLLM in one of the object's pods holds it in the others too.
+        images = {text_at(container, "image") for containers in found for container in containers}
+        for template, containers in zip(templates, found, strict=True):
+            if images and not containers:
+                containers = _with_vllm(owner, template, config_maps, images)
+            if template.follows_leader:
+                containers = template.containers[:1] if found[0] else []
+            pods.append(Pod(document, owner, template, [_container(each, template) for each in containers]))
+    return pods
+
+
+def named_container(owner: Mapping, template: Template) -> str:
+    """Return the container that the user's annotation names, or nothing."""
+    holders = (template.metadata, mapping_at(owner, "metadata"))
+    return next(filter(None, (text_at(each, "annotations", CONTAINER_ANNOTATION) for each in holders)), "")
+
+
+def _with_vllm(owner: Mapping, template: Template, config_maps: Mapping, images: set[str]) -> list[Mapping]:
+    if name := named_container(owner, template) or template.vllm_container:
+        return [each for each in template.containers if each.get("name") == name]
+    found = []
+    for index, each in enumerate(template.containers):
+        container, gpu = _container(each, template), has_gpu(each)
+        has_vllm = container.image in images or holds_vllm(container.image)
+        command, args = container.command, container.args
+        if template.is_ray_node and index == 0:
+            # KubeRay hands the words to a shell, and adds its own.
+            command, args = ["bash", "-c"], [" ".join([*command, *args, "&& ray start"])]
+        scripts = _scripts(container, config_maps)
+        if runs_vllm(container.image, command, args, gpu, has_vllm) or any(map(starts_vllm, scripts)):
+            found.append(each)
+    return found
+
+
+def _scripts(container: Container, config_maps: Mapping) -> list[str]:
+    """The files that the container mounts from a ConfigMap of the same input, and names in its command."""
+    command = " ".join(container.command + container.args)
+    maps = [config_maps.get(text_at(volume, "configMap", "name")) for volume in container.volumes.values()]
+    files = [file for each in maps for file in mapping_at(each, "data").items()]
+    return [text for name, text in files if isinstance(text, str) and name in command]
+
+
+def _container(container: Mapping, template: Template) -> Container:
+    volumes = {text_at(each, "name"): each for each in template.merged_volumes + mappings_at(template.spec, "volumes")}
+    variables = {text_at(each, "name"): each for each in mappings_at(container, "env")}
+    limits = mapping_at(container, "resources", "limits")
+    return Container(
+        name=text_at(container, "name"),
+        image=text_at(container, "image"),
+        command=words_at(container, "command"),
+        args=words_at(container, "args"),
+        env={name: text_at(each, "value") for name, each in variables.items() if not each.get("valueFrom")},
+        limits={name: amount for name, amount in limits.items() if isinstance(amount, str)},
+        volumes={
+            text_at(mount, "mountPath"): volumes.get(text_at(mount, "name"), {})
+            for mount in mappings_at(container, "volumeMounts")
+        },
+    )
