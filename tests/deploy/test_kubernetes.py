@@ -279,7 +279,7 @@ def test_the_shipped_rbac_lets_the_daemon_diagnose_and_no_more(api_server, tmp_p
 
 
 def test_the_manuals_snippets_do_what_it_says(tmp_path):
-    snippets = re.findall(r"(?s)```yaml\n(.*?)```", (ROOT / "docs/deploy.md").read_text())
+    snippets = re.findall(r"(?s)```yaml\n(.*?)```", (ROOT / "docs/kubernetes.md").read_text())
     shutil.copytree(ROOT / "deploy/kubernetes", tmp_path / "oomwatch")
     shutil.copy(EXAMPLE / "vllm.yaml", tmp_path / "your-vllm.yaml")
     (tmp_path / "kustomization.yaml").write_text("".join(snippets))
