@@ -19,6 +19,7 @@ import psutil
 from benchmarks.probe_reports import probe_reports
 from oomwatch.daemon import service
 from oomwatch.daemon.monitor import Monitor
+from oomwatch.daemon.place import Place
 from oomwatch.daemon.settings import Settings
 from oomwatch.records import observation as seen
 from oomwatch.records.machine import GpuState, HostState
@@ -77,11 +78,12 @@ def main():
     clock, residents = MadeUpClock(int(time.time()) - days * 86400), []
     with tempfile.TemporaryDirectory() as folder, bind("127.0.0.1:0") as listener, open(os.devnull, "w") as nowhere:
         settings = Settings("", folder)
+        place = Place(settings)
         with (
             service.open_store(settings) as store,
-            service.notifying(settings, store, nowhere, lines=False) as notifier,
+            service.notifying(settings, store, place, nowhere, lines=False) as notifier,
         ):
-            monitor = Monitor(store, notifier.publish, clock)
+            monitor = Monitor(store, notifier.publish, clock, place)
             with service.serving(monitor, listener, token=None):
                 for second in range(days * 86400):
                     clock.time += 1

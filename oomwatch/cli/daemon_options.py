@@ -10,6 +10,7 @@ from typing import Any
 import click
 
 from oomwatch.cli.options import DEFAULT_LISTEN, F, data_dir_option, option, read_token
+from oomwatch.cli.place_options import check_placeholders, example_url, place_options, reachable_listen
 from oomwatch.daemon.settings import Settings
 from oomwatch.records.errors import UserError
 
@@ -25,6 +26,10 @@ def _url(_context: click.Context, _option: click.Parameter, text: str | None) ->
         if url.scheme in ("http", "https") and url.host and url.port != 0 and text.isprintable() and " " not in text:
             return text
     raise click.BadParameter("expected a URL such as http://HOST:PORT")
+
+
+def _public_url(context: click.Context, parameter: click.Parameter, text: str | None) -> str | None:
+    return _url(context, parameter, text and example_url(text)) and text
 
 
 def _address(_context: click.Context, _option: click.Parameter, text: str) -> str:
@@ -62,7 +67,8 @@ def daemon_options(function: F) -> F:
         option("--probe-socket", metavar="PATH", callback=_socket, help="Where to listen for the probe."),
         listen_option,
         data_dir_option(),
-        option("--public-url", metavar="URL", callback=_url, help="This daemon's address in links."),
+        option("--public-url", metavar="URL", callback=_public_url, help="oomwatch's address in links."),
+        place_options,
         option("--token", metavar="TEXT", help="Bearer token for everything but /healthz."),
         option("--token-file", metavar="FILE", help="A file that holds the token."),
         option("--webhook-url", metavar="URL", callback=_url, help="Where each incident is posted."),
@@ -81,4 +87,7 @@ def settings_from(data_dir: Path, token: str | None, token_file: str | None, **o
         raise UserError("give --token or --token-file, not both")
     if math.isnan(others["retention_days"]):
         raise UserError("--retention-days must be a number")
-    return Settings(data_dir=str(data_dir), token=read_token(token, None), **others)
+    settings = Settings(data_dir=str(data_dir), token=read_token(token, None), **others)
+    settings.listen = reachable_listen(settings.listen, settings.pod_ip)
+    check_placeholders(settings)
+    return settings

@@ -13,8 +13,6 @@ from oomwatch.records.errors import UserError
 @click.command("watch", short_help="Watch a vLLM server that is started elsewhere.")
 @daemon_options
 @option("--kubernetes-container", metavar="NAME", help="Read this container's log and state from the pod API.")
-@option("--pod", metavar="NAME", help="Its pod. Default: this one.")
-@option("--namespace", metavar="NAME", help="Its namespace. Default: this pod's.")
 def command(**options: Any) -> None:
     """Watch a vLLM server that is started elsewhere. Either may start first.
 
@@ -24,8 +22,8 @@ def command(**options: Any) -> None:
     settings.token = read_token(settings.token, options["token_file"])
     if settings.log and os.path.isdir(settings.log):
         raise UserError(f"--log needs a file, and {settings.log} is a directory")
-    if (settings.pod or settings.namespace) and not settings.kubernetes_container:
-        raise UserError("--pod and --namespace need --kubernetes-container")
+    if (settings.pod or settings.namespace) and not (settings.kubernetes_container or settings.log):
+        raise UserError("--pod and --namespace need --kubernetes-container or --log")
 
     from oomwatch.daemon.service import watch
 

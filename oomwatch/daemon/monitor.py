@@ -9,6 +9,7 @@ from dataclasses import fields, replace
 from oomwatch.daemon.clock import SteadyClock
 from oomwatch.daemon.heap import return_free_memory
 from oomwatch.daemon.inbox import Inbox
+from oomwatch.daemon.place import Place
 from oomwatch.daemon.recorder import Announce, Recorder
 from oomwatch.records.observation import SourceState
 from oomwatch.records.snapshot import Snapshot
@@ -35,8 +36,8 @@ class Monitor:
         store: Store,
         announce: Announce,
         clock: SteadyClock,
+        place: Place,
         *,
-        public_url: str | None = None,
         provenance: Provenance = "real",
         notice: str | None = None,
         began: float | None = None,
@@ -45,13 +46,13 @@ class Monitor:
         self.store, self.clock, self.inbox = store, clock, Inbox()
         self.memos = SavedState(**{field.name: store.memo(field.name) for field in fields(SavedState)})
         self.source_states: Callable[[], list[SourceState]] = list
-        self._public_url, self._provenance, self._notice = public_url, provenance, notice
+        self.place, self._provenance, self._notice = place, provenance, notice
         self._began = clock.now() if began is None else began
         self._recorded_at = self._pruned_at = self._trimmed_at = self._began
         self._shape_of = functools.lru_cache(maxsize=4)(shape_of)
         self._analysis = LiveAnalysis(self._recorded_at, self.memos, self._shape_of)
         self._analysis_lock = threading.Lock()
-        self.recorder = Recorder(store, announce, provenance)
+        self.recorder = Recorder(store, announce, provenance, place.origin)
         self._stopped = self._saw_a_start = False
         self._logged: set[type[Exception]] = set()
 
@@ -101,7 +102,8 @@ class Monitor:
             storage=self.store.state(),
             incident_counts=self.recorder.counts(),
             last_incident=self.recorder.last_incident,
-            public_url=self._public_url,
+            public_url=self.place.public_url(),
+            origin=self.place.origin(),
             provenance=self._provenance,
             notice=self._notice,
         )

@@ -10,6 +10,7 @@ from oomwatch.advice.replay import replay_command
 from oomwatch.daemon.clock import shift_incident, shift_timeline
 from oomwatch.records.batch import Batch
 from oomwatch.records.incident import Gap, Incident
+from oomwatch.records.origin import Origin
 from oomwatch.records.postmortem import PostMortem
 from oomwatch.records.snapshot import IncidentCount
 from oomwatch.records.timeline import Timeline, mark_of
@@ -34,8 +35,8 @@ Announce = Callable[[PostMortem, bool], None]
 
 
 class Recorder:
-    def __init__(self, store: Store, announce: Announce, provenance: Provenance) -> None:
-        self._store, self._announce, self._provenance = store, announce, provenance
+    def __init__(self, store: Store, announce: Announce, provenance: Provenance, origin: Callable[[], Origin]) -> None:
+        self._store, self._announce, self._provenance, self._origin = store, announce, provenance, origin
         self._counts: Counter[tuple[Cause, bool]] = Counter()
         # By id, the clock's skew when this daemon first reported an incident. Its revisions keep it.
         self._skews: dict[str, int] = {}
@@ -91,7 +92,7 @@ class Recorder:
             earlier, first_time = self._store.repeats(incident.fingerprint)
             count, first_time = earlier + 1, first_time if earlier else incident.time
         repeat = replace(incident.repeat, count=count, first_time=first_time)
-        incident = replace(incident, repeat=repeat, provenance=self._provenance)
+        incident = replace(incident, repeat=repeat, provenance=self._provenance, origin=self._origin())
         incident.replay = replay_command(incident, incident.id, unless_default(self._store.data_dir))
         report = PostMortem(incident, self._timeline(incident, now))
         self._store.write(Batch(reports=[report]))

@@ -14,6 +14,7 @@ from typing import TextIO
 from oomwatch.daemon import heap
 from oomwatch.daemon.clock import SteadyClock
 from oomwatch.daemon.monitor import Monitor
+from oomwatch.daemon.place import Place
 from oomwatch.daemon.recorder import Announce
 from oomwatch.daemon.settings import Settings
 from oomwatch.notify.notifier import Notifier
@@ -59,10 +60,12 @@ def open_store(settings: Settings) -> Store:
     return Store.open(Path(settings.data_dir), settings.retention_days * 86400, settings.retention_mib * MIB)
 
 
-def notifying(settings: Settings, store: Store, err: TextIO | None = None, lines: bool = True) -> closing[Notifier]:
+def notifying(
+    settings: Settings, store: Store, place: Place, err: TextIO | None = None, lines: bool = True
+) -> closing[Notifier]:
     notifier = Notifier(
         store,
-        public_url=settings.public_url,
+        public_url=place.public_url,
         webhook_url=settings.webhook_url,
         webhook_format=settings.webhook_format,
         # An incident's JSON line is for log collectors. In a terminal it would bury the diagnosis.
@@ -74,6 +77,7 @@ def notifying(settings: Settings, store: Store, err: TextIO | None = None, lines
 
 @contextmanager
 def serving(monitor: Monitor, listener: socket.socket, token: str | None) -> Iterator[None]:
+    monitor.place.port = listener.getsockname()[1]
     server = HttpServer(create_app(monitor, token), listener)
     server.start()
     logger.info("the live page is at %s", address_of(listener))
@@ -114,16 +118,21 @@ def reading(monitor: Monitor, settings: Settings, log_state: SourceState = NO_LO
             runner.stop()
 
 
-def live_monitor(settings: Settings, store: Store, announce: Announce) -> Monitor:
+def live_monitor(store: Store, announce: Announce, place: Place) -> Monitor:
     """Return a monitor. On the simulated GPU, which sets GPUSIM_LEDGER, it marks every record as simulated."""
     provenance: Provenance = "simulated" if "GPUSIM_LEDGER" in os.environ else "real"
-    return Monitor(store, announce, SteadyClock(), public_url=settings.public_url, provenance=provenance)
+    return Monitor(store, announce, SteadyClock(), place, provenance=provenance)
 
 
 def watch(settings: Settings) -> None:
     prepare_process()
-    with bind(settings.listen) as listener, open_store(settings) as store, notifying(settings, store) as notifier:
-        monitor = live_monitor(settings, store, notifier.publish)
+    place = Place(settings)
+    with (
+        bind(settings.listen) as listener,
+        open_store(settings) as store,
+        notifying(settings, store, place) as notifier,
+    ):
+        monitor = live_monitor(store, notifier.publish, place)
         stop_on_signals(monitor)
         with reading(monitor, settings), serving(monitor, listener, settings.token):
             monitor.run()
@@ -145,11 +154,6 @@ def _log_sources(settings: Settings, monitor: Monitor) -> list[Source]:
     if settings.log and cursor is None and file_size(settings.log) == 0:
         # The log is empty, so all of it will be new. If this daemon is killed, the next one must read it whole.
         monitor.store.write(Batch(memos={"log_cursor": Position().cursor}))
-    if container := settings.kubernetes_container:
-        from oomwatch.sources.kubernetes import pod_sources
-
-        found = pod_sources(
-            pod=settings.pod, namespace=settings.namespace, container=container, cursor=cursor, clock=clock
-        )
-        sources += [source for source in found if not (settings.log and source.name == "log")]
+    if pod := monitor.place.pod:
+        sources += [source for source in pod.sources(cursor, clock) if not (settings.log and source.name == "log")]
     return sources

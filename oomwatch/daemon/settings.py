@@ -15,6 +15,7 @@ class Settings:
     pid: int | None = None
     gpus: list[str] = field(default_factory=list)
     probe_socket: str | None = None
+    # It may be a template.
     public_url: str | None = None
     token: str | None = field(default=None, repr=False)
     webhook_url: str | None = field(default=None, repr=False)
@@ -22,6 +23,9 @@ class Settings:
     kubernetes_container: str | None = None
     pod: str | None = None
     namespace: str | None = None
+    node: str | None = None
+    workload: str | None = None
+    pod_ip: str | None = None
     termination_log: str | None = None
     # What `run` started. It may hold secrets.
     command: list[str] = field(default_factory=list, repr=False)

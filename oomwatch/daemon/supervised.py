@@ -14,6 +14,7 @@ from pathlib import Path
 
 from oomwatch.daemon import service
 from oomwatch.daemon.monitor import Monitor
+from oomwatch.daemon.place import Place
 from oomwatch.daemon.settings import Settings
 from oomwatch.records.codec import from_json
 from oomwatch.records.errors import UserError
@@ -69,7 +70,8 @@ def main() -> int:
 def _watch(settings: Settings, messages: Iterator[tuple[Kind, bytes]], summary: HeldSummary) -> bool:
     with contextlib.ExitStack() as stack:
         store = _open_store(settings, stack)
-        notifier = stack.enter_context(service.notifying(settings, store, summary))
+        place = Place(settings)
+        notifier = stack.enter_context(service.notifying(settings, store, place, summary))
         fatal_ids: set[str] = set()
 
         def announce(report: PostMortem, first: bool) -> None:
@@ -80,7 +82,7 @@ def _watch(settings: Settings, messages: Iterator[tuple[Kind, bytes]], summary: 
             if incident.id in fatal_ids and settings.termination_log:
                 _write_termination_log(Path(settings.termination_log), brief(incident) if incident.fatal else "")
 
-        monitor = service.live_monitor(settings, store, announce)
+        monitor = service.live_monitor(store, announce, place)
         stack.enter_context(service.reading(monitor, settings, SourceState("log", "up", age_seconds=0)))
         try:
             if settings.listen:

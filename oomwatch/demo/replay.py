@@ -11,6 +11,7 @@ from dataclasses import replace
 from oomwatch.daemon import service
 from oomwatch.daemon.clock import SteadyClock
 from oomwatch.daemon.monitor import STEP_SECONDS, Monitor
+from oomwatch.daemon.place import Place
 from oomwatch.daemon.settings import Settings
 from oomwatch.demo.stories import STORIES
 from oomwatch.records.observation import GpuSurvey, Observation, SourceState, shifted
@@ -36,14 +37,15 @@ def play(name: str, listen: str) -> None:
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="oomwatch-demo-"))
         settings = Settings("", folder, public_url=service.address_of(listener))
+        place = Place(settings)
         store = stack.enter_context(service.open_store(settings))
         # The line of JSON is for log collectors, and would only bury the demo's few lines.
-        notifier = stack.enter_context(service.notifying(settings, store, lines=False))
+        notifier = stack.enter_context(service.notifying(settings, store, place, lines=False))
         monitor = Monitor(
             store,
             notifier.publish,
             clock,
-            public_url=settings.public_url,
+            place,
             provenance=story.provenance,
             notice=story.notice,
             began=began,

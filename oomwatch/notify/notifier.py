@@ -4,6 +4,7 @@ import copy
 import json
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from itertools import islice
@@ -37,7 +38,7 @@ class Notifier:
         self,
         store: Store,
         *,
-        public_url: str | None = None,
+        public_url: Callable[[], str | None] = lambda: None,
         webhook_url: str | None = None,
         webhook_format: str = "json",
         out: TextIO | None,
@@ -94,7 +95,7 @@ class Notifier:
 
     def _write_summary(self, incident: Incident, revised: bool) -> None:
         place = report_file(self._data_dir, incident.id, "html")
-        link = report_url(self._public_url, incident.id) if self._public_url else str(place)
+        link = report_url(url, incident.id) if (url := self._public_url()) else str(place)
         heading = f"oomwatch: incident {printable(incident.id)}{', revised' if revised else ''}"
         parts = [f"{heading}\n{brief(incident).rstrip()}", replay_text(incident), f"Report: {printable(link)}"]
         write_whole(self._err, "\n" + "\n\n".join(filter(None, parts)) + "\n")

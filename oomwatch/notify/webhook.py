@@ -67,7 +67,7 @@ class Saved:
 
 class Webhook:
     def __init__(
-        self, url: str, format: str, public_url: str | None, store: Store, note: Callable[[str], None]
+        self, url: str, format: str, public_url: Callable[[], str | None], store: Store, note: Callable[[str], None]
     ) -> None:
         self._url = url
         self._format, self._public_url, self._store, self._note = format, public_url, store, note
@@ -150,7 +150,7 @@ class Webhook:
     def _post(self, incident: Incident | None, count: int) -> DeliveryError | None:
         if incident is None:
             return DeliveryError("its incident is no longer stored", refused=True)
-        link = report_url(self._public_url, incident.id) if self._public_url else None
+        link = report_url(url, incident.id) if (url := self._public_url()) else None
         if self._format == "slack":
             message = slack_message(incident, link, count)
         else:

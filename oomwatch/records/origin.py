@@ -1,6 +1,6 @@
 """Where a server runs."""
 
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 
 @dataclass(frozen=True, slots=True)
@@ -13,6 +13,10 @@ class Origin:
     node: str | None = None
     # What made the pod, such as a Deployment. Its name stays the same across rollouts.
     workload: str | None = None
+
+    def completed(self, other: "Origin") -> "Origin":
+        """Return it with the other's values where it has none."""
+        return Origin(*(own or theirs for own, theirs in zip(astuple(self), astuple(other), strict=True)))
 
 
 @dataclass(frozen=True, slots=True)

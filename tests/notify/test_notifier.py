@@ -56,7 +56,7 @@ def saved(store, id_=ID):
 
 def test_an_incident_arrives_as_files_a_summary_and_one_line(store):
     out, err = Stream(), Stream()
-    notifier = notifier_of(store, out, err, public_url="https://ops.test/a/")
+    notifier = notifier_of(store, out, err, public_url=lambda: "https://ops.test/a/")
     announce(notifier, store, REPORT)
     notifier.close(60)
     assert sorted(os.listdir(store.data_dir / "reports")) == [f"{ID}.html", f"{ID}.json", f"{ID}.md"]

@@ -59,7 +59,10 @@ def summary(receiver):
 
 
 def test_the_incident_is_posted_once_with_its_link(tmp_path):
-    with WebhookReceiver() as receiver, daemon(tmp_path, receiver.url, public_url="https://ops.test/a") as running:
+    with (
+        WebhookReceiver() as receiver,
+        daemon(tmp_path, receiver.url, public_url=lambda: "https://ops.test/a") as running,
+    ):
         incident = running.announce(provenance="simulated")
         eventually(lambda: receiver.delivered)
         running.announce(first=False, summary="More is known.")

@@ -1,10 +1,9 @@
 """vLLM's container as the Kubernetes API shows it: its log, its arguments, its limit and how each run ended."""
 
 import re
-import socket
 
 from oomwatch.records.errors import UserError
-from oomwatch.sources.kubernetes.api import PodApi, own_namespace
+from oomwatch.sources.kubernetes.api import PodApi
 from oomwatch.sources.kubernetes.log import PodLogSource
 from oomwatch.sources.kubernetes.position import Position
 from oomwatch.sources.kubernetes.shared_state import SharedState
@@ -14,19 +13,15 @@ from oomwatch.sources.source import Clock, Source
 OBJECT_NAME = re.compile(r"[a-z0-9]([-.a-z0-9]{0,251}[a-z0-9])?")
 
 
-def pod_sources(
-    *, pod: str | None, namespace: str | None, container: str, cursor: str | None, clock: Clock
-) -> list[Source]:
-    """The sources `kubernetes` and `log`. The pod and the namespace default to oomwatch's own."""
-    names = {
-        "--namespace": namespace or own_namespace(),
-        "--pod": pod or socket.gethostname(),
-        "--kubernetes-container": container,
-    }
-    for flag, name in names.items():
-        if not OBJECT_NAME.fullmatch(name):
-            raise UserError(f"{flag}: {name[:80]!r} is not a Kubernetes name")
-    api = PodApi(names["--namespace"], names["--pod"])
-    saved = Position.decode(cursor)
-    shared = SharedState(resumed_run=saved.run if saved else None)
-    return [PodStatusSource(api, container, shared, clock), PodLogSource(api, container, shared, saved, clock)]
+class WatchedPod:
+    def __init__(self, namespace: str, name: str, container: str) -> None:
+        for flag, value in {"--namespace": namespace, "--pod": name, "--kubernetes-container": container}.items():
+            if not OBJECT_NAME.fullmatch(value):
+                raise UserError(f"{flag}: {value[:80]!r} is not a Kubernetes name")
+        self.api, self.container, self.shared = PodApi(namespace, name), container, SharedState()
+
+    def sources(self, cursor: str | None, clock: Clock) -> list[Source]:
+        """The sources `kubernetes` and `log`."""
+        api, container, shared, saved = self.api, self.container, self.shared, Position.decode(cursor)
+        shared.resumed_run = saved.run if saved else None
+        return [PodStatusSource(api, container, shared, clock), PodLogSource(api, container, shared, saved, clock)]

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from oomwatch.engine.logs.pod_description import parse_quantity
+from oomwatch.fleet.workload import workload_of
 from oomwatch.sources.kubernetes.api import DENIED_RETRY_SECONDS, Json
 from oomwatch.sources.kubernetes.formats import parse_time
 from oomwatch.sources.source import Unavailable
@@ -42,6 +43,9 @@ class PodView:
     # The earliest that the start-up probe can give up, in seconds from the container's start.
     startup_allowance: float | None
     deletion_requested: float | None
+    node: str | None
+    workload: str | None
+    address: str | None
 
     @property
     def running(self) -> ContainerRun | None:
@@ -89,6 +93,9 @@ def _read_pod(pod: Json, container: str, time: float) -> PodView:
         starting=status.get("started") is False,
         startup_allowance=_startup_allowance(spec.get("startupProbe")),
         deletion_requested=_deletion_requested(pod["metadata"]),
+        node=str(pod["spec"].get("nodeName") or "") or None,
+        workload=_workload(pod["metadata"]),
+        address=str(_field(pod, "status", "podIP") or "") or None,
     )
 
 
@@ -96,6 +103,11 @@ def _field(value: Any, *path: str) -> Any:
     for key in path:
         value = (value or {}).get(key)
     return value
+
+
+def _workload(metadata: Json) -> str | None:
+    owner: Json = next((each for each in metadata.get("ownerReferences") or [] if each.get("controller")), {})
+    return workload_of(metadata.get("labels") or {}, owner.get("kind"), owner.get("name"))
 
 
 def _environment(spec: Json) -> dict[str, str]:

@@ -5,7 +5,8 @@ from unittest import mock
 import pytest
 
 from oomwatch.records.observation import LogChunk, PodSurvey
-from oomwatch.sources.kubernetes import pod_sources
+from oomwatch.sources.kubernetes import WatchedPod
+from oomwatch.sources.kubernetes.api import own_namespace
 from oomwatch.sources.source import Unavailable
 from tests.support.kubernetes import CONTAINER, POD, FakeCluster, without_cluster
 
@@ -22,7 +23,7 @@ class Sidecar:
 
     def __init__(self, cluster, cursor=None, container=CONTAINER, pod=POD):
         self.clock = cluster.clock
-        self.sources = pod_sources(pod=pod, namespace=None, container=container, cursor=cursor, clock=self.clock)
+        self.sources = WatchedPod(own_namespace(), pod, container).sources(cursor, self.clock)
         self.observations, self.problems = [], {}
 
     def poll(self):

@@ -1,0 +1,1 @@
+"""Where a server runs, and which of many servers' reports belong together."""
