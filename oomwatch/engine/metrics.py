@@ -9,12 +9,14 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
-from oomwatch.records.observation import EngineMetrics, Scrape
+from oomwatch.engine import api
+from oomwatch.records.observation import ApiCalls, EngineMetrics, Scrape
 
 # By metric name, the field of EngineMetrics that it gives. Where both names of one figure are exported, they agree.
 _FIGURES = {
     b"num_requests_running": "running",
     b"num_requests_waiting": "waiting",
+    b"num_requests_waiting_by_reason": "deferred",
     b"kv_cache_usage_perc": "kv_usage",
     b"gpu_cache_usage_perc": "kv_usage",
     b"prompt_tokens_total": "prompt_tokens",
@@ -32,7 +34,11 @@ _FIGURES = {
     b"cache_config_info": "cache_config",
 }
 # Metrics of which one series is wanted, and its label.
-_ONLY_SERIES = {"computed_prompt_tokens": ("source", "local_compute"), "awake": ("sleep_state", "awake")}
+_ONLY_SERIES = {
+    "computed_prompt_tokens": ("source", "local_compute"),
+    "awake": ("sleep_state", "awake"),
+    "deferred": ("reason", "deferred"),
+}
 # Labels of `cache_config_info` that hold a flag's value in effect.
 _CACHE_FLAGS = {
     "block_size": "--block-size",
@@ -44,6 +50,7 @@ _CACHE_FLAGS = {
 _CACHE_LABELS = {*_CACHE_FLAGS, "kv_cache_size_tokens", "num_gpu_blocks"}
 _SAMPLE = re.compile(rb"\nvllm[:_](%b)(\{.{0,8000}\}|)[ \t]+(\S{1,64})(?!\S)" % b"|".join(_FIGURES))
 _STARTED = re.compile(rb"\nprocess_start_time_seconds[ \t]+(\S{1,64})")
+_CALLS = re.compile(rb'\nhttp_requests_total\{handler="([^"]{1,64})",method="POST",status="2xx"\}[ \t]+(\S{1,64})')
 # Before 0.9 the prefix cache counted blocks, under the same names. The help text says which.
 _COUNTS_BLOCKS = b"number of queried blocks"
 DEFAULT_BLOCK_SIZE = 16
@@ -92,6 +99,7 @@ def parse_metrics(text: bytes | str, time: float) -> Reading:
         generation="V1" if samples.is_v1 else "V0",
         cache_config=samples.cache_config,
         started=_number(started[1]) if started else None,
+        calls=_calls(data),
     )
     return Reading(scrape, samples.flaw)
 
@@ -114,6 +122,12 @@ def pool_tokens(scrape: Scrape | None, logged_tokens: int | None) -> tuple[int |
 def _cache_figure(scrape: Scrape | None, label: str) -> int | None:
     text = scrape.cache_config.get(label, "") if scrape else ""
     return int(text) if text.isascii() and text.isdigit() and len(text) < 20 else None
+
+
+def _calls(data: bytes) -> ApiCalls:
+    counts = {match[1].decode(errors="replace"): _number(match[2]) or 0 for match in _CALLS.finditer(data)}
+    inference = sum(counts.get(route, 0) for route in (api.COMPLETIONS, api.CHAT, *api.POOLING))
+    return ApiCalls(inference, counts.get(api.PAUSE, 0), counts.get(api.RESUME, 0))
 
 
 def _pick(data: bytes) -> _Samples:
@@ -170,7 +184,7 @@ def _number(text: bytes | str) -> float | None:
 def _engine(name: str, figures: dict[str, float], tokens_per_count: float) -> EngineMetrics:
     fields: dict[str, Any] = {**figures}
     fields["asleep"] = fields.pop("awake", None) == 0
-    for figure in figures.keys() & {"running", "waiting"}:
+    for figure in figures.keys() & {"running", "waiting", "deferred"}:
         fields[figure] = int(figures[figure])
     for figure in figures.keys() & {"prefix_queries", "prefix_hits"}:
         fields[figure] *= tokens_per_count

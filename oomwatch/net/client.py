@@ -27,13 +27,13 @@ READ_BYTES = 256 * KIB
 logging.getLogger("urllib3").setLevel(logging.CRITICAL)
 urllib3.disable_warnings(exceptions.InsecureRequestWarning)
 
+Kind = Literal["refused", "hung_up", "tls", "timed_out", "unreachable"]
+
 
 class NoAnswer(Exception):
     """Its text completes a sentence about the server. So does `what`, which never quotes a part of the URL."""
 
-    def __init__(
-        self, what: str, kind: Literal["refused", "hung_up", "tls"] | None = None, detail: object = ""
-    ) -> None:
+    def __init__(self, what: str, kind: Kind | None = None, detail: object = "") -> None:
         super().__init__(f"{what}: {detail}" if detail else what)
         self.what, self.kind = what, kind
 
@@ -99,7 +99,7 @@ def read_body(response: urllib3.BaseHTTPResponse, max_bytes: int) -> bytes:
                     return bytes(body)
                 body += piece
     except exceptions.ReadTimeoutError:
-        raise NoAnswer("didn't finish its answer in time") from None
+        raise NoAnswer("didn't finish its answer in time", "timed_out") from None
     except (exceptions.HTTPError, OSError):
         raise NoAnswer("broke off its answer") from None
     raise NoAnswer(f"answers with more than {format_bytes(max_bytes)}")
@@ -162,7 +162,7 @@ def _explain(error: Exception, seconds: float) -> NoAnswer:
     if isinstance(cause, ConnectionError):
         return NoAnswer("closes connections without answering", "hung_up")
     if isinstance(cause, TimeoutError | exceptions.ReadTimeoutError):
-        return NoAnswer(f"didn't finish its answer in {seconds:.3g} s")
+        return NoAnswer(f"didn't finish its answer in {seconds:.3g} s", "timed_out")
     if isinstance(cause, OSError):
-        return NoAnswer(f"can't be reached ({cause.strerror})")
+        return NoAnswer(f"can't be reached ({cause.strerror})", "unreachable")
     return NoAnswer("gives a broken answer, or doesn't speak HTTP")

@@ -54,6 +54,18 @@ class EngineMetrics:
     # The count and the sum of `time_to_first_token_seconds`.
     first_tokens: float | None = None
     first_token_seconds: float | None = None
+    # Those of `waiting` that wait for something other than room, such as a KV transfer. Older releases lack it.
+    deferred: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class ApiCalls:
+    """The calls that have ended without an error since the API server started. It counts them without the engine."""
+
+    # Also those whose client gave up.
+    inference: float = 0
+    pauses: float = 0
+    resumes: float = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,13 +81,15 @@ class Scrape:
     started: float | None = None
     # False where `/health` says that the engine is dead although the server answers.
     healthy: bool = True
+    calls: ApiCalls = ApiCalls()
 
 
 @dataclass(frozen=True, slots=True)
 class ScrapeFailed:
     time: float
-    # Nothing listens, as during load and after exit, rather than a slow or wrong answer.
+    # Nothing listens, as during load and after exit, or its host is gone; rather than a slow or wrong answer.
     refused: bool
+    timed_out: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,6 +99,15 @@ class Member:
     pid: int
     name: str
     role: Literal["server", "engine", "worker", "helper"]
+
+
+@dataclass(frozen=True, slots=True)
+class ProcessState:
+    pid: int
+    # Since it started, in all its threads.
+    cpu_seconds: float
+    # `stopped`: by a signal or a debugger. `uninterruptible`: it sleeps in the kernel, as in a call to a driver.
+    blocked: Literal["stopped", "uninterruptible"] | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,6 +124,8 @@ class ProcessSurvey:
     host: HostState = field(default_factory=HostState)
     # The command as the user typed it, where `argv` is as the kernel shows it. Unredacted too.
     typed: list[str] | None = None
+    # Of the members.
+    states: list[ProcessState] = field(default_factory=list)
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from prometheus_client import CollectorRegistry, Gauge, generate_latest
 
 from oomwatch.engine.metrics import parse_metrics
-from oomwatch.records.observation import EngineMetrics
+from oomwatch.records.observation import ApiCalls, EngineMetrics
 from tests.support.metrics_endpoint import exposition
 
 V0_6 = """\
@@ -94,6 +94,18 @@ def test_prefix_counters_are_in_tokens(text, tokens):
         tokens,
         tokens / 10,
     )
+
+
+def test_deferred_requests_and_the_api_servers_own_counts():
+    text = exposition(waiting=5) + "".join(
+        f'vllm:num_requests_waiting_by_reason{{engine="0",model_name="example/model",reason="{reason}"}} {count}.0\n'
+        for reason, count in (("deferred", 2), ("capacity", 3))
+    )
+    calls = [("/v1/completions", 2, 8), ("/v1/embeddings", 2, 1), ("/v1/completions", 4, 9), ("/tokenize", 2, 9)]
+    for route, status, count in [*calls, ("/pause", 2, 3), ("/resume", 2, 2), ("/pause", 5, 9)]:
+        text += f'http_requests_total{{handler="{route}",method="POST",status="{status}xx"}} {count}.0\n'
+    scrape = parse_metrics(text, 0).scrape
+    assert (scrape.engines[0].waiting, scrape.engines[0].deferred, scrape.calls) == (5, 2, ApiCalls(9, 3, 2))
 
 
 def test_several_engines():

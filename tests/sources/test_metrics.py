@@ -107,10 +107,20 @@ def test_a_fault_is_down_with_its_reason_and_the_next_good_answer_is_up(endpoint
     with monkeypatch.context() as hurry:
         if "didn't" in reason:
             hurry.setattr(metrics_source, "SCRAPE_SECONDS", 0.3)
-        assert scraper.poll() == ScrapeFailed(1, refused=False)
+        assert scraper.poll() == ScrapeFailed(1, refused=False, timed_out="didn't" in reason)
     assert scraper.trouble.state == "down" and reason in scraper.trouble.reason
     endpoint.fault = None
     assert scraper.poll().engines and scraper.trouble is None
+
+
+def test_a_host_whose_name_is_gone_has_no_server(endpoint, monkeypatch):
+    def forgotten(*_):
+        raise socket.gaierror(socket.EAI_NONAME, "Name or service not known")
+
+    scraper = Scraper(endpoint.url)
+    monkeypatch.setattr(socket, "getaddrinfo", forgotten)
+    assert scraper.poll() == ScrapeFailed(1, refused=True)
+    assert "can't be reached" in scraper.trouble.reason
 
 
 def test_one_impossible_value_is_down_but_the_rest_is_kept(endpoint):

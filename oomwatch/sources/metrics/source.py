@@ -86,7 +86,9 @@ class MetricsSource:
         try:
             status, body = self._get("/metrics", SCRAPE_SECONDS)
         except NoAnswer as error:
-            emit(ScrapeFailed(self._clock(), refused=error.kind in ABSENT))
+            # A container that has stopped takes its name and its address with it.
+            gone = error.kind in (*ABSENT, "unreachable")
+            emit(ScrapeFailed(self._clock(), refused=gone, timed_out=error.kind == "timed_out"))
             return self._explain_silence(error, server)
         now = self._clock()
         self._answered = (now, server)

@@ -10,6 +10,7 @@ import re
 import time
 from dataclasses import dataclass
 from itertools import islice
+from typing import Literal
 
 import psutil
 
@@ -22,6 +23,7 @@ _KERNEL_THREAD = 0x00200000
 _HOST_PID_NAMESPACE = "pid:[4026531836]"
 _LISTENING = "0A"
 _RESIDENT = re.compile(r"\nRssAnon:\s+(\d+) kB\nRssFile:\s+(\d+) kB\nRssShmem:\s+(\d+) kB")
+_BLOCKED: dict[str, Literal["stopped", "uninterruptible"]] = {"T": "stopped", "t": "stopped", "D": "uninterruptible"}
 
 
 @dataclass
@@ -38,6 +40,8 @@ class Process:
     # As from `wait`. It reads 0 for another user's process.
     wait_status: int
     in_kernel: bool
+    cpu_seconds: float
+    blocked: Literal["stopped", "uninterruptible"] | None
 
     @property
     def key(self) -> tuple[int, int]:
@@ -79,6 +83,8 @@ def process(pid: int) -> Process | None:
         exited=fields[0] in "ZXx",
         wait_status=int(fields[49]) if len(fields) > 49 else 0,
         in_kernel=bool(int(fields[6]) & _KERNEL_THREAD),
+        cpu_seconds=(int(fields[11]) + int(fields[12])) / TICKS_PER_SECOND,
+        blocked=_BLOCKED.get(fields[0]),
     )
 
 

@@ -7,7 +7,7 @@ import psutil
 
 from oomwatch.engine.processes import as_typed
 from oomwatch.engine.redaction import memory_env
-from oomwatch.records.observation import Member, ProcessExit, ProcessSurvey
+from oomwatch.records.observation import Member, ProcessExit, ProcessState, ProcessSurvey
 from oomwatch.records.vocabulary import SourceName
 from oomwatch.sources.address import Address
 from oomwatch.sources.process import procfs
@@ -155,4 +155,5 @@ class ProcessSource:
             list(tree.members.values()),
             self._host.read(tree),
             server.typed,
+            states=[ProcessState(entry.pid, entry.cpu_seconds, entry.blocked) for entry in tree.entries.values()],
         )

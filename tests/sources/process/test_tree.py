@@ -26,6 +26,17 @@ def test_roles_and_memory(proc, watch):
     assert watcher.exits == []
 
 
+def test_a_process_that_is_stopped_and_its_cpu_time(watch):
+    program = "import os, signal, time\nwhile time.process_time() < 0.1: pass\nos.kill(os.getpid(), signal.SIGSTOP)"
+    with subprocess.Popen([sys.executable, "-c", program]) as process:
+        try:
+            os.waitpid(process.pid, os.WUNTRACED)
+            (state,) = watch(pid=process.pid, root="/proc").poll().states
+        finally:
+            process.kill()
+    assert (state.pid, state.blocked) == (process.pid, "stopped") and 0.05 < state.cpu_seconds < 5
+
+
 def test_releases_without_titles(proc, watch):
     proc.add(100, serve(), age=60)
     proc.add(101, SPAWNED, parent=100, age=50)
