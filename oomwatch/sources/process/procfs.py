@@ -19,8 +19,8 @@ from oomwatch.records.units import KIB
 TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 _KERNEL_THREAD = 0x00200000
-# The kernel gives the host's PID namespace this number on every machine.
-_HOST_PID_NAMESPACE = "pid:[4026531836]"
+# The kernel gives the host's namespaces these numbers on every machine.
+_HOST_PID_NAMESPACE, _HOST_IPC_NAMESPACE = "pid:[4026531836]", "ipc:[4026531839]"
 _LISTENING = "0A"
 _RESIDENT = re.compile(r"\nRssAnon:\s+(\d+) kB\nRssFile:\s+(\d+) kB\nRssShmem:\s+(\d+) kB")
 _BLOCKED: dict[str, Literal["stopped", "uninterruptible"]] = {"T": "stopped", "t": "stopped", "D": "uninterruptible"}
@@ -153,6 +153,17 @@ def shares_our_mount(pid: int, mount_point: str) -> bool:
 
 def sees_host_pids() -> bool:
     return _link(path("self", "ns/pid")) == _HOST_PID_NAMESPACE
+
+
+def shares_host_ipc() -> bool:
+    return _link(path("self", "ns/ipc")) == _HOST_IPC_NAMESPACE
+
+
+def mount_options(pid: int | str, device: int) -> str:
+    """The options of this device's file system, as in 'rw,size=65536k'. Empty if the process hasn't mounted it."""
+    number = f"{os.major(device)}:{os.minor(device)}"
+    rows = map(str.split, read_file(path(pid, "mountinfo")).splitlines())
+    return next((row[-1] for row in rows if row[2:3] == [number]), "")
 
 
 def ticks_since_boot() -> int:

@@ -36,7 +36,8 @@ class ProcessSource:
 
     def __init__(self, pid: int | None, address: Address | None, target: Target, clock: Clock) -> None:
         self._address, self._target, self._clock = address, target, clock
-        self._host, self._table, self._exits = Host(), ProcessTable(), ExitWatch()
+        self._table, self._exits = ProcessTable(), ExitWatch()
+        self._host = Host(self._table)
         self._discovery = Discovery(address, target, self._table)
         self._tree: Tree | None = None
         self._quiet_polls = 0
