@@ -95,6 +95,7 @@ _INLINE_DATA = re.compile(r"(?<=;base64,)[\w+/=]+")
 _MEMORY_VARIABLE = re.compile(
     r"(?:CUDA|HIP|ROCR|NVIDIA)_VISIBLE_DEVICES|CUDA_DEVICE_ORDER|CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"
     r"|PYTORCH_(?:CUDA_|HIP_)?ALLOC_CONF|PYTORCH_NO_CUDA_MEMORY_CACHING|NCCL_(?:SHM_DISABLE|CUMEM_\w+|BUFFSIZE)"
+    r"|LWS_(?:LEADER_ADDRESS|WORKER_INDEX|GROUP_SIZE)"
     r"|RAY_memory_\w+|MAX_JOBS|VLLM_(?:USE_V1|USE_V2_MODEL_RUNNER|ATTENTION_BACKEND|PP_LAYER_PARTITION|TARGET_DEVICE"
     r"|CPU_KVCACHE_SPACE|MEMORY_\w+|ALLOW_LONG_MAX_MODEL_LEN|KEEP_ALIVE_ON_ENGINE_DEATH|PROCESS_NAME_PREFIX"
     r"|FUSED_MOE_CHUNK_SIZE|MM_INPUT_CACHE_GIB|\w*WORKSPACE\w*)"
@@ -156,7 +157,7 @@ def is_secret_name(name: str) -> bool:
 
 
 def memory_env(env: Mapping[str, str]) -> dict[str, str]:
-    """Only the variables that bear on memory or devices."""
+    """Only the variables that bear on memory, devices or the place in a replica."""
     return {
         name: redact_secrets(value)
         for name, value in env.items()

@@ -7,7 +7,7 @@ from oomwatch.records.failure import Evidence, FailedStep
 from oomwatch.records.launch import Launch
 from oomwatch.records.ledger import Ledger
 from oomwatch.records.machine import GpuState, HostState
-from oomwatch.records.origin import Origin, Replica
+from oomwatch.records.origin import Elsewhere, Origin, Replica
 from oomwatch.records.step import AllocatorState, Request
 from oomwatch.records.vocabulary import Cause, Confidence, Phase, Provenance, Stage, WarningKind
 
@@ -129,6 +129,8 @@ class Incident:
     replay: str | None = None
     origin: Origin = field(default_factory=Origin)
     replica: Replica | None = None
+    # Set where this node saw only what followed from a failure on another.
+    elsewhere: Elsewhere | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -28,3 +28,14 @@ class Replica:
     # 0 on the leader.
     node_rank: int | None = None
     nodes: int | None = None
+    # This node has no API server, so no metrics tell its phases.
+    headless: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Elsewhere:
+    """Where a failure that began on another node can have begun. A list is empty where nothing narrows it down."""
+
+    nodes: tuple[int, ...] = ()
+    ranks: tuple[int, ...] = ()
+    address: str | None = None
