@@ -42,16 +42,19 @@ class ServerRun:
 class FakeCluster:
     """The status and the log behave as the kubelet makes them. Use it in `with`.
 
-    `faults` maps "pods", "pods/log" or "events" to a status to answer with, or to the bytes of a 200.
+    `faults` maps "pods", "pods/log", "events" or "create events" to a status to answer with, or to the bytes of a 200.
     """
 
-    def __init__(self, folder, clock=time.time, **container):
+    def __init__(self, folder, clock=time.time, authority=None, **container):
         self.clock = clock
         self.container = {"name": CONTAINER, "command": ["vllm", "serve", "example/model"], **container}
         self.lives, self.events, self.faults, self.requests = [], [], {}, []
         self.metadata = {"name": POD, "namespace": NAMESPACE, "uid": UID}
         self.backing_off = self.probe_passed = False
         self.frozen_status = None
+        # What the kubelet says, once it has sent all lines, if it can't wait for more.
+        self.cannot_follow = None
+        self.node = self.address = None
         self.changed = threading.Condition()
         self.connection_era, self.last_bytes = 0, b""
 
@@ -59,7 +62,7 @@ class FakeCluster:
         self.account.mkdir()
         (self.account / "namespace").write_text(NAMESPACE)
         self.rotate_token("first-token")
-        authority = trustme.CA()
+        authority = authority or trustme.CA()
         authority.cert_pem.write_to_path(self.account / "ca.crt")
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         authority.issue_cert("127.0.0.1").configure_cert(context)
@@ -159,8 +162,8 @@ class FakeCluster:
         statuses = [self.frozen_status or self.status()]
         return {
             "metadata": self.metadata,
-            "spec": {"containers": [self.container]},
-            "status": {"containerStatuses": statuses},
+            "spec": {"containers": [self.container], "nodeName": self.node},
+            "status": {"containerStatuses": statuses, "podIP": self.address},
         }
 
 
@@ -203,6 +206,15 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             return self.send_log(cluster, query)
         return self.send_json(200, cluster.pod() if resource == "pods" else {"items": cluster.events})
 
+    def do_POST(self):
+        cluster, event = self.server.cluster, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        cluster.requests.append(("create events", {}))
+        taken = any(each.get("metadata") == event["metadata"] for each in cluster.events)
+        if status := cluster.faults.get("create events") or (taken and 409):
+            return self.send_json(status, {"kind": "Status", "message": f"events: {http.HTTPStatus(status).phrase}"})
+        cluster.events.append(event)
+        return self.send_json(201, event)
+
     def send_json(self, status, value):
         self.send_body(status, json.dumps(value).encode())
 
@@ -229,7 +241,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         sent = life.rotated
         while True:
             with cluster.changed:
-                over = life.ending or query.get("follow") != "true"
+                complaint = query.get("follow") == "true" and cluster.cannot_follow
+                over = life.ending or query.get("follow") != "true" or complaint
                 if era != cluster.connection_era:
                     self.close_connection = True
                     return self.send_chunk(cluster.last_bytes) if cluster.last_bytes else None
@@ -244,5 +257,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             ]
             if stamped:
                 self.send_chunk(b"".join(stamped))
+            if complaint:
+                self.send_chunk(complaint.encode())
             if over:
                 return self.send_chunk(b"")

@@ -2,12 +2,14 @@
 
 import json
 import os
+import ssl
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlencode
 
 from urllib3 import BaseHTTPResponse as Response
+from urllib3.util import create_urllib3_context
 
 from oomwatch.net.client import Client, NoAnswer, read_body
 from oomwatch.records.errors import UserError
@@ -56,8 +58,13 @@ class PodApi:
         self.namespace, self.name = namespace, pod
         self._account = _account_dir()
         self._address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-        url, authority = f"https://{self._address}/api/v1/namespaces/{namespace}", str(self._account / "ca.crt")
-        self._objects, self._logs = Client(url, ca_certs=authority), Client(url, streaming=True, ca_certs=authority)
+        url = f"https://{self._address}/api/v1/namespaces/{namespace}"
+        # The checks of Kubernetes' own client. Python 3.13 would add VERIFY_X509_STRICT, which refuses the CAs of older
+        # EKS, GKE and MicroK8s clusters for lacking a key identifier or a key usage.
+        context = create_urllib3_context()
+        context.verify_flags = ssl.VERIFY_X509_TRUSTED_FIRST | ssl.VERIFY_X509_PARTIAL_CHAIN
+        tls: dict[str, Any] = {"ssl_context": context, "ca_certs": str(self._account / "ca.crt")}
+        self._objects, self._logs = Client(url, **tls), Client(url, streaming=True, **tls)
 
     def pod(self) -> Json:
         return self._read(self._request(self._objects, "get pods", f"/pods/{self.name}"))
