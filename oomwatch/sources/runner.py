@@ -81,7 +81,7 @@ class SourceRunner(Wakeup):
                 trouble = self._explain(error)
                 delay = trouble.retry_seconds
             now = clock()
-            if trouble is None:
+            if trouble is None or trouble.state == "up":
                 self._last_good = now
             self._trouble, self._read_seconds, self._polling_since = trouble, now - self._polling_since, None
             self._wait(delay)

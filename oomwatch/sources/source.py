@@ -13,11 +13,14 @@ Emit = Callable[[Observation], None]
 
 @dataclass(eq=False)
 class Unavailable(Exception):
-    """A source can't read, for a reason that its user can act on. It is tried again after `retry_seconds`."""
+    """A source can't read, for a reason that its user can act on. It is tried again after `retry_seconds`.
+
+    With the state `up`, it has read, but less well than it should.
+    """
 
     reason: str
     remedy: str | None = None
-    state: Literal["down", "waiting", "off"] = "down"
+    state: Literal["up", "down", "waiting", "off"] = "down"
     retry_seconds: float = 1.0
 
 

@@ -17,6 +17,8 @@ POLL_SECONDS = 0.2
 BUSY_POLL_SECONDS = 0.02
 BUSY_LINES = 100
 RECONNECT_SECONDS = 1.0
+# Where the kubelet can't follow a log. The analysis waits twice as long for a silent end to be explained.
+REREAD_SECONDS = 5.0
 # How far the API's status may trail the kubelet, which serves the log of whatever container it has now.
 STATUS_LAG_SECONDS = 3.0
 
@@ -29,6 +31,7 @@ class Reading:
     overlap: Overlap
     # It is surely this run's log, even if the last line that we had is missing, as it is after a rotation.
     trusted: bool
+    opened: float
 
 
 class PodLogSource:
@@ -43,7 +46,10 @@ class PodLogSource:
         self._seen = Overlap(self._position)
         self._reading: Reading | None = None
         self._broken_run: ContainerRun | None = None
+        self._reopen_at = 0.0
         self._doubted_since: float | None = None
+        # Why the kubelet couldn't follow the log the last time.
+        self._complaint = ""
 
     def poll(self, emit: Emit) -> float:
         view, self._shared.log_followed = self._shared.view, True
@@ -53,7 +59,15 @@ class PodLogSource:
                 raise Unavailable("the pod has not been read yet", state="waiting", retry_seconds=POLL_SECONDS)
             raise Unavailable(problem.reason, problem.remedy, retry_seconds=RECONNECT_SECONDS)
         self._reading = self._reading or self._open(view)
-        return self._read(self._reading, view, emit) if self._reading else POLL_SECONDS
+        pause = self._read(self._reading, view, emit) if self._reading else POLL_SECONDS
+        if self._complaint:
+            raise Unavailable(
+                f"the kubelet can't follow the log ({self._complaint}), so it is read every {REREAD_SECONDS:g} s",
+                "Raise the sysctls fs.inotify.max_user_instances and fs.inotify.max_user_watches on the node.",
+                state="up",
+                retry_seconds=pause,
+            )
+        return pause
 
     def _open(self, view: PodView) -> Reading | None:
         """Open the oldest run that has unread lines. None while it waits for a retry, or for a run's termination."""
@@ -63,7 +77,7 @@ class PodLogSource:
             if run.id in earlier:
                 continue
             if run.id not in shared.fully_read:
-                pausing = run == self._broken_run and self._clock() - shared.log_broke_time < RECONNECT_SECONDS
+                pausing = run == self._broken_run and self._clock() < self._reopen_at
                 return None if pausing else self._request(run, view)
             if run.id not in shared.reported:
                 return None
@@ -83,7 +97,7 @@ class PodLogSource:
             raise
         self._shared.log_denied = False
         doubt_cleared = self._doubted_since is not None and view.time >= self._doubted_since + STATUS_LAG_SECONDS
-        return Reading(LogStream(response), run, Overlap(self._position), trusted=run.previous or doubt_cleared)
+        return Reading(LogStream(response), run, Overlap(self._position), run.previous or doubt_cleared, self._clock())
 
     def _give_up_if_over(self, run: ContainerRun, view: PodView) -> None:
         """The kubelet may have removed a dead run's log, and the next run must not wait for it for ever."""
@@ -93,6 +107,8 @@ class PodLogSource:
     def _read(self, reading: Reading, view: PodView, emit: Emit) -> float:
         stream, run = reading.stream, reading.run
         lines = stream.take_lines()
+        if stream.complaint or (not stream.ending and self._clock() - reading.opened > REREAD_SECONDS):
+            self._complaint = stream.complaint
         complete = stream.ending == "complete" and (run.ended or view.deletion_requested is not None)
         if complete:
             lines += stream.take_unfinished()
@@ -117,8 +133,12 @@ class PodLogSource:
 
     def _break_off(self, reading: Reading) -> float:
         reading.stream.close()
-        self._reading, self._broken_run = None, reading.run
-        self._shared.log_broke_time = self._clock()
+        self._reading, self._broken_run, now = None, reading.run, self._clock()
+        if reading.stream.ending == "cannot follow":
+            # This is no sign that the container has ended.
+            self._reopen_at = now + REREAD_SECONDS
+        else:
+            self._reopen_at, self._shared.log_broke_time = now + RECONNECT_SECONDS, now
         return POLL_SECONDS
 
     def _deliver(self, lines: list[tuple[int, bytes]], emit: Emit) -> None:

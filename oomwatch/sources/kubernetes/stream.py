@@ -1,6 +1,7 @@
 """An open log response, read without blocking."""
 
 import queue
+import re
 import threading
 from typing import Literal
 
@@ -13,7 +14,11 @@ from oomwatch.sources.kubernetes.formats import parse_nanoseconds
 PIECE_BYTES = 64 * KIB
 MAX_QUEUED_PIECES = 16
 
-Ending = Literal["complete", "broken"]
+# The kubelet's last words where the node is out of inotify instances or watches (ReadLogs in cri-client's logs.go).
+# They come after all that the log holds, so they may be joined to a line that the container has left open.
+_CANNOT_FOLLOW = re.compile(rb'(failed to (?:create fsnotify watcher|watch \w+ "[^"]*"): [ -~]{1,200})\n')
+
+Ending = Literal["complete", "broken", "cannot follow"]
 
 
 class LogStream:
@@ -21,6 +26,9 @@ class LogStream:
 
     def __init__(self, response: urllib3.BaseHTTPResponse) -> None:
         self.ending: Ending | None = None
+        # Why the kubelet can't follow the log, in its words.
+        self.complaint = ""
+        self._unfinished = b""
         self._pieces: queue.Queue[bytes | Ending] = queue.Queue(MAX_QUEUED_PIECES)
         self._closed = threading.Event()
         self._blocks = LineBlocks()
@@ -34,18 +42,23 @@ class LogStream:
             if isinstance(piece, bytes):
                 blocks += self._blocks.split(piece)
             else:
-                self.ending = piece
+                self._end(piece)
         return _stamped_lines(b"".join(blocks))
 
     def take_unfinished(self) -> list[tuple[int, bytes]]:
         """A last line without a newline."""
-        return _stamped_lines(self._blocks.flush())
+        return _stamped_lines(self._unfinished)
 
     def close(self) -> None:
         self._closed.set()
         # Make room, in case the thread is waiting for some.
         for _ in range(self._pieces.qsize()):
             self._pieces.get_nowait()
+
+    def _end(self, ending: Ending) -> None:
+        self.ending, self._unfinished = ending, self._blocks.flush()
+        if complaint := _CANNOT_FOLLOW.search(self._unfinished[-KIB:]):
+            self.ending, self.complaint = "cannot follow", complaint[1].decode(errors="replace")
 
     def _pump(self, response: urllib3.BaseHTTPResponse) -> None:
         ending: Ending = "broken"

@@ -155,3 +155,52 @@ def test_a_position_splits_any_log_where_it_was_taken(groups, data):
     overlap = Overlap(Position.decode(position.encode()))
     assert [overlap.covers(stamp) for stamp in stamps] == [True] * read + [False] * (len(stamps) - read)
     assert overlap.confirmed
+
+
+NO_INSTANCES = "failed to create fsnotify watcher: too many open files"
+NO_WATCHES = 'failed to watch directory "/var/log/pods/serving_vllm-0_1/vllm": no space left on device'
+
+
+@pytest.mark.parametrize("complaint", [NO_INSTANCES, NO_WATCHES])
+def test_a_log_that_the_kubelet_cannot_follow_is_fetched_sparingly_and_whole(cluster, new_sidecar, complaint):
+    cluster.cannot_follow = complaint
+    cluster.start()
+    sidecar, began, lines = new_sidecar(), cluster.clock(), [f"line {number}\n" for number in range(20)]
+    for line in lines:
+        cluster.write(line)
+        sidecar.run_for(3)
+    sidecar.until_read(lines[-1])
+    assert sidecar.story == "".join(lines)
+    # One for the status and one for the log every 5 s, and the first of each kind.
+    assert len(cluster.requests) <= 2 * (cluster.clock() - began) / 5 + 3
+    problem = sidecar.problems["log"]
+    assert problem.state == "up" and complaint in problem.reason and "fs.inotify" in problem.remedy
+
+    cluster.cannot_follow = None
+    sidecar.until(lambda: sidecar.problems["log"] is None)
+
+
+@pytest.mark.parametrize("deleted", [False, True])
+def test_the_kubelets_complaint_is_neither_a_line_nor_the_end_of_the_run(cluster, new_sidecar, deleted):
+    cluster.cannot_follow = NO_INSTANCES
+    cluster.start()
+    cluster.write("first\nleft open")
+    if deleted:
+        cluster.delete()
+    sidecar = new_sidecar()
+    sidecar.until_read("first\n")
+    sidecar.run_for(12)
+    assert sidecar.story == "first\n"
+
+
+def test_a_run_whose_log_cannot_be_followed_is_read_to_its_end(cluster, sidecar):
+    cluster.cannot_follow = NO_INSTANCES
+    cluster.cut_connections()
+    sidecar.until(lambda: sidecar.problems["log"])
+    cluster.write(f"vLLM may quote it: {NO_INSTANCES}\nlast words\n")
+    cluster.end(1)
+    cluster.clock.now += 0.5
+    cluster.start()
+    cluster.write("second run\n")
+    sidecar.until_read("second run")
+    assert sidecar.story == f"first\nvLLM may quote it: {NO_INSTANCES}\nlast words\n<exit 1>\nsecond run\n"
