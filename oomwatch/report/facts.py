@@ -167,14 +167,17 @@ def _host_rows(host: HostState) -> list[Row]:
     rows = []
     if host.tree_bytes is not None:
         rows.append(("vLLM's RAM", size(host.tree_bytes)))
-    if host.cgroup_used_bytes is not None:
-        rows.append(("Container RAM", size_of(host.cgroup_used_bytes, host.cgroup_limit_bytes)))
+    if (used := host.cgroup_unreclaimable_bytes or host.cgroup_used_bytes) is not None:
+        rows.append(("Container RAM", size_of(used, host.cgroup_limit_bytes)))
     elif host.cgroup_limit_bytes is not None:
         rows.append(("Container RAM", f"limit {size(host.cgroup_limit_bytes)}"))
     if host.available_bytes is not None:
         rows.append(("Host RAM", f"{size_of(host.available_bytes, host.total_bytes)} available"))
     if host.shm_used_bytes is not None:
         rows.append(("/dev/shm", size_of(host.shm_used_bytes, host.shm_total_bytes)))
+    if host.stale_files:
+        more = f" and {len(host.stale_files) - 1} more" * (len(host.stale_files) > 1)
+        rows.append(("Stale files", f"{size(host.stale_bytes)} in {host.stale_files[0].path}{more}"))
     return rows
 
 

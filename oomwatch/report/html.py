@@ -7,7 +7,7 @@ from importlib import resources
 from typing import TYPE_CHECKING
 
 from oomwatch import __version__
-from oomwatch.report import facts, ledger_view, links, live_view, steps, wording
+from oomwatch.report import facts, host_view, ledger_view, links, live_view, steps, wording
 from oomwatch.report.chart.build import build_chart
 from oomwatch.report.safe import printable, printable_command
 
@@ -51,6 +51,7 @@ def _environment() -> "Environment":
         version=__version__,
         build_chart=build_chart,
         facts=facts,
+        host_view=host_view,
         ledger_view=ledger_view,
         links=links,
         live_view=live_view,

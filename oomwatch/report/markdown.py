@@ -6,7 +6,7 @@ from oomwatch.records.incident import Change, Fix, Incident
 from oomwatch.records.ledger import Ledger
 from oomwatch.records.postmortem import Explanation, PostMortem
 from oomwatch.records.vocabulary import Provenance
-from oomwatch.report import facts, steps, wording
+from oomwatch.report import facts, host_view, steps, wording
 from oomwatch.report.ledger_view import ledger_rows, ledger_scope, ledger_unknowns
 from oomwatch.report.safe import printable, printable_command
 
@@ -40,7 +40,7 @@ def report_blocks(report: PostMortem) -> list[str]:
         *([_named(request)] if request else []),
         *map(prose, facts.repeat_lines(incident, "→")),
     ]
-    blocks += _advice(incident) + ledger_blocks(incident.ledger)
+    blocks += _advice(incident) + _host_blocks(host_view.incident_table(incident)) + ledger_blocks(incident.ledger)
     blocks += section("The step that failed", [f"{label}: {text}" for label, text in steps.failed_step_rows(incident)])
     blocks += section("Requests in the step, costliest first", [*map(_named, steps.request_lines(incident))])
     if replay := incident.replay:
@@ -100,6 +100,15 @@ def ledger_blocks(ledger: Ledger) -> list[str]:
         table.append(f"| {' | '.join(cells)} |")
     unknowns = [prose(line) for line in ledger_unknowns(ledger)]
     return [f"## Where the memory went ({ledger_scope(ledger)})", "\n".join(table), *unknowns]
+
+
+def _host_blocks(table: host_view.Table) -> list[str]:
+    if not table:
+        return []
+    # A bar would end its cell even inside a code span.
+    cells = [(code(name.replace("|", "/")), *figures) for name, *figures in table[1:]]
+    rows = [table[0], (":--", *["--:"] * (len(table[0]) - 1)), *cells]
+    return [f"## {host_view.HEADING}", "\n".join(f"| {' | '.join(row)} |" for row in rows), host_view.NOTE]
 
 
 def _setup(rows: list[facts.Row]) -> list[str]:

@@ -1,10 +1,10 @@
 """A running daemon, as terminal text."""
 
 from oomwatch.records.snapshot import Snapshot
-from oomwatch.report import facts, live_view, wording
+from oomwatch.report import facts, host_view, live_view, wording
 from oomwatch.report.console import Console, Style
 from oomwatch.report.links import report_url
-from oomwatch.report.terminal import write_ledger, write_provenance
+from oomwatch.report.terminal import write_host_table, write_ledger, write_provenance
 
 _STATE_STYLES: dict[str, Style] = {"up": "good", "down": "bad"}
 
@@ -31,6 +31,7 @@ def status_text(snapshot: Snapshot, url: str, color: bool = False) -> str:
     console.rows(_gpu_rows(snapshot), "GPUs, and what each phase has added to the peak")
     for note in live_view.gpu_notes(snapshot):
         console.write(note, "dim", indent=2)
+    write_host_table(console, host_view.process_table(snapshot.host))
     console.heading("Sources")
     for source in live_view.source_rows(snapshot):
         label = f"  {source.name:<13} {source.state}"

@@ -6,7 +6,7 @@ from oomwatch.records.incident import Avoid, Fix, Incident
 from oomwatch.records.ledger import Ledger
 from oomwatch.records.postmortem import Explanation, PostMortem
 from oomwatch.records.vocabulary import Provenance
-from oomwatch.report import facts, steps, wording
+from oomwatch.report import facts, host_view, steps, wording
 from oomwatch.report.console import WIDTH, Console, Style
 from oomwatch.report.ledger_view import ledger_rows, ledger_scope, ledger_unknowns
 from oomwatch.report.safe import printable_command
@@ -88,6 +88,13 @@ def write_ledger(console: Console, ledger: Ledger, heading: str = "Where the mem
         console.write(line, "dim", indent=2)
 
 
+def write_host_table(console: Console, table: host_view.Table) -> None:
+    if table:
+        console.heading(host_view.HEADING)
+        console.table(table, indent=2)
+        console.write(host_view.NOTE, "dim", indent=2)
+
+
 def _write_brief(console: Console, incident: Incident) -> None:
     write_provenance(console, incident.provenance)
     console.write(incident.title, "bad" if incident.fatal else "warn")
@@ -126,6 +133,7 @@ def write_advice(console: Console, fixes: list[Fix], avoid: list[Avoid]) -> None
 def write_report(console: Console, report: PostMortem) -> None:
     incident = report.incident
     _write_brief(console, incident)
+    write_host_table(console, host_view.incident_table(incident))
     write_ledger(console, incident.ledger)
     console.rows(steps.failed_step_rows(incident), "The step that failed")
     requests = [line.terminal_text() for line in steps.request_lines(incident)]
