@@ -13,6 +13,8 @@ class GpuProcess:
     owner: Owner
     name: str | None = None
     used_bytes: int | None = None
+    # It belongs to a living vLLM server other than the watched one.
+    other_server: bool = False
 
 
 @dataclass(slots=True)

@@ -7,6 +7,7 @@ from oomwatch.records.incident import Forecast
 from oomwatch.records.machine import GpuState, HostState, Workload
 from oomwatch.records.units import format_bytes, format_duration
 from oomwatch.tracking.held_memory import HeldMemory
+from oomwatch.tracking.neighbour_growth import NeighbourGrowth, neighbour_bytes
 from oomwatch.tracking.probed_run import WorkerRun
 from oomwatch.tracking.trends import Series
 
@@ -34,7 +35,7 @@ class Forecaster:
 
     def __init__(self) -> None:
         self._own: defaultdict[int, Series] = defaultdict(Series)
-        self._neighbours: defaultdict[int, Series] = defaultdict(Series)
+        self._neighbours: defaultdict[int, NeighbourGrowth] = defaultdict(NeighbourGrowth)
         # Of the GPUs with the probe.
         self._held: dict[int, HeldMemory] = {}
         self._host = Series()
@@ -57,9 +58,8 @@ class Forecaster:
         warm, running = served_seconds >= WARM_UP_SECONDS, work.running or 0
         self._held = {gpu: self._held.get(gpu) or HeldMemory() for gpu in workers}
         for gpu in gpus:
-            if gpu.other_bytes is not None:
-                self._neighbours[gpu.gpu].add(now, gpu.other_bytes)
-            own = None if gpu.used_bytes is None else gpu.used_bytes - (gpu.other_bytes or 0)
+            self._neighbours[gpu.gpu].add(now, gpu)
+            own = None if gpu.used_bytes is None else gpu.used_bytes - (neighbour_bytes(gpu) or 0)
             if gpu.gpu in workers:
                 own = self._held[gpu.gpu].read(now, own, workers[gpu.gpu])
             if warm and own is not None:
@@ -73,7 +73,7 @@ class Forecaster:
         found = []
         for gpu, room in (dict.fromkeys(self._held) | {gpu.gpu: _gpu_room(gpu) for gpu in gpus}).items():
             spare = self._held[gpu].spare_bytes if gpu in self._held else 0
-            found.append(self._neighbours[gpu].trend("neighbour", gpu, now, room))
+            found.append(self._neighbours[gpu].trend(gpu, now, room))
             found.append(self._own[gpu].trend("gpu", gpu, now, None if room is None else room + spare))
         return list(filter(None, [*found, self._host.trend("host", None, now, _host_room(host))]))
 

@@ -9,7 +9,6 @@ from oomwatch.records.case import Trend
 from oomwatch.records.units import MIB
 
 CREEP_WINDOWS = (300, 1800, 3 * 3600, 24 * 3600)
-NEIGHBOUR_WINDOWS = (60, *CREEP_WINDOWS)
 PARTS = 5
 LEAST_GROWTH_BYTES = 128 * MIB
 # A slope says little about a time much further away than it was measured over.
@@ -41,10 +40,15 @@ class Series:
                 points.append(_Point(time, used_bytes, running))
 
     def trend(
-        self, what: Literal["gpu", "host", "neighbour"], gpu: int | None, now: float, room: float | None
+        self,
+        what: Literal["gpu", "host", "neighbour"],
+        gpu: int | None,
+        now: float,
+        room: float | None,
+        windows: tuple[int, ...] = CREEP_WINDOWS,
     ) -> Trend | None:
         """Return the trend over the shortest window in which use rose from each part to the next, and hardly slowed."""
-        for window in NEIGHBOUR_WINDOWS if what == "neighbour" else CREEP_WINDOWS:
+        for window in windows:
             points = self._fine if window <= 1800 else self._coarse
             rate = _steady_rate([point for point in points if point.time > now - window], now - window, window)
             if rate is None:

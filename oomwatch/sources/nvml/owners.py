@@ -26,7 +26,8 @@ class Placement:
     name: str | None = None
     # The process's own PID, where the driver gave one of its threads.
     pid: int | None = None
-    # It is a live vLLM in another container.
+    other_server: bool = False
+    # That server is in another container.
     rival: bool = False
 
 
@@ -59,7 +60,9 @@ class Owners:
             placement = self.place(pid)
             # A driver that lists a thread in place of its process gives it 0 bytes, which is no figure.
             size = None if placement.pid and not used else used
-            processes.append(GpuProcess(placement.pid or pid, placement.owner, placement.name, size))
+            processes.append(
+                GpuProcess(placement.pid or pid, placement.owner, placement.name, size, placement.other_server)
+            )
         return processes
 
     def has_rival(self, processes: list[GpuProcess]) -> bool:
@@ -75,8 +78,9 @@ class Owners:
         is_vllm = any(entry.is_vllm for entry in line)
         if owner == "other" and not (self.pids_are_ours or is_vllm or _uses_a_gpu(pid)):
             return Placement("unknown")
-        rival = owner == "other" and is_vllm and not procfs.shares_our_network(pid)
-        return Placement(owner, display_name(line[0].argv, line[0].name), pid if pid != listed_pid else None, rival)
+        name, other_server = display_name(line[0].argv, line[0].name), owner == "other" and is_vllm
+        rival = other_server and not procfs.shares_our_network(pid)
+        return Placement(owner, name, pid if pid != listed_pid else None, other_server, rival)
 
     def _owner(self, line: list[Entry]) -> Owner:
         server, departure = self._target.server, self._target.departure

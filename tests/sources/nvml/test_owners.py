@@ -46,6 +46,7 @@ def test_only_a_worker_whose_server_is_gone_is_a_leftover(watch):
     (gpu,) = probe.survey().gpus
     assert owners(gpu) == {101: "vllm", 201: "leftover", 302: "other", 401: "other", 501: "unknown", 601: "unknown"}
     assert split(gpu) == (GIB, 3 * GIB, 2 * GIB)
+    assert [each.pid for each in gpu.processes if each.other_server] == [302, 401]
 
 
 def test_an_engine_becomes_a_leftover_a_while_after_its_server_or_when_the_next_starts(watch, tmp_path):
