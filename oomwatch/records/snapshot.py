@@ -30,6 +30,8 @@ class GpuStatus:
     resident_bytes: int | None = None
     # What PyTorch holds, whether allocated or cached for its next steps.
     reserved_bytes: int | None = None
+    # The part of the GPU that `--gpu-memory-utilization` claims for vLLM alone.
+    budget_bytes: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,3 +94,5 @@ class Snapshot:
     probe: ProbeStatus | None = None
     origin: Origin = field(default_factory=Origin)
     replica: Replica | None = None
+    # False where it is no fault that nothing serves.
+    should_serve: bool = True

@@ -94,12 +94,14 @@ class IncidentMark:
     phase: Phase
     fatal: bool
     title: str
+    # Of the start in which it happened.
+    model: str | None = None
+    vllm_version: str | None = None
 
 
 def mark_of(incident: Incident) -> IncidentMark:
-    return IncidentMark(
-        incident.id, incident.time, incident.end, incident.cause, incident.phase, incident.fatal, incident.title
-    )
+    what = (incident.cause, incident.phase, incident.fatal, incident.title)
+    return IncidentMark(incident.id, incident.time, incident.end, *what, incident.launch.model, incident.launch.version)
 
 
 @dataclass(slots=True)

@@ -4,6 +4,8 @@ Rendering keeps no state, so a scrape resets nothing. An unknown figure has no s
 """
 
 import math
+from collections import Counter
+from dataclasses import asdict
 from functools import partial
 from typing import Literal
 
@@ -12,6 +14,7 @@ from prometheus_client.registry import Collector
 
 from oomwatch import __version__
 from oomwatch.records.ledger import LEDGER_PARTS
+from oomwatch.records.machine import HostProcess
 from oomwatch.records.snapshot import PEAK_WINDOW_SECONDS, GpuStatus, Snapshot
 from oomwatch.records.vocabulary import CAUSES, PHASES, STAGES, WARNING_KINDS, Phase
 from oomwatch.report.links import report_url
@@ -63,6 +66,9 @@ def _server(snapshot: Snapshot, metrics: _Metrics) -> None:
         "provenance": snapshot.provenance,
     }
     metrics.add("info", "What is watched. Provenance is real, replay or simulated.", 1, **identity)
+    metrics.add("server_info", "What runs where.", 1, **_server_labels(snapshot))
+    meaning = "0 where it is no fault that nothing serves: a headless worker, a finished job, a pod not yet started."
+    metrics.add("should_serve", meaning, snapshot.should_serve)
     for phase in PHASES:
         metrics.add("phase", "1 for the current phase.", phase == snapshot.phase, phase=phase)
     loading = snapshot.stage if snapshot.phase == "load" else None
@@ -74,6 +80,18 @@ def _server(snapshot: Snapshot, metrics: _Metrics) -> None:
     metrics.add("restarts_total", "Starts of vLLM seen after the first.", snapshot.restarts)
 
 
+def _server_labels(snapshot: Snapshot) -> dict[str, object]:
+    """The prefixes keep these labels apart from a target's own `namespace`, `pod` or `node`."""
+    replica = asdict(snapshot.replica) if snapshot.replica else {}
+    return {
+        "model": snapshot.launch.model,
+        "vllm_version": snapshot.launch.version,
+        "provenance": snapshot.provenance,
+        **{f"origin_{name}": value for name, value in asdict(snapshot.origin).items()},
+        **{f"replica_{name}": value for name, value in replica.items()},
+    }
+
+
 def _gpus(snapshot: Snapshot, metrics: _Metrics) -> None:
     for gpu in snapshot.gpus:
         state = gpu.state
@@ -83,6 +101,8 @@ def _gpus(snapshot: Snapshot, metrics: _Metrics) -> None:
         add("gpu_memory_used_bytes", "GPU memory in use.", state.used_bytes)
         for owner, size in _owners(gpu).items():
             add("gpu_memory_owner_bytes", "GPU memory in use, by owner.", size, owner=owner)
+        add("gpu_memory_leftover_bytes", "GPU memory held by what an earlier vLLM left running.", _leftover_bytes(gpu))
+        add("gpu_memory_budget_bytes", "The part of the GPU that vLLM's flags claim for it.", gpu.budget_bytes)
         add("gpu_memory_peak_bytes", f"Greatest use {WINDOW}.", gpu.peak_bytes)
         add("gpu_memory_headroom_bytes", "What is left at the worst peak since vLLM started.", gpu.headroom_bytes)
         for phase, size in _rises(gpu).items():
@@ -102,6 +122,12 @@ def _gpu_labels(index: int | None, uuid: str | None) -> dict[str, object]:
 
 def _owners(gpu: GpuStatus) -> dict[str, int | None]:
     return {"vllm": gpu.state.vllm_bytes, "other": gpu.state.other_bytes, "unattributed": gpu.state.unattributed_bytes}
+
+
+def _leftover_bytes(gpu: GpuStatus) -> int | None:
+    if gpu.state.other_bytes is None:
+        return None
+    return sum(process.used_bytes or 0 for process in gpu.state.processes if process.owner == "leftover")
 
 
 def _rises(gpu: GpuStatus) -> dict[Phase, int]:
@@ -150,6 +176,21 @@ def _host(snapshot: Snapshot, metrics: _Metrics) -> None:
     metrics.add("host_oom_kills_total", "Processes that the kernel killed in vLLM's cgroup.", host.cgroup_oom_kills)
     metrics.add("shm_used_bytes", "Use of vLLM's /dev/shm.", host.shm_used_bytes)
     metrics.add("shm_capacity_bytes", "Size of vLLM's /dev/shm.", host.shm_total_bytes)
+    for (process, kind), size in _by_name_and_kind(host.processes).items():
+        meaning = "Resident memory of vLLM's processes, by name and kind."
+        metrics.add("host_memory_process_bytes", meaning, size, process=process, kind=kind)
+    if host.stale_files or host.shm_used_bytes is not None:
+        metrics.add("shm_stale_files", "Files in /dev/shm that an earlier vLLM left.", len(host.stale_files))
+        metrics.add("shm_stale_bytes", "Size of those files.", sum(file.size_bytes for file in host.stale_files))
+
+
+def _by_name_and_kind(processes: list[HostProcess]) -> Counter[tuple[str, str]]:
+    """A PID would make new series with every start."""
+    sizes: Counter[tuple[str, str]] = Counter()
+    for process in processes:
+        kinds = {"anonymous": process.anonymous_bytes, "file": process.file_bytes, "shared": process.shared_bytes}
+        sizes.update({(_label(process.name), kind): size for kind, size in kinds.items() if size is not None})
+    return sizes
 
 
 def _incidents(snapshot: Snapshot, metrics: _Metrics) -> None:
@@ -166,6 +207,9 @@ def _incidents(snapshot: Snapshot, metrics: _Metrics) -> None:
             "report": report_url(snapshot.public_url or "", last.id),
         }
         metrics.add("last_incident_timestamp_seconds", "When the latest incident began.", last.time, **labels)
+        then = {"model": last.model, "vllm_version": last.vllm_version, "report": labels["report"]}
+        meaning = "What ran where when the latest incident began."
+        metrics.add("last_incident_info", meaning, 1, **_server_labels(snapshot) | then)
 
 
 def _forecasts(snapshot: Snapshot, metrics: _Metrics) -> None:

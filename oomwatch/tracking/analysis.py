@@ -20,6 +20,7 @@ from oomwatch.records.units import GIB
 from oomwatch.records.vocabulary import Confidence, Phase, Stage
 from oomwatch.tracking.attribution import LONGEST_STEP_SECONDS, serving_phase
 from oomwatch.tracking.crash_reports import Crash
+from oomwatch.tracking.expectations import budget_bytes, should_serve
 from oomwatch.tracking.forecasts import host_use
 from oomwatch.tracking.gpus import TRACE_SECONDS, Gpus
 from oomwatch.tracking.headroom_warnings import headroom_warnings
@@ -166,6 +167,8 @@ class LiveAnalysis:
         if self._outside is None:
             warnings += self._warn_of_headroom(launch, ledger, now)
         for status in statuses:
+            if latest and not latest.work.asleep:
+                status.budget_bytes = budget_bytes(launch, status.state.total_bytes)
             # The ledger also knows the log's figures.
             if status.resident_bytes and status.headroom_bytes is not None and status.state.uuid == ledger.uuid:
                 status.headroom_bytes = ledger.headroom_bytes
@@ -188,6 +191,7 @@ class LiveAnalysis:
             restarts=self._lifecycle.restarts,
             warnings=warnings,
             probe=self._probe.status(),
+            should_serve=should_serve(self._lifecycle, launch, self.failed),
         )
 
     def _warn_of_headroom(self, launch: Launch, ledger: Ledger, now: float) -> list[Forecast]:

@@ -9,7 +9,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from oomwatch.records.incident import Forecast
 from oomwatch.records.launch import Launch
-from oomwatch.records.machine import GpuState, Workload
+from oomwatch.records.machine import GpuProcess, GpuState, HostProcess, HostState, Workload
 from oomwatch.records.snapshot import GpuStatus, Snapshot
 from oomwatch.records.vocabulary import CAUSES, PHASES
 from oomwatch.server.exporter import MAX_LABEL_LENGTH, render_metrics
@@ -42,7 +42,7 @@ def test_every_incident_counter_starts_at_zero():
 def test_unknown_figures_have_no_series():
     blind = Snapshot(0, gpus=[GpuStatus(GpuState(0))], workload=Workload(kv_usage=None), prefill_share=float("nan"))
     always = {"info", "phase", "load_stage", "restarts_total", "incidents_total", "warning", "store_writable"}
-    assert names(blind) == always | {"gpu_info", "gpu_xid_errors_total"}
+    assert names(blind) == always | {"server_info", "should_serve", "gpu_info", "gpu_xid_errors_total"}
 
 
 def test_a_measured_zero_is_exported():
@@ -82,6 +82,24 @@ def test_devices_that_share_an_index_are_told_apart_by_uuid():
         ({"gpu": "0", "uuid": "MIG-50"}, 50),
         ({"gpu": "0", "uuid": "MIG-5"}, 5),
     ]
+
+
+def test_no_label_clashes_with_those_that_prometheus_gives_a_pod():
+    labels = {label for sample in samples(full_snapshot()) for label in sample.labels}
+    assert not labels & {"job", "instance", "namespace", "pod", "container", "endpoint", "node", "host", "workload"}
+
+
+def test_processes_of_one_name_are_added_up_and_an_unknown_kind_has_no_series():
+    host = HostState(processes=[HostProcess(1, "python", 30, 0), HostProcess(2, "python", 12), HostProcess(3, "vllm")])
+    assert [(one.labels, one.value) for one in samples(Snapshot(0, host=host), "host_memory_process_bytes")] == [
+        ({"process": "python", "kind": "anonymous"}, 42),
+        ({"process": "python", "kind": "file"}, 0),
+    ]
+
+
+def test_a_living_neighbour_is_no_leftover():
+    gpu = GpuState(0, other_bytes=9, processes=[GpuProcess(1, "other", None, 5), GpuProcess(2, "leftover", None, 4)])
+    assert [one.value for one in samples(Snapshot(0, gpus=[GpuStatus(gpu)]), "gpu_memory_leftover_bytes")] == [4]
 
 
 @settings(max_examples=30)

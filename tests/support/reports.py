@@ -91,7 +91,8 @@ def incident(**overrides):
 
 
 def mark(record):
-    return IncidentMark(record.id, record.time, record.end, record.cause, record.phase, record.fatal, record.title)
+    what = (record.cause, record.phase, record.fatal, record.title, record.launch.model, record.launch.version)
+    return IncidentMark(record.id, record.time, record.end, *what)
 
 
 def timeline(gpus=1, step=1, gap=range(0)):
