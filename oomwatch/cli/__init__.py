@@ -13,7 +13,7 @@ from oomwatch.cli.output import discard_output
 from oomwatch.records.errors import UserError
 from oomwatch.supervisor.oomwatch import warn
 
-COMMANDS = ("run", "watch", "explain", "plan", "rehearse", "report", "status", "demo", "install-probe")
+COMMANDS = ("run", "watch", "explain", "plan", "rehearse", "report", "status", "demo", "inject", "install-probe")
 
 
 class LazyGroup(click.Group):

@@ -10,34 +10,40 @@ from oomwatch.manifests.values import Mapping, at, is_true, mapping_at, mappings
 
 @dataclass(slots=True)
 class Template:
-    """One pod, as an object describes it. Both mappings are parts of the object, so a change to them changes it."""
+    """One pod, as an object describes it."""
 
     # Which of the object's pods it is, such as "leader". Empty if there is only one.
     role: str
-    spec: Mapping
-    # It holds the pod's `labels` and `annotations` at `metadata_path`.
+    # The part of the object that has the pod's spec, and its labels and annotations, at these paths.
     holder: Mapping
-    metadata_path: tuple[str, ...] = ("metadata",)
-    # The containers as they will run, where a controller puts them together. Otherwise they are the spec's.
+    spec_path: tuple[str, ...] = ("spec",)
+    metadata_path: tuple[str, ...] | None = ("metadata",)
+    # Where a controller lays the object over a runtime: the containers that result, and the runtime's volumes.
     merged: list[Mapping] | None = None
     merged_volumes: list[Mapping] = field(default_factory=list)
+    # The part of the object that becomes the first of those containers.
+    overlay: Mapping | None = None
     # The container in which the object says that vLLM runs, whatever its command.
     vllm_container: str | None = None
-    # The first container is a node of a Ray cluster, whatever its command.
+    # The first container is a node of a Ray cluster.
     is_ray_node: bool = False
     # It runs vLLM if the object's first pod does.
     follows_leader: bool = False
-    # Why no sidecar can go here.
-    obstacle: str | None = None
-    # What the user must know if one does.
-    caution: str | None = None
-    # A controller gives the pod's own containers rights through its account, or takes secrets from the account.
+    # The account that a controller gives the pod. It must stay.
+    account: str | None = None
+    # The pod's own containers call the Kubernetes API.
     uses_token: bool = False
-    uses_account_secrets: bool = False
+    # Why no sidecar can go here, and what the user must know if one does.
+    obstacle: str | None = None
+    cautions: list[str] = field(default_factory=list)
+
+    @property
+    def spec(self) -> Mapping:
+        return mapping_at(self.holder, *self.spec_path)
 
     @property
     def metadata(self) -> Mapping:
-        return mapping_at(self.holder, *self.metadata_path)
+        return {} if self.metadata_path is None else mapping_at(self.holder, *self.metadata_path)
 
     @property
     def containers(self) -> list[Mapping]:
@@ -70,6 +76,11 @@ def group_of(owner: Mapping) -> str:
     return text_at(owner, "apiVersion").rpartition("/")[0]
 
 
+def own_account(spec: Mapping) -> str:
+    """Return the account that a pod names, or nothing. `serviceAccount` is the older spelling."""
+    return text_at(spec, "serviceAccountName") or text_at(spec, "serviceAccount")
+
+
 def has_gpu(container: Mapping) -> bool:
     """Whether it claims an accelerator: as a vendor's resource, through a claim, or from NVIDIA's runtime."""
     resources = mapping_at(container, "resources")
@@ -91,7 +102,7 @@ def templates_of(owner: Mapping) -> list[Template]:
     if group == "ray.io" and kind in _RAY_CLUSTERS:
         return list(_ray_templates(owner, _follow(owner, _RAY_CLUSTERS[kind])))
     obstacle = f"inject doesn't know the kind {kind} of {text_at(owner, 'apiVersion') or 'no apiVersion'}"
-    return [Template("", spec, {}, obstacle=obstacle) for spec in _pod_specs(owner.get("spec"))]
+    return [Template("", spec, (), None, obstacle=obstacle) for spec in _pod_specs(owner.get("spec"))]
 
 
 def _follow(owner: Mapping, path: str) -> Mapping:
@@ -99,8 +110,8 @@ def _follow(owner: Mapping, path: str) -> Mapping:
 
 
 def _template(role: str, holder: Mapping) -> Iterator[Template]:
-    if spec := mapping_at(holder, "spec"):
-        yield Template(role, spec, holder)
+    if mapping_at(holder, "spec"):
+        yield Template(role, holder)
 
 
 def _ray_templates(owner: Mapping, cluster: Mapping) -> Iterator[Template]:
@@ -110,6 +121,7 @@ def _ray_templates(owner: Mapping, cluster: Mapping) -> Iterator[Template]:
     groups += [(f"group {text_at(each, 'groupName')}", each) for each in mappings_at(cluster, "workerGroupSpecs")]
     for role, group in groups:
         for template in _template(role, mapping_at(group, "template")):
+            # The autoscaler runs in the head's pod. KubeRay gives its rights to whichever account that names.
             template.uses_token = role == "head" and is_true(at(cluster, "enableInTreeAutoscaling"))
             template.is_ray_node = True
             for first in template.containers[:1]:

@@ -1,8 +1,9 @@
 """The pods that KServe's controller makes of its objects."""
 
+import hashlib
 from collections.abc import Iterator
 
-from oomwatch.manifests.kinds import Template
+from oomwatch.manifests.kinds import Template, own_account
 from oomwatch.manifests.values import Mapping, at, is_true, mapping_at, mappings_at, text_at, words_at
 
 GROUP = "serving.kserve.io"
@@ -10,6 +11,7 @@ RUNTIMES = ("ServingRuntime", "ClusterServingRuntime")
 
 _MODEL_CONTAINER, _WORKER_CONTAINER, _LLM_CONTAINER = "kserve-container", "worker-container", "main"
 _MODE = "serving.kserve.io/deploymentMode"
+_KNATIVE = f"Knative refuses a native sidecar. If it is your KServe's default, add the annotation {_MODE}: Standard"
 _IN_RUNTIME = "a runtime can't hold a sidecar or name an account. Inject the InferenceServices that use it"
 _IN_CONFIG = "a config is merged into other objects. Inject the LLMInferenceServices that use it"
 
@@ -20,12 +22,12 @@ def templates_of(owner: Mapping, runtimes: list[Mapping]) -> list[Template]:
     if kind == "InferenceService":
         return list(_predictor(owner, runtimes))
     if kind == "LLMInferenceService":
-        return list(_llm_workloads(spec))
+        return list(_llm_workloads(owner))
     parts = {"": spec, "worker": mapping_at(spec, "workerSpec")}
     if kind == "LLMInferenceServiceConfig":
         parts = {key: mapping_at(spec, key) for key in ("template", "worker")}
     obstacle = _IN_RUNTIME if kind in RUNTIMES else _IN_CONFIG
-    return [Template(role, part, part, (), obstacle=obstacle) for role, part in parts.items() if at(part, "containers")]
+    return [Template(role, part, (), (), obstacle=obstacle) for role, part in parts.items() if at(part, "containers")]
 
 
 def _predictor(owner: Mapping, runtimes: list[Mapping]) -> Iterator[Template]:
@@ -33,7 +35,7 @@ def _predictor(owner: Mapping, runtimes: list[Mapping]) -> Iterator[Template]:
     predictor = mapping_at(owner, "spec", "predictor")
     model = mapping_at(predictor, "model") or mapping_at(predictor, "huggingface")
     runtime = _runtime_of(owner, model, runtimes)
-    head = Template("", predictor, predictor, (), uses_account_secrets=True)
+    head = Template("", predictor, (), ())
     if model:
         _merge(head, _MODEL_CONTAINER, model, runtime)
         if not runtime:
@@ -41,17 +43,19 @@ def _predictor(owner: Mapping, runtimes: list[Mapping]) -> Iterator[Template]:
     elif len(head.containers) == 1 and not text_at(head.containers[0], "name"):
         _merge(head, _MODEL_CONTAINER, head.containers[0], {})
     templates = [head]
-    if isinstance(spec := predictor.get("workerSpec"), dict):
+    if _has(predictor, "workerSpec"):
         # The controller gives a worker the predictor's labels and annotations.
-        worker = Template("worker", spec, predictor, (), uses_account_secrets=True, follows_leader=True)
+        worker = Template("worker", predictor, ("workerSpec",), (), follows_leader=True)
         _merge(worker, _WORKER_CONTAINER, next(iter(worker.containers), {}), mapping_at(runtime, "workerSpec"))
         templates.append(worker)
     mode = text_at(owner, "metadata", "annotations", _MODE)
     for template in templates:
+        # KServe takes the credentials of the model's storage from this account.
+        template.account = own_account(template.spec) or "default"
         if mode not in ("", "Standard", "RawDeployment"):
             template.obstacle = f"the mode {mode} allows no native sidecar. Use KServe's Standard mode"
-        elif not mode and template is head:
-            template.caution = f"Knative refuses this pod. Unless your default mode is Standard, set {_MODE}"
+        elif not mode and len(templates) == 1:
+            template.cautions.append(_KNATIVE)
         yield template
 
 
@@ -62,7 +66,7 @@ def _runtime_of(owner: Mapping, model: Mapping, runtimes: list[Mapping]) -> Mapp
         namespaces = {text_at(each, "metadata", "namespace") for each in (runtime, owner)} - {""}
         formats = mappings_at(runtime, "spec", "supportedModelFormats")
         selects = any(each.get("name") == format_ and is_true(each.get("autoSelect")) for each in formats)
-        selects &= bool(at(runtime, "spec", "workerSpec")) == (at(owner, "spec", "predictor", "workerSpec") is not None)
+        selects &= _has(runtime.get("spec"), "workerSpec") == _has(at(owner, "spec", "predictor"), "workerSpec")
         if len(namespaces) < 2 and (text_at(runtime, "metadata", "name") == name if name else selects):
             return mapping_at(runtime, "spec")
     return {}
@@ -76,7 +80,7 @@ def _merge(template: Template, name: str, own: Mapping, runtime: Mapping) -> Non
         key: mapping_at(base, "resources", key) | mapping_at(own, "resources", key) for key in ("limits", "requests")
     }
     template.merged = [merged, *(each for each in template.containers if each is not own)]
-    template.merged_volumes = mappings_at(runtime, "volumes")
+    template.merged_volumes, template.overlay = mappings_at(runtime, "volumes"), own or None
 
 
 def _assume_runtime(template: Template, model: Mapping, is_huggingface: bool) -> None:
@@ -89,15 +93,42 @@ def _assume_runtime(template: Template, model: Mapping, is_huggingface: bool) ->
         template.vllm_container = _MODEL_CONTAINER
 
 
-def _llm_workloads(spec: Mapping) -> Iterator[Template]:
-    """Each is laid over a preset that runs vLLM in the container `main`, so it may be missing altogether."""
-    for prefix, workload in (("", spec), ("prefill", spec.get("prefill"))):
-        for key, role in (("template", prefix), ("worker", f"{prefix} worker".strip())):
-            if not isinstance(workload, dict) or (key == "worker" and not isinstance(workload.get(key), dict)):
-                continue
-            template = Template(role, mapping_at(workload, key), workload, (), uses_token=True)
+def _llm_workloads(owner: Mapping) -> Iterator[Template]:
+    """Each pod is laid over a preset that runs vLLM in the container `main`, so the object may leave it out."""
+    spec = mapping_at(owner, "spec")
+    for part, workload in (("", spec), ("prefill", spec.get("prefill"))):
+        if not isinstance(workload, dict):
+            continue
+        # The first schema had no `labels`.
+        has_labels = "labels" in workload or not text_at(owner, "apiVersion").endswith("/v1alpha1")
+        pods = {"template": part} | ({"worker": f"{part} worker".strip()} if _has(workload, "worker") else {})
+        for key, role in pods.items():
+            template = Template(role, workload, (key,), () if has_labels else None)
             own = next((each for each in template.containers if each.get("name") == _LLM_CONTAINER), {})
             _merge(template, _LLM_CONTAINER, own, {})
             if "sglang" not in f"{own.get('image')} {own.get('command')} {spec.get('runtime')} {spec.get('baseRefs')}":
                 template.vllm_container = _LLM_CONTAINER
+            named = own_account(mapping_at(workload, "template"))
+            template.account = named or _llm_account(owner, part, workload)
+            if not named and spec.get("baseRefs"):
+                template.cautions.append("if a config in baseRefs names an account, name it here too")
             yield template
+
+
+def _has(value: object, key: str) -> bool:
+    return isinstance(at(value, key), dict)
+
+
+def _llm_account(owner: Mapping, part: str, workload: Mapping) -> str:
+    """KServe makes one for a workload on several nodes, and for one that a prefill workload feeds."""
+    if _has(workload, "worker"):
+        suffix = f"-kserve-mn-{part}".rstrip("-")
+    elif _has(workload, "prefill"):
+        suffix = "-kserve"
+    else:
+        return "default"
+    name = text_at(owner, "metadata", "name")
+    # As Knative's `kmeta.ChildName` keeps a name within 63 characters.
+    if len(name + suffix) > 63:
+        name = name[: 31 - len(suffix)] + hashlib.md5(name.encode(errors="replace"), usedforsecurity=False).hexdigest()
+    return name + suffix

@@ -1,5 +1,6 @@
 """The pods of manifests, each with its containers that run vLLM."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from oomwatch.engine.containers import holds_vllm, runs_vllm, server_command, starts_vllm
@@ -58,8 +59,8 @@ class Pod:
         return f"{self.kind} {'/'.join(filter(None, [self.namespace, self.name]))}{role}"
 
 
-def find_pods(documents: list[Document]) -> list[Pod]:
-    """Return every pod in the order of the text, with or without vLLM."""
+def find_pods(documents: list[Document], names: Sequence[str] = ()) -> list[Pod]:
+    """Return every pod in the order of the text, with or without vLLM. A container named in `names` runs it."""
     owners = [(document, owner) for document in documents for owner in document.objects]
     runtimes = [owner for _, owner in owners if owner["kind"] in kserve.RUNTIMES]
     config_maps = {text_at(owner, "metadata", "name"): owner for _, owner in owners if owner["kind"] == "ConfigMap"}
@@ -67,12 +68,12 @@ def find_pods(documents: list[Document]) -> list[Pod]:
     for document, owner in owners:
         is_kserve = kinds.group_of(owner) == kserve.GROUP
         templates = kserve.templates_of(owner, runtimes) if is_kserve else kinds.templates_of(owner)
-        found = [_with_vllm(owner, template, config_maps, set()) for template in templates]
+        found = [_named(owner, template, names) or _with_vllm(template, config_maps, set()) for template in templates]
         # An image that runs vLLM in one of the object's pods holds it in the others too.
         images = {text_at(container, "image") for containers in found for container in containers}
         for template, containers in zip(templates, found, strict=True):
             if images and not containers:
-                containers = _with_vllm(owner, template, config_maps, images)
+                containers = _with_vllm(template, config_maps, images)
             if template.follows_leader:
                 containers = template.containers[:1] if found[0] else []
             pods.append(Pod(document, owner, template, [_container(each, template) for each in containers]))
@@ -85,9 +86,13 @@ def named_container(owner: Mapping, template: Template) -> str:
     return next(filter(None, (text_at(each, "annotations", CONTAINER_ANNOTATION) for each in holders)), "")
 
 
-def _with_vllm(owner: Mapping, template: Template, config_maps: Mapping, images: set[str]) -> list[Mapping]:
-    if name := named_container(owner, template) or template.vllm_container:
-        return [each for each in template.containers if each.get("name") == name]
+def _named(owner: Mapping, template: Template, names: Sequence[str]) -> list[Mapping]:
+    by_name = {text_at(each, "name"): each for each in template.containers}
+    wanted = filter(None, [named_container(owner, template), *names, template.vllm_container])
+    return [by_name[name] for name in wanted if name in by_name][:1]
+
+
+def _with_vllm(template: Template, config_maps: Mapping, images: set[str]) -> list[Mapping]:
     found = []
     for index, each in enumerate(template.containers):
         container, gpu = _container(each, template), has_gpu(each)

@@ -6,11 +6,14 @@ that was written, and is written back with or without its quotes.
 
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import yaml
 
+from oomwatch.records.errors import UserError
+
 Mapping = dict[str, Any]
+T = TypeVar("T")
 
 _TRUE = ("true", "yes", "y", "on")
 _KEYWORDS = (*_TRUE, "false", "no", "n", "off", "null")
@@ -46,6 +49,15 @@ def mappings_at(value: Any, *path: str) -> list[Mapping]:
 def words_at(value: Any, *path: str) -> list[str]:
     found = at(value, *path)
     return [str(item) for item in found if isinstance(item, str)] if isinstance(found, list) else []
+
+
+def editable(value: Mapping, key: str, kind: type[T]) -> T:
+    """Return the mapping or list at the key, which is made if it is missing or null."""
+    if value.get(key) is None:
+        value[key] = kind()
+    if not isinstance(found := value[key], kind):
+        raise UserError(f"`{key}` must be a {'list' if kind is list else 'mapping'}")
+    return found
 
 
 def is_true(value: Any) -> bool:
