@@ -13,6 +13,7 @@ from oomwatch.records.errors import UserError
 @click.command("watch", short_help="Watch a vLLM server that is started elsewhere.")
 @daemon_options
 @option("--kubernetes-container", metavar="NAME", help="Read this container's log and state from the pod API.")
+@option("--kubernetes-events", is_flag=True, help="Write each verdict as an Event on the pod.")
 def command(**options: Any) -> None:
     """Watch a vLLM server that is started elsewhere. Either may start first.
 
@@ -24,6 +25,8 @@ def command(**options: Any) -> None:
         raise UserError(f"--log needs a file, and {settings.log} is a directory")
     if (settings.pod or settings.namespace) and not (settings.kubernetes_container or settings.log):
         raise UserError("--pod and --namespace need --kubernetes-container or --log")
+    if settings.kubernetes_events and not settings.kubernetes_container:
+        raise UserError("--kubernetes-events needs --kubernetes-container")
 
     from oomwatch.daemon.service import watch
 

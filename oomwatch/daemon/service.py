@@ -15,9 +15,11 @@ from oomwatch.daemon import heap
 from oomwatch.daemon.clock import SteadyClock
 from oomwatch.daemon.monitor import Monitor
 from oomwatch.daemon.place import Place
+from oomwatch.daemon.pod_events import pod_events
 from oomwatch.daemon.recorder import Announce
 from oomwatch.daemon.settings import Settings
 from oomwatch.notify.notifier import Notifier
+from oomwatch.notify.webhook import webhook
 from oomwatch.records.batch import Batch
 from oomwatch.records.observation import SourceState
 from oomwatch.records.units import MIB
@@ -63,11 +65,12 @@ def open_store(settings: Settings) -> Store:
 def notifying(
     settings: Settings, store: Store, place: Place, err: TextIO | None = None, lines: bool = True
 ) -> closing[Notifier]:
+    receivers = [webhook(settings.webhook_url, settings.webhook_format)] if settings.webhook_url else []
+    receivers += [pod_events(place.pod)] if place.pod and settings.kubernetes_events else []
     notifier = Notifier(
         store,
         public_url=place.public_url,
-        webhook_url=settings.webhook_url,
-        webhook_format=settings.webhook_format,
+        receivers=receivers,
         # An incident's JSON line is for log collectors. In a terminal it would bury the diagnosis.
         out=sys.stdout if lines and not os.isatty(1) else None,
         err=err or sys.stderr,

@@ -21,6 +21,7 @@ class Settings:
     webhook_url: str | None = field(default=None, repr=False)
     webhook_format: Literal["json", "slack"] = "json"
     kubernetes_container: str | None = None
+    kubernetes_events: bool = False
     pod: str | None = None
     namespace: str | None = None
     node: str | None = None

@@ -1,10 +1,10 @@
-"""Sends each incident to the report files, to the daemon's output and to the webhook."""
+"""Sends each incident to the report files, to the daemon's output and to the receivers."""
 
 import copy
 import json
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
 from itertools import islice
@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TextIO
 
 from oomwatch.notify.background_queue import MAX_JOBS, BackgroundQueue, same_file, write_whole
-from oomwatch.notify.webhook import Webhook, verdict_of
+from oomwatch.notify.delivery import Delivery, Receiver, verdict_of
 from oomwatch.records.codec import json_bytes
 from oomwatch.records.incident import Incident
 from oomwatch.records.postmortem import PostMortem
@@ -39,8 +39,7 @@ class Notifier:
         store: Store,
         *,
         public_url: Callable[[], str | None] = lambda: None,
-        webhook_url: str | None = None,
-        webhook_format: str = "json",
+        receivers: Iterable[Receiver] = (),
         out: TextIO | None,
         err: TextIO,
     ) -> None:
@@ -54,7 +53,7 @@ class Notifier:
         self._verdicts: dict[str, str] = {}
         self._unwritten: dict[str, None] = {}
         self._retry: threading.Timer | None = None
-        self._webhook = Webhook(webhook_url, webhook_format, public_url, store, self.note) if webhook_url else None
+        self._deliveries = [Delivery(receiver, public_url, store, self.note) for receiver in receivers]
         store.on_news = self.note
         store.tell_trouble()
         self._files.put("catch up", self._catch_up)
@@ -72,23 +71,23 @@ class Notifier:
         for outlet, write in ((self._lines, self._write_line), (self._files, self._write_files)):
             timeline = report.timeline if outlet.backlog < TIMELINES_WAITING else None
             outlet.put(incident.id, partial(write, PostMortem(incident, timeline)))
-        if self._webhook:
-            self._webhook.add(incident, first, revised)
+        for delivery in self._deliveries:
+            delivery.add(incident, first, revised)
 
     def note(self, text: str) -> None:
         """Print one line on standard error, without waiting for it."""
         self._summaries.put(("note", text), partial(write_whole, self._err, f"oomwatch: {printable(text)}\n"))
 
     def close(self, timeout: float = CLOSE_SECONDS) -> None:
-        """Finish what can be finished in time. Undelivered webhooks are left in the store for the next start."""
+        """Finish what can be finished in time. Undelivered messages are left in the store for the next start."""
         deadline = time.monotonic() + timeout
         if retry := self._retry:
             retry.cancel()
             self._files.put(None, self._write_unwritten)
         for outlet in (self._files, self._lines):
             outlet.flush(deadline - time.monotonic())
-        if self._webhook:
-            self._webhook.close(deadline - time.monotonic())
+        for delivery in self._deliveries:
+            delivery.close(deadline - time.monotonic())
         self._summaries.flush(deadline - time.monotonic())
         if retry := self._retry:
             retry.cancel()

@@ -9,10 +9,10 @@ from email.utils import formatdate
 import pytest
 
 from oomwatch.notify import notifier as notifier_module
-from oomwatch.notify import webhook, webhook_schedule
+from oomwatch.notify import schedule, webhook
 from oomwatch.notify.notifier import Notifier
+from oomwatch.notify.schedule import Schedule
 from oomwatch.notify.webhook import post
-from oomwatch.notify.webhook_schedule import WebhookSchedule
 from oomwatch.records.batch import Batch
 from oomwatch.records.codec import to_json
 from oomwatch.records.postmortem import PostMortem
@@ -24,14 +24,15 @@ from tests.support.webhook import SECRET, WebhookReceiver
 
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
-    monkeypatch.setattr(webhook_schedule, "FIRST_RETRY_SECONDS", 0.02)
+    monkeypatch.setattr(schedule, "FIRST_RETRY_SECONDS", 0.02)
     monkeypatch.setattr(notifier_module, "FILE_FORMATS", {})
 
 
 class Daemon:
-    def __init__(self, store, url, **options):
+    def __init__(self, store, url, webhook_format="json", **options):
         self.store, self.output = store, io.StringIO()
-        self.notifier = Notifier(store, webhook_url=url, out=self.output, err=self.output, **options)
+        receivers = [webhook.webhook(url, webhook_format)] if url else []
+        self.notifier = Notifier(store, receivers=receivers, out=self.output, err=self.output, **options)
 
     def record(self, id="a", **fields):
         report = PostMortem(reports.incident(id=id, **{"time": time.time()} | fields))
@@ -122,15 +123,15 @@ def test_retry_after_may_be_a_date_or_nonsense():
     with WebhookReceiver(*[(503, {"Retry-After": header}) for header in headers]) as receiver:
         waits = [post(receiver.url, {}, "key").retry_after for _ in headers]
     assert 900 < waits[0] <= 1000 and waits[1:3] == [None, None]
-    box = WebhookSchedule()
+    box = Schedule()
     box.add("a", "f", 0)
     box.failed(box.groups["f"], 0, retry_after=waits[3])
-    assert box.next_due()[1] <= webhook_schedule.MAX_RETRY_AFTER_SECONDS
+    assert box.next_due()[1] <= schedule.MAX_RETRY_AFTER_SECONDS
 
 
 @pytest.mark.parametrize("status", [404, 307])
 def test_a_refusal_is_given_up_and_a_redirect_not_followed(tmp_path, status):
-    refusals = [(status, {"Location": "/elsewhere"})] * webhook_schedule.MAX_REFUSALS
+    refusals = [(status, {"Location": "/elsewhere"})] * schedule.MAX_REFUSALS
     with WebhookReceiver(*refusals) as receiver, daemon(tmp_path, receiver.url) as running:
         running.announce("a")
         eventually(lambda: f"gave up sending incident a to the webhook (HTTP {status})" in running.output.getvalue())
@@ -170,7 +171,7 @@ def test_a_crash_loop_is_grouped_across_restarts(tmp_path, monkeypatch):
         with daemon(tmp_path, receiver.url) as running:
             running.announce("different", fingerprint="other")
         assert summary(receiver) == [("loop0", 1), ("different", 1)]
-        monkeypatch.setattr(webhook_schedule, "QUIET_SECONDS", 0.05)
+        monkeypatch.setattr(schedule, "QUIET_SECONDS", 0.05)
         with daemon(tmp_path, receiver.url):
             pass
     assert summary(receiver)[2:] == [("loop3", 3)]
@@ -226,19 +227,19 @@ def test_the_environment_s_proxy_is_used_except_for_loopback(monkeypatch):
 
 
 def test_the_outbox_is_bounded_and_back_off_has_a_ceiling():
-    box = WebhookSchedule()
+    box = Schedule()
     for number in range(1000):
         box.add(str(number), str(number), 0)
-    assert (len(box.groups), len(box.known)) == (webhook_schedule.MAX_GROUPS, webhook_schedule.MAX_KNOWN)
+    assert (len(box.groups), len(box.known)) == (schedule.MAX_GROUPS, schedule.MAX_KNOWN)
     group = box.groups["999"]
-    assert [box.failed(group, 0) for _ in range(webhook_schedule.MAX_ATTEMPTS)][-2:] == [True, False]
-    assert group.due == webhook_schedule.LAST_RETRY_SECONDS
+    assert [box.failed(group, 0) for _ in range(schedule.MAX_ATTEMPTS)][-2:] == [True, False]
+    assert group.due == schedule.LAST_RETRY_SECONDS
 
 
 def test_a_clock_set_back_between_two_daemons_lengthens_no_wait():
-    box = WebhookSchedule()
+    box = Schedule()
     box.add("a", "f", 0)
     box.delivered(box.groups["f"], 1, 0)
     box.add("b", "f", 1)
     box.resume(shift=1e9, now=50)
-    assert box.next_due()[1] == 50 + webhook_schedule.QUIET_SECONDS
+    assert box.next_due()[1] == 50 + schedule.QUIET_SECONDS

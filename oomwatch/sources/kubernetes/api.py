@@ -1,4 +1,4 @@
-"""The three requests that oomwatch makes of the Kubernetes API. All of them only read."""
+"""The requests that oomwatch makes of the Kubernetes API. Only `create_event` writes."""
 
 import json
 import os
@@ -23,6 +23,7 @@ LOG_IDLE_SECONDS = 60.0
 RETRY_SECONDS = 2.0
 DENIED_RETRY_SECONDS = 5.0
 MAX_ANSWER_BYTES = 4 * MIB
+_HOW_TO_ALLOW = {"create events": "use `oomwatch inject --events`, or the Kustomize component `events`"}
 
 Json = dict[str, Any]
 
@@ -82,12 +83,20 @@ class PodApi:
         idle_seconds = LOG_IDLE_SECONDS if follow else TIMEOUT_SECONDS
         return self._request(self._logs, "get pods/log", f"/pods/{self.name}/log?{urlencode(query)}", idle_seconds)
 
-    def _request(self, client: Client, permission: str, path: str, seconds: float = TIMEOUT_SECONDS) -> Response:
+    def create_event(self, event: Json) -> None:
+        body = json.dumps({"apiVersion": "v1", "kind": "Event", **event}).encode()
+        self._read(self._request(self._objects, "create events", "/events", body=body))
+
+    def _request(
+        self, client: Client, permission: str, path: str, seconds: float = TIMEOUT_SECONDS, body: bytes | None = None
+    ) -> Response:
+        headers = {"Authorization": f"Bearer {self._token()}"} | ({"Content-Type": "application/json"} if body else {})
         try:
-            response = client.open(path, seconds, {"Authorization": f"Bearer {self._token()}"})
+            response = client.open(path, seconds, headers, body)
         except NoAnswer as error:
             raise self._unreachable(error) from None
-        if response.status != 200:
+        # 409 says that an earlier try made the object.
+        if response.status not in ((201, 409) if body else (200,)):
             raise self._refusal(response, permission)
         return response
 
@@ -126,10 +135,10 @@ class PodApi:
                 "Check that the account exists and that its token is a projected volume, which the kubelet renews.",
             )
         if response.status == 403:
+            how = _HOW_TO_ALLOW.get(permission, "name it in the RoleBinding of deploy/kubernetes/sidecar/rbac.yaml")
             return Denied(
                 f"denied by the Kubernetes API: {message}",
-                f"Allow the pod's service account to {permission} in namespace {self.namespace}: "
-                "name it in the RoleBinding of deploy/kubernetes/sidecar/rbac.yaml.",
+                f"Allow the pod's service account to {permission} in namespace {self.namespace}: {how}.",
             )
         if response.status == 404:
             reason = f"not found in namespace {self.namespace}: {message}"

@@ -1,4 +1,4 @@
-"""Which webhook message is due when. Pure: the caller gives the time, in seconds on any steady clock."""
+"""Which message is due when. Pure: the caller gives the time, in seconds on any steady clock."""
 
 from dataclasses import dataclass, field
 
@@ -27,7 +27,7 @@ class Group:
 
 
 @dataclass(slots=True)
-class WebhookSchedule:
+class Schedule:
     groups: dict[str, Group] = field(default_factory=dict)
     # The ids that have been taken in, oldest first.
     known: list[str] = field(default_factory=list)
