@@ -24,6 +24,10 @@ _REMEDIES = {
     pynvml.NVML_ERROR_NO_PERMISSION: "Give oomwatch's user or container access to /dev/nvidia*.",
     pynvml.NVML_ERROR_UNKNOWN: "A container can lose its GPUs when systemd reloads. Create the container again.",
 }
+_MIG_REMEDY = (
+    "Use `oomwatch run` in vLLM's container, or give oomwatch's container the GPUs through CDI. "
+    "NVIDIA_VISIBLE_DEVICES=all leaves MIG devices out."
+)
 
 # A PID, and the bytes that it holds if the driver tells.
 Holder = tuple[int, int | None]
@@ -42,6 +46,12 @@ def explain(error: Any, subject: str = "NVML") -> Unavailable:
     return Unavailable(f"{subject}: {text}", remedy, retry_seconds=RETRY_SECONDS)
 
 
+def explain_refusal(device: "Device") -> Unavailable:
+    """Why a GPU whose memory is `refused` can't be read."""
+    remedy = _MIG_REMEDY if device.hides_parts else _REMEDIES[pynvml.NVML_ERROR_NO_PERMISSION]
+    return Unavailable(f"GPU {device.index}: {device.note}", remedy)
+
+
 class Device:
     """A GPU, or one MIG device of a GPU."""
 
@@ -58,8 +68,15 @@ class Device:
         if self._memory_error() in (*_ABSENT, pynvml.NVML_ERROR_ARGUMENT_VERSION_MISMATCH):
             self._version, self.note = None, "this driver counts its own reserve as used memory"
         error = self._memory_error()
-        self.has_memory = self.total_bytes > 0 if error is None else error not in _ABSENT
-        if error == pynvml.NVML_ERROR_NO_PERMISSION:
+        # A GPU that is split is watched only where none of its parts can be. Its own figures aren't vLLM's.
+        self.hides_parts = parent_uuid is None and _is_split(handle)
+        self.refused = self.hides_parts or error == pynvml.NVML_ERROR_NO_PERMISSION
+        self.has_memory = not self.refused and (self.total_bytes > 0 if error is None else error not in _ABSENT)
+        if self.hides_parts:
+            self.note = (
+                "this GPU is in MIG mode, and oomwatch sees none of its MIG devices, so it can't read their memory"
+            )
+        elif self.refused:
             self.note = "oomwatch has no permission to read this GPU's memory"
         elif not self.has_memory:
             self.note = "this GPU reports no memory; it may share the host's"
@@ -151,10 +168,16 @@ def _address(handle: Any) -> int | None:
     return ctypes.cast(handle, ctypes.c_void_p).value
 
 
+def _is_split(handle: Any) -> bool:
+    with contextlib.suppress(NVMLError):
+        return bool(pynvml.nvmlDeviceGetMigMode(handle)[0] == pynvml.NVML_DEVICE_MIG_ENABLE)
+    return False
+
+
 def _mig_handles(handle: Any) -> list[Any]:
     handles = []
     with contextlib.suppress(NVMLError):
-        if pynvml.nvmlDeviceGetMigMode(handle)[0] == pynvml.NVML_DEVICE_MIG_ENABLE:
+        if _is_split(handle):
             for slot in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(handle)):
                 with contextlib.suppress(NVMLError):
                     handles.append(pynvml.nvmlDeviceGetMigDeviceHandleByIndex(handle, slot))

@@ -10,7 +10,7 @@ from oomwatch.records.machine import GpuState
 from oomwatch.records.observation import GpuSurvey, GpuUse, Xid
 from oomwatch.records.units import MIB
 from oomwatch.records.vocabulary import SourceName
-from oomwatch.sources.nvml.driver import RETRY_SECONDS, explain
+from oomwatch.sources.nvml.driver import RETRY_SECONDS, explain, explain_refusal
 from oomwatch.sources.nvml.inventory import Gpu, Inventory
 from oomwatch.sources.nvml.owners import Owners
 from oomwatch.sources.nvml.pace import Pace
@@ -180,4 +180,9 @@ class NvmlSource:
         for index, error in errors.items():
             if index in watched or (error.value == NVML_ERROR_GPU_IS_LOST and not self._selection.given):
                 return explain(error, f"GPU {index}")
+        devices = [gpu.device for gpu in inventory.gpus if gpu.watched]
+        refused = [device for device in devices if device.refused]
+        # Until vLLM serves, it may still appear on a GPU that can be read.
+        if refused and (refused == devices or self._selection.given or self._target.answering):
+            return explain_refusal(refused[0])
         return None

@@ -7,7 +7,7 @@ from oomwatch.records.errors import UserError
 from oomwatch.records.observation import GpuSurvey, GpuUse, Xid
 from oomwatch.records.units import GIB, MIB
 from oomwatch.sources.local import local_runners
-from tests.support.gpus import DRIVER_MISMATCH, NOT_SUPPORTED, FakeGpus
+from tests.support.gpus import DRIVER_MISMATCH, NO_PERMISSION, NOT_SUPPORTED, FakeGpus
 
 
 def uses(step):
@@ -152,6 +152,36 @@ def test_mig_devices_stand_for_their_gpu(watch):
     figures = [(gpu.gpu, gpu.uuid[:3], gpu.total_bytes, gpu.used_bytes, gpu.watched) for gpu in step.gpus]
     assert figures == [(0, "MIG", 5 * GIB, 0, False), (0, "MIG", 10 * GIB, 4 * GIB, True)]
     assert step.trouble is None and step.gpus[1].utilization is None
+
+
+@pytest.mark.parametrize("function", ["nvmlDeviceGetMigDeviceHandleByIndex", "nvmlDeviceGetMaxMigDeviceCount"])
+def test_a_split_gpu_whose_devices_are_hidden_is_down_with_no_figure_until_they_show(watch, function):
+    gpus, probe, _ = watch()
+    gpus.use(4 * GIB, gpu=gpus.partition(0, 10 * GIB)[0])
+    gpus.fail(NO_PERMISSION, function)
+    step = probe.survey()
+    state, reason, remedy = step.trouble
+    assert (state, step.gpus[0].total_bytes) == ("down", None)
+    assert "GPU 0: this GPU is in MIG mode" in reason and "oomwatch run" in remedy
+    gpus.recover()
+    step = probe.step(3)
+    assert (step.trouble, step.gpus[0].used_bytes) == (None, 4 * GIB)
+
+
+@pytest.mark.parametrize(("gpu_ids", "is_up"), [((), True), (["0"], True), (["1"], False), (["0,1"], False)])
+def test_hidden_mig_devices_matter_only_on_a_gpu_that_is_watched(watch, gpu_ids, is_up):
+    gpus, probe, _ = watch(2, gpu_ids=gpu_ids)
+    gpus.partition(1, 10 * GIB)
+    gpus.fail(NO_PERMISSION, "nvmlDeviceGetMigDeviceHandleByIndex")
+    assert (probe.survey().trouble is None) == is_up
+    gpus.use(4 * GIB, gpu=0)
+    assert (probe.survey().trouble is None) == is_up
+
+
+def test_a_gpu_that_refuses_its_memory_is_down(watch):
+    gpus, probe, _ = watch()
+    gpus.fail(NO_PERMISSION, "nvmlDeviceGetMemoryInfo")
+    assert probe.survey().trouble[:2] == ("down", "GPU 0: oomwatch has no permission to read this GPU's memory")
 
 
 def test_a_gpu_without_a_memory_figure_still_gives_vllms_share(watch):
