@@ -5,7 +5,7 @@ PYTEST := $(BIN)/python -m pytest
 # The tests start hundreds of processes, and each would compile the source anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint test-install install-vllm test-vllm drills test-browser test-deploy
+.PHONY: demo test lint test-install install-vllm test-vllm drills test-browser test-deploy test-image
 
 demo: .venv/installed
 	$(BIN)/oomwatch demo $(if $(STORY),--story $(STORY))
@@ -42,6 +42,12 @@ test-browser: .venv/installed-dev
 test-deploy: .venv/installed-dev
 	bash .ci/install-deploy-tools
 	$(PYTEST) -m deploy
+
+# Needs Debian and root.
+test-image: .venv/installed-dev
+	command -v buildah >/dev/null && command -v mmdebstrap >/dev/null || { apt-get update -qq && \
+	  DEBIAN_FRONTEND=noninteractive apt-get install -qq --yes --no-install-recommends buildah mmdebstrap >/dev/null; }
+	$(PYTEST) -m image
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
