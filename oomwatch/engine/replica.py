@@ -3,7 +3,7 @@
 import re
 
 from oomwatch.engine.flags import effective, effective_bool, effective_int, parse_int
-from oomwatch.engine.placement import data_parallel, gpu_count
+from oomwatch.engine.placement import data_parallel, pipeline_parallel, tensor_parallel
 from oomwatch.records.launch import Launch
 from oomwatch.records.origin import Replica
 
@@ -54,10 +54,20 @@ def leader_address(launch: Launch) -> str | None:
     return address.lower().rstrip(".") if _ADDRESS.fullmatch(address) else None
 
 
+def engine_count(launch: Launch) -> int:
+    """The engines of a model without experts work apart, and each logs a data-parallel size of 1."""
+    return max(data_parallel(launch), parse_int(launch.flags.get("--data-parallel-size")) or 1)
+
+
+def ranks_of_an_engine(launch: Launch) -> int:
+    context_parallel = effective_int(launch, "--prefill-context-parallel-size") or 1
+    return tensor_parallel(launch) * pipeline_parallel(launch) * context_parallel
+
+
 def ranks_by_node(launch: Launch, replica: Replica) -> list[range]:
     """Return each node's ranks, which vLLM deals out in order. It is empty where the launch doesn't tell."""
-    world = gpu_count(launch) * (effective_int(launch, "--prefill-context-parallel-size") or 1)
-    by_ray = effective_int(launch, NODES) is None and data_parallel(launch) == 1
+    world = engine_count(launch) * ranks_of_an_engine(launch)
+    by_ray = effective_int(launch, NODES) is None and engine_count(launch) == 1
     if by_ray or not replica.nodes or not 0 < replica.nodes <= world <= _MOST_RANKS or world % replica.nodes:
         return []
     each = world // replica.nodes
@@ -71,7 +81,7 @@ def _given_int(launch: Launch, flag: str, default: int | None) -> int | None:
 
 def _place_by_engines(launch: Launch) -> tuple[int | None, int | None]:
     """Return the node's rank and the number of nodes, taking every node to hold as many engines as this one."""
-    size, local = data_parallel(launch), effective_int(launch, "--data-parallel-size-local")
+    size, local = engine_count(launch), effective_int(launch, "--data-parallel-size-local")
     first = _given_int(launch, "--data-parallel-start-rank", default=0)
     if local is None or first is None or effective(launch, "--data-parallel-rank"):
         return effective_int(launch, NODE_RANK), None
@@ -84,4 +94,4 @@ def _place_by_engines(launch: Launch) -> tuple[int | None, int | None]:
 def _shares_its_engines(launch: Launch) -> bool:
     local = effective_int(launch, "--data-parallel-size-local")
     one_of_many = effective(launch, "--data-parallel-rank") and effective(launch, DATA_PARALLEL_MASTER[0])
-    return bool(one_of_many) or (local is not None and local < data_parallel(launch))
+    return bool(one_of_many) or (local is not None and local < engine_count(launch))

@@ -5,8 +5,10 @@ from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
 from oomwatch.engine.processes import DEFAULT_PORT
+from oomwatch.engine.replica import is_headless
 from oomwatch.net.client import Client, is_loopback
 from oomwatch.records.errors import UserError
+from oomwatch.records.launch import Launch
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,7 +60,7 @@ def parse_url(url: str) -> Address:
 
 def address_of(flags: dict[str, str]) -> Address | None:
     """Where a server with these flags listens. None for a headless one, whose engines serve another node."""
-    if flags.get("--headless") == "true":
+    if is_headless(Launch(flags=flags)):
         return None
     text = flags.get("--port", "")
     port = int(text) if re.fullmatch(r"[0-9]{1,5}", text) and 0 < int(text) < 65536 else DEFAULT_PORT

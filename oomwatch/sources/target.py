@@ -43,6 +43,8 @@ class Target:
     searched: bool = False
     server: Server | None = None
     departure: Departure | None = None
+    # This node works for another's API server: the last server found was headless, or it is a worker of Ray's.
+    has_no_port: bool = False
     # The engine is a process of its own, whose exit will be noticed and counted.
     engine_watched: bool = False
     engine_exits: int = 0

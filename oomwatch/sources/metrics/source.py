@@ -28,6 +28,7 @@ VERSION_RETRY_SECONDS = 30.0
 MAX_ANSWER_BYTES = 8 * MIB
 # Nothing listens there. A port forwarder with nothing behind it accepts, then hangs up.
 ABSENT = ("refused", "hung_up")
+NO_PORT = "this node works for the leader of its replica, and has no API server"
 CHECK_URL = "Check that --vllm-url is the address of vLLM's own API server."
 
 
@@ -59,6 +60,9 @@ class MetricsSource:
     def poll(self, emit: Emit) -> float:
         if self._given is None and not self._target.searched:
             raise Unavailable("looking for vLLM's process", state="waiting", retry_seconds=0.1)
+        if self._given is None and self._target.has_no_port:
+            self._forget_server()
+            raise Unavailable(NO_PORT, "For the phases and the KV pool, see oomwatch on the leader.", "off")
         now = self._clock()
         if now >= self._next_scrape():
             if now >= self._last_regular + INTERVAL_SECONDS:

@@ -9,6 +9,7 @@ import psutil
 
 from oomwatch.engine.command import parse_command
 from oomwatch.engine.processes import DEFAULT_PORT
+from oomwatch.engine.replica import is_headless
 from oomwatch.net.client import is_loopback
 from oomwatch.records.errors import UserError
 from oomwatch.sources.address import Address, address_of
@@ -21,6 +22,7 @@ from oomwatch.sources.target import Target
 from oomwatch.sources.vllm_config import with_config_file
 
 CONTAINER_CLIENTS = ("docker", "docker-compose", "podman", "nerdctl")
+_RAY = ("raylet", "gcs_server")
 
 
 def _declared_address(key: tuple[int, int], arguments: tuple[str, ...]) -> Address | None:
@@ -41,6 +43,8 @@ class Discovery:
         # The server that was watched last, and where it listened.
         self._previous: Entry | None = None
         self._previous_address: Address | None = None
+        typed = parse_command(list(target.command))
+        self._was_headless = typed is not None and is_headless(typed)
         # The process that --pid named.
         self.given: Entry | None = None
 
@@ -49,12 +53,25 @@ class Discovery:
         self._previous, self._previous_address = server, self._address_of(server)
         return self._previous_address
 
+    def has_no_port(self, server: Entry | None) -> bool:
+        """Whether this node works for another's API server. Between two starts, the last server tells."""
+        if server and server.arguments is not None:
+            self._was_headless = self._address_of(server) is None
+        if self._was_headless or (server and server.arguments is not None):
+            return self._was_headless
+        # Ray's head also runs its store, and may yet start a server.
+        ray = {each.name for each in _nearby([each for each in self._table.living() if each.name in _RAY])}
+        return ray == {_RAY[0]} and not self._target.answering
+
     def find(self) -> Entry | None:
         """The server, or the root of its tree. Unavailable if there are several and nothing tells which."""
         self._table.refresh_for_search()
         servers = self._servers_of(self._table.living())
         if self._address:
             found = self._serving(self._address, servers)
+            if not found and (in_pod() or not _is_this_machine(self._address)):
+                # No URL is a headless server's own, so it may be the leader's, or the default of every sidecar.
+                found = [each for each in _nearby(servers) if each.arguments and self._address_of(each) is None]
         elif self._previous:
             found = self._successors(self._previous, servers)
         else:

@@ -61,6 +61,7 @@ class ProcessSource:
             else:
                 self._search()
         finally:
+            self._target.has_no_port = self._discovery.has_no_port(self._tree.server if self._tree else None)
             self._target.searched = True
             survey = self._survey()
             self._target.engine_watched = any(member.role in ("engine", "worker") for member in survey.members)
