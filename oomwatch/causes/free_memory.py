@@ -5,9 +5,11 @@ from oomwatch.causes.neighbours import (
     REFUSED_HEADLINE,
     SMALLEST_NEIGHBOUR_BYTES,
     holder_gap,
+    was_alone,
     who_else,
 )
 from oomwatch.causes.verdict import Verdict
+from oomwatch.engine.network import most_network_bytes
 from oomwatch.memory.failure_context import FailureContext
 from oomwatch.memory.holders import CONTEXT_OR_DESKTOP_BYTES
 from oomwatch.memory.shortage import Shortage
@@ -40,6 +42,14 @@ def free_memory_check(ctx: FailureContext) -> Verdict | None:
         return Verdict(
             "utilization_too_high", "high", [facts, holder, who_else(ctx)], shortages, headline=REFUSED_HEADLINE
         )
+    if was_alone(ctx) and (own := ctx.gpu and ctx.gpu.vllm_bytes) and held - own < SMALLEST_NEIGHBOUR_BYTES:
+        holder = f"vLLM itself held the other {format_bytes(held)}, for its CUDA context and its network buffers."
+        return Verdict("utilization_too_high", "high", [facts, holder], [_CHECK], headline=REFUSED_HEADLINE)
+    seen = sum(process.used_bytes or SMALLEST_NEIGHBOUR_BYTES for process in ctx.neighbours)
+    if held <= most_network_bytes(ctx.launch, total, before_weights=True) and seen < SMALLEST_NEIGHBOUR_BYTES:
+        holder = f"The other {format_bytes(held)} may be vLLM's own network buffers, or another process."
+        shortages, gaps = [_CHECK, NEIGHBOUR], [holder_gap(ctx)]
+        return Verdict("utilization_too_high", "medium", [facts, holder], shortages, gaps, REFUSED_HEADLINE)
     holder = who_else(ctx) or f"{format_bytes(held)} is more than vLLM's own context takes: another process holds it."
     shortages = [NEIGHBOUR, _CHECK]
     confidence: Confidence = "high" if held > 1.5 * own_at_most or ctx.neighbours else "medium"

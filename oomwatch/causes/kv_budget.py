@@ -4,6 +4,7 @@ from oomwatch.causes.hints import may_take_pictures, pool_shortage
 from oomwatch.causes.sentences import ledger_figure, likely_size
 from oomwatch.causes.verdict import Verdict
 from oomwatch.engine import signs
+from oomwatch.engine.network import network_libraries
 from oomwatch.memory.failure_context import FailureContext
 from oomwatch.memory.shortage import Shortage
 from oomwatch.records.units import format_bytes, listing, share_of
@@ -12,7 +13,7 @@ from oomwatch.records.units import format_bytes, listing, share_of
 def no_kv_budget(ctx: FailureContext) -> Verdict | None:
     if ctx.failure.kind != "no_kv_blocks":
         return None
-    summary = [_budget(ctx), _spent(ctx) or likely_size(ctx), _left(ctx)]
+    summary = [_budget(ctx), _spent(ctx) or likely_size(ctx), _network(ctx), _left(ctx)]
     shortages = [pool_shortage(ctx, "budget"), Shortage("media") if may_take_pictures(ctx) else None]
     if signs.says(ctx.failure, *signs.CPU_BUDGET_SPENT):
         summary = ["On the CPU backend the utilization is a share of host RAM. The weights and the runtime used it up."]
@@ -42,6 +43,11 @@ def _spent(ctx: FailureContext) -> str | None:
     if graphs := _charged_graphs(ctx):
         known.append(f"an estimate of {format_bytes(graphs)} for CUDA graphs")
     return f"Charged to the budget: {listing(known)}." if known else None
+
+
+def _network(ctx: FailureContext) -> str | None:
+    names = network_libraries(ctx.launch) if ctx.ledger.non_torch_bytes else []
+    return f"The non-torch memory includes vLLM's own buffers for {listing(names)}." if names else None
 
 
 def _left(ctx: FailureContext) -> str:

@@ -4,6 +4,7 @@ from oomwatch.causes.hints import allocation_shortage, pool_shortage
 from oomwatch.causes.sentences import ledger_figure, needed_and_free
 from oomwatch.causes.verdict import Verdict
 from oomwatch.engine import signs
+from oomwatch.engine.network import most_network_bytes
 from oomwatch.memory.failure_context import FailureContext
 from oomwatch.memory.holders import CONTEXT_OR_DESKTOP_BYTES, beyond_own_overhead
 from oomwatch.memory.shortage import Shortage
@@ -64,6 +65,8 @@ def charged_for_neighbour(ctx: FailureContext) -> Verdict | None:
     if charged and others > max(CONTEXT_OR_DESKTOP_BYTES, deficit):
         summary = f"Other processes held {format_bytes(others)}, which this version takes out of the KV pool."
     elif ctx.total and non_torch > deficit and beyond_own_overhead(non_torch, ctx.total):
+        if was_alone(ctx) or (non_torch <= most_network_bytes(ctx.launch, ctx.total) and not ctx.neighbours):
+            return None
         summary = f"The profile charged {format_bytes(non_torch)} of non-torch memory: too much to be vLLM's own."
     else:
         return None
@@ -100,6 +103,14 @@ def _full_before_loading(ctx: FailureContext) -> Verdict | None:
     summary = "The GPU was out of memory before vLLM had loaded anything, so something else must have held it."
     confidence: Confidence = "medium" if ctx.point.certain else "low"
     return Verdict("other_process", confidence, [summary, who_else(ctx)], [NEIGHBOUR], [holder_gap(ctx)])
+
+
+def was_alone(ctx: FailureContext) -> bool:
+    """Whether the driver's list gave all of the GPU's use to vLLM. In a container it may leave neighbours out."""
+    gpu = ctx.gpu
+    if not (ctx.case.live and gpu and gpu.vllm_bytes) or gpu.other_bytes is None:
+        return False
+    return gpu.other_bytes + (gpu.unattributed_bytes or 0) < SMALLEST_NEIGHBOUR_BYTES
 
 
 def who_else(ctx: FailureContext) -> str | None:

@@ -1,7 +1,7 @@
 """The buffers through which vLLM's ranks and servers talk. They are its own memory, but outside PyTorch's figures."""
 
 from oomwatch.engine.flags import effective, effective_bool
-from oomwatch.engine.placement import data_parallel
+from oomwatch.engine.placement import data_parallel, gpu_count
 from oomwatch.engine.replica import replica_of
 from oomwatch.records.launch import Launch
 from oomwatch.records.units import GIB
@@ -31,4 +31,7 @@ def network_libraries(launch: Launch) -> list[str]:
 def most_network_bytes(launch: Launch, total_bytes: int, before_weights: bool = False) -> int:
     """Return how much outside PyTorch may be such buffers, so that its size alone shows no neighbour."""
     most = int(_MOST_SHARE * total_bytes) if network_libraries(launch) else 0
-    return min(most, _MOST_BEFORE_WEIGHTS_BYTES) if before_weights else most
+    if not before_weights:
+        return most
+    has_communicators = gpu_count(launch) > 1 or replica_of(launch) is not None
+    return min(most, _MOST_BEFORE_WEIGHTS_BYTES) if has_communicators else 0
