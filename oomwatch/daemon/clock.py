@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from oomwatch.records.batch import Batch
 from oomwatch.records.incident import Incident
+from oomwatch.records.start import Start
 
 # Smaller differences are left alone: whole-second samples would only collide.
 JUMP_SECONDS = 2
@@ -45,12 +46,19 @@ def shift_timeline(batch: Batch, seconds: int) -> Batch:
         peaks=[replace(peak, time=peak.time + seconds) for peak in batch.peaks],
         steps=[replace(step, time=step.time + seconds) for step in batch.steps],
         traces=[replace(trace, points=[(at + seconds, used) for at, used in trace.points]) for trace in batch.traces],
+        starts=[_shift_start(start, seconds) for start in batch.starts],
     )
 
 
-def shift_incident(incident: Incident, seconds: int) -> Incident:
-    def shifted(at: float | None) -> float | None:
-        return None if at is None else at + seconds
+def _shift_start(start: Start, seconds: int) -> Start:
+    peak = start.worst_peak and replace(start.worst_peak, time=_shifted(start.worst_peak.time, seconds))
+    return replace(start, time=_shifted(start.time, seconds), end=_shifted(start.end, seconds), worst_peak=peak)
 
-    events = [replace(event, time=shifted(event.time)) for event in incident.events]
-    return replace(incident, time=shifted(incident.time), end=shifted(incident.end), events=events)
+
+def shift_incident(incident: Incident, seconds: int) -> Incident:
+    events = [replace(event, time=_shifted(event.time, seconds)) for event in incident.events]
+    return replace(incident, time=_shifted(incident.time, seconds), end=_shifted(incident.end, seconds), events=events)
+
+
+def _shifted(at: float | None, seconds: int) -> float | None:
+    return None if at is None else at + seconds

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from oomwatch.records.postmortem import PostMortem
+from oomwatch.records.start import Start
 from oomwatch.records.step import Step
 from oomwatch.records.timeline import Peak, PhaseSpan, Sample, Trace
 
@@ -26,5 +27,7 @@ class Batch:
     traces: list[Trace] = field(default_factory=list)
     # Key: the incident's `id`. A report without a timeline keeps the stored one.
     reports: list[PostMortem] = field(default_factory=list)
+    # Key: `id`.
+    starts: list[Start] = field(default_factory=list)
     # Small state that must survive a restart, such as the log's cursor. None removes a key.
     memos: dict[str, str | None] = field(default_factory=dict)

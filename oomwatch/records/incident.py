@@ -87,6 +87,24 @@ class Repeat:
 
 
 @dataclass(slots=True)
+class Comparison:
+    """A start, set against the last one that served the same model on the same kind of GPU."""
+
+    # The earlier start's.
+    start_id: str
+    changes: list[Change] = field(default_factory=list)
+    # None where it hasn't shrunk, or where that can't be told.
+    pool_loss_bytes: int | None = None
+    headroom_loss_bytes: int | None = None
+    # By the ledger's field, what the parts that both starts measured have gained.
+    grown_bytes: dict[str, int] = field(default_factory=dict)
+    # None where nothing has shrunk.
+    summary: str | None = None
+    # None too where that was to be expected, as after a lower utilization.
+    advice: str | None = None
+
+
+@dataclass(slots=True)
 class Incident:
     id: str
     cause: Cause
@@ -129,6 +147,8 @@ class Incident:
     replay: str | None = None
     origin: Origin = field(default_factory=Origin)
     replica: Replica | None = None
+    # Its start's, where the pool or the headroom had shrunk.
+    comparison: Comparison | None = None
     # Set where this node saw only what followed from a failure on another.
     elsewhere: Elsewhere | None = None
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from oomwatch.records.incident import Forecast, Incident
 from oomwatch.records.launch import Launch
 from oomwatch.records.ledger import Ledger
+from oomwatch.records.start import Start
 from oomwatch.records.timeline import Timeline
 
 
@@ -31,3 +32,5 @@ class Explanation:
     warnings: list[Forecast] = field(default_factory=list)
     # About the input: a line that was cut, a file that was reversed, a log that ends during load.
     notes: list[str] = field(default_factory=list)
+    # Oldest first.
+    starts: list[Start] = field(default_factory=list)

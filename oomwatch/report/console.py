@@ -52,12 +52,14 @@ class Console:
         for label, value in rows:
             self.write(value, label=f"  {label}", label_style="dim", indent=width + 4 if width else 2)
 
-    def table(self, rows: Sequence[Sequence[str]], indent: int = 0) -> None:
-        """Aligned columns that don't wrap. The first row is their heading."""
+    def table(self, rows: Sequence[Sequence[str]], indent: int = 0, notes: Sequence[Sequence[str]] = ()) -> None:
+        """Aligned columns that don't wrap. The first row is their heading. Each row's `notes` go below it."""
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         for number, row in enumerate(rows):
             line = "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True))
             self.write(line.rstrip(), None if number else "dim", indent=indent, wrap=False)
+            for note in notes[number] if notes else ():
+                self.write(note, "dim", indent=indent + 4)
 
     def bullets(self, items: Iterable[str], heading: str) -> None:
         for number, item in enumerate(items):

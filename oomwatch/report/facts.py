@@ -65,7 +65,9 @@ def for_reading(explanation: Explanation) -> Explanation:
             f"Showing {len(shown)} of {len(explanation.reports):,} incidents: the latest of each kind. "
             "--format json lists them all."
         )
-    return replace(explanation, reports=shown, notes=notes)
+    # One start is the whole report.
+    starts = explanation.starts if len(explanation.starts) > 1 else []
+    return replace(explanation, reports=shown, notes=notes, starts=starts)
 
 
 def repeat_lines(incident: Incident, arrow: str = "->") -> list[str]:
@@ -73,6 +75,8 @@ def repeat_lines(incident: Incident, arrow: str = "->") -> list[str]:
     if repeat.count > 1:
         since = f" since {wording.utc(repeat.first_time)}" if repeat.first_time is not None else ""
         lines.append(f"This has happened {repeat.count:,} times{since}.")
+    if incident.comparison and incident.comparison.summary:
+        lines.append(incident.comparison.summary)
     if repeat.changed_flags:
         changes = "; ".join(wording.change_text(change, arrow) for change in repeat.changed_flags)
         lines.append(f"Changed since the last good start: {changes}")

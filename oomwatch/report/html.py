@@ -7,7 +7,7 @@ from importlib import resources
 from typing import TYPE_CHECKING
 
 from oomwatch import __version__
-from oomwatch.report import facts, host_view, ledger_view, links, live_view, steps, wording
+from oomwatch.report import facts, host_view, ledger_view, links, live_view, start_view, steps, wording
 from oomwatch.report.chart.build import build_chart
 from oomwatch.report.safe import printable, printable_command
 
@@ -56,6 +56,7 @@ def _environment() -> "Environment":
         links=links,
         live_view=live_view,
         printable_command=printable_command,
+        start_view=start_view,
         steps=steps,
         wording=wording,
     )

@@ -5,8 +5,9 @@ import re
 from oomwatch.records.incident import Change, Fix, Incident
 from oomwatch.records.ledger import Ledger
 from oomwatch.records.postmortem import Explanation, PostMortem
+from oomwatch.records.start import Start
 from oomwatch.records.vocabulary import Provenance
-from oomwatch.report import facts, host_view, steps, wording
+from oomwatch.report import facts, host_view, start_view, steps, wording
 from oomwatch.report.ledger_view import ledger_rows, ledger_scope, ledger_unknowns
 from oomwatch.report.safe import printable, printable_command
 
@@ -24,6 +25,7 @@ def explanation_markdown(explanation: Explanation) -> str:
         verdict = facts.quiet_verdict(explanation)
         blocks = [f"# {verdict.title}", prose(verdict.summary), *warnings, *ledger_blocks(explanation.ledger)]
         blocks += _setup(facts.launch_rows(explanation.launch))
+    blocks += _starts(explanation.starts)
     return "\n\n".join(blocks + section("Notes", [prose(note) for note in explanation.notes]))
 
 
@@ -109,6 +111,14 @@ def _host_blocks(table: host_view.Table) -> list[str]:
     cells = [(code(name.replace("|", "/")), *figures) for name, *figures in table[1:]]
     rows = [table[0], (":--", *["--:"] * (len(table[0]) - 1)), *cells]
     return [f"## {host_view.HEADING}", "\n".join(f"| {' | '.join(row)} |" for row in rows), host_view.NOTE]
+
+
+def _starts(starts: list[Start]) -> list[str]:
+    rows = [[*row.cells, " ".join(map(wording.sentence, row.notes))] for row in start_view.start_rows(starts, "→")]
+    # Even in a code span, a bar ends the cell.
+    table = [f"| {' | '.join(prose(cell.replace('|', '/')) for cell in row)} |" for row in rows]
+    head = [f"| {' | '.join(start_view.COLUMNS)} | Notes |", "|:--|:--|--:|--:|:--|:--|"]
+    return ["## Starts, newest first", "\n".join(head + table)] if rows else []
 
 
 def _setup(rows: list[facts.Row]) -> list[str]:

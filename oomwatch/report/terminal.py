@@ -5,8 +5,9 @@ from itertools import groupby
 from oomwatch.records.incident import Avoid, Fix, Incident
 from oomwatch.records.ledger import Ledger
 from oomwatch.records.postmortem import Explanation, PostMortem
+from oomwatch.records.start import Start
 from oomwatch.records.vocabulary import Provenance
-from oomwatch.report import facts, host_view, steps, wording
+from oomwatch.report import facts, host_view, start_view, steps, wording
 from oomwatch.report.console import WIDTH, Console, Style
 from oomwatch.report.ledger_view import ledger_rows, ledger_scope, ledger_unknowns
 from oomwatch.report.safe import printable_command
@@ -47,6 +48,7 @@ def explanation_text(explanation: Explanation, color: bool = False) -> str:
     if not reports:
         write_ledger(console, explanation.ledger)
         console.rows(facts.launch_rows(explanation.launch), "Setup")
+    _write_starts(console, explanation.starts)
     console.bullets(explanation.notes, "Notes")
     if reports and len(console.lines) > _SCREEN_LINES:
         _write_recap(console, reports[0].incident)
@@ -93,6 +95,12 @@ def write_host_table(console: Console, table: host_view.Table) -> None:
         console.heading(host_view.HEADING)
         console.table(table, indent=2)
         console.write(host_view.NOTE, "dim", indent=2)
+
+
+def _write_starts(console: Console, starts: list[Start]) -> None:
+    if rows := start_view.start_rows(starts):
+        console.heading("Starts, newest first")
+        console.table([start_view.COLUMNS, *(row.cells for row in rows)], 2, [[], *(row.notes for row in rows)])
 
 
 def _write_brief(console: Console, incident: Incident) -> None:

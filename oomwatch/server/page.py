@@ -11,6 +11,7 @@ from oomwatch.records.snapshot import Snapshot
 from oomwatch.records.timeline import IncidentMark, Timeline
 from oomwatch.report.chart.build import MAX_COLUMNS, build_chart
 from oomwatch.report.html import render_document, render_fragment
+from oomwatch.report.start_view import StartRow, start_rows
 from oomwatch.report.thinning import trimmed
 from oomwatch.server.backend import Backend
 
@@ -18,7 +19,7 @@ Range = Literal["2m", "15m", "1h", "6h", "24h", "7d"]
 RANGE_SECONDS: dict[Range, int] = {"2m": 120, "15m": 900, "1h": 3600, "6h": 21600, "24h": 86400, "7d": 604800}
 
 _LISTED_INCIDENTS = 20
-_INCIDENTS_REFRESH_SECONDS = 6
+_LISTS_REFRESH_SECONDS = 6
 
 
 def page_router(backend: Backend) -> APIRouter:
@@ -41,12 +42,17 @@ class _Page:
         # Each with the time until which it holds, and the last incident that it knew of.
         self._timelines: dict[Range, tuple[float, object, str]] = {}
         self._incidents: tuple[float, object, list[Incident]] = (0, None, [])
+        self._starts: tuple[float, object, list[StartRow]] = (0, None, [])
 
     def render(self, range_: Range, part: str | None) -> str:
         snapshot = self._backend.snapshot()
         if part == "timeline":
             return self._timeline(snapshot, range_)
-        context = {"snapshot": snapshot, "incidents": self._latest_incidents(snapshot)}
+        context = {
+            "snapshot": snapshot,
+            "incidents": self._latest_incidents(snapshot),
+            "starts": self._start_rows(snapshot),
+        }
         if part == "now":
             return render_fragment("live_now.html", **context)
         timeline = self._timeline(snapshot, range_)
@@ -59,8 +65,15 @@ class _Page:
         complete = mark is None or any(incident.id == mark.id for incident in incidents)
         if snapshot.time >= until or known != mark or not complete:
             incidents = self._backend.store.incidents(_LISTED_INCIDENTS, None)
-            self._incidents = (snapshot.time + _INCIDENTS_REFRESH_SECONDS, mark, incidents)
+            self._incidents = (snapshot.time + _LISTS_REFRESH_SECONDS, mark, incidents)
         return incidents
+
+    def _start_rows(self, snapshot: Snapshot) -> list[StartRow]:
+        until, known, rows = self._starts
+        if snapshot.time >= until or known != snapshot.last_incident:
+            rows = start_rows(self._backend.store.starts(), "→")
+            self._starts = (snapshot.time + _LISTS_REFRESH_SECONDS, snapshot.last_incident, rows)
+        return rows
 
     def _timeline(self, snapshot: Snapshot, range_: Range) -> str:
         until, known, html = self._timelines.get(range_, (0, None, ""))

@@ -9,7 +9,7 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from oomwatch.records.errors import UserError
-from oomwatch.store import incidents, schema, tables
+from oomwatch.store import incidents, schema, starts, tables
 from oomwatch.store.folder import file_size
 from oomwatch.store.packing import Corrupt
 from oomwatch.store.retention import PAGE_BYTES, Budget
@@ -116,11 +116,13 @@ def set_aside(path: Path) -> Path:
 
 
 def salvage(aside: Path, db: sqlite3.Connection) -> None:
-    """Copy into `db` every incident and memo of the corrupt file that can still be read."""
+    """Copy into `db` every incident, start and memo of the corrupt file that can still be read."""
     with suppress(*TROUBLE, UserError), closing(open_reader(aside)) as old:
         for id_ in incidents.ids(old):
             with suppress(*TROUBLE), transaction(db):
                 incidents.copy(old, db, id_)
+        with suppress(*TROUBLE):
+            starts.copy(old, db)
         tables.copy_memos(old, db)
 
 

@@ -56,7 +56,7 @@ class Disk:
         database.keep_log_short(db, self.path, self._budget.log_bytes)
         with database.durable(db) if batch.reports else nullcontext():
             tables.write(db, batch, now if seal else None)
-        if seal or batch.reports or batch.traces or self._limit > self._budget.database_bytes:
+        if seal or batch.reports or batch.traces or batch.starts or self._limit > self._budget.database_bytes:
             self._fit(db, now)
 
     def absorb(self, held: sqlite3.Connection, now: float) -> None:
@@ -68,7 +68,7 @@ class Disk:
             with database.durable(db):
                 # Writes a page even where nothing was held, which proves that the disk is back.
                 tables.write(db, Batch(memos={"": None}), None)
-                tables.copy_incidents_and_memos(held, db)
+                tables.copy_lasting_records(held, db)
             tables.copy_history(held, db)
             self._fit(db, now)
         except sqlite3.OperationalError as error:

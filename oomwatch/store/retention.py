@@ -6,15 +6,15 @@ from collections.abc import Callable
 from functools import partial
 
 from oomwatch.records.units import KIB, MIB
-from oomwatch.store import incidents, phases, tables
+from oomwatch.store import incidents, phases, starts, tables
 from oomwatch.store.schema import pragma, transaction
 from oomwatch.store.series import BLOCK_SECONDS, MAX_TIME, Series, align, sealed_until
 from oomwatch.store.steps import STEPS
 from oomwatch.store.traces import TRACES
 
 PAGE_BYTES = 4096
-# When space runs out, these are the shares of the database that incidents, traces and each second's steps keep.
-INCIDENTS_SHARE, TRACES_SHARE, STEPS_SHARE = 1 / 4, 1 / 16, 1 / 64
+# When space runs out, these are the shares of the database that incidents, traces, starts and each second's steps keep.
+INCIDENTS_SHARE, TRACES_SHARE, STARTS_SHARE, STEPS_SHARE = 1 / 4, 1 / 16, 1 / 16, 1 / 64
 # Making room frees a little more than it must, so that it is seldom needed.
 REFILL = 0.98
 _BEGINNING, _END = -2 * int(MAX_TIME), 2 * int(MAX_TIME)
@@ -35,7 +35,7 @@ def used_bytes(db: sqlite3.Connection) -> int:
 
 
 def expire(db: sqlite3.Connection, before: float) -> None:
-    """Incidents have no age limit: they are few, and a clock that leaps ahead must not take them."""
+    """Incidents and starts have no age limit: they are few, and a clock that leaps ahead must not take them."""
     with transaction(db):
         db.execute("DELETE FROM memos WHERE value = 'null'")
     if before > -MAX_TIME:
@@ -53,6 +53,7 @@ def make_room(db: sqlite3.Connection, limit: int, now: float) -> None:
     shares: list[tuple[Callable[[sqlite3.Connection], int], float, Callable[[sqlite3.Connection], bool]]] = [
         (TRACES.detail_size, TRACES_SHARE, partial(_drop_oldest_detail, TRACES)),
         (STEPS.detail_size, STEPS_SHARE, partial(_drop_oldest_detail, STEPS, before=sealed_until(now))),
+        (starts.size, STARTS_SHARE, _drop_start),
         (incidents.size, INCIDENTS_SHARE, _drop_incident),
     ]
     for size, share, drop in shares:
@@ -82,6 +83,11 @@ def release_space(db: sqlite3.Connection, limit: int, pages_at_once: int, most_b
 def _drop_incident(db: sqlite3.Connection) -> bool:
     with transaction(db):
         return incidents.drop_one(db)
+
+
+def _drop_start(db: sqlite3.Connection) -> bool:
+    with transaction(db):
+        return starts.drop_one(db)
 
 
 def _drop_oldest_detail(series: Series, db: sqlite3.Connection, before: float = MAX_TIME) -> bool:

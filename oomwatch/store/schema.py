@@ -40,6 +40,13 @@ MIGRATIONS: list[tuple[str, ...]] = [
             UNIQUE (series, step, start)
         )""",
     ),
+    (
+        # `position` is the start's time, or else when it was first stored. `setup` is equal across plain restarts.
+        """CREATE TABLE starts (
+            id TEXT PRIMARY KEY, number INTEGER NOT NULL, position REAL NOT NULL, setup TEXT NOT NULL,
+            served INTEGER NOT NULL, record BLOB NOT NULL
+        )""",
+    ),
 ]
 
 

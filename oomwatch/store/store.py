@@ -15,9 +15,10 @@ from oomwatch.records.errors import UserError
 from oomwatch.records.incident import Incident
 from oomwatch.records.postmortem import PostMortem
 from oomwatch.records.snapshot import StorageState
+from oomwatch.records.start import MOST_STARTS, Start
 from oomwatch.records.timeline import Timeline
 from oomwatch.records.units import MIB
-from oomwatch.store import database, folder, incidents, retention, tables
+from oomwatch.store import database, folder, incidents, retention, starts, tables
 from oomwatch.store.database import TROUBLE
 from oomwatch.store.disk import Disk
 from oomwatch.store.retention import Budget
@@ -121,6 +122,13 @@ class Store(AbstractContextManager["Store"]):
 
     def report(self, id: str, with_timeline: bool = True) -> PostMortem | None:
         return self._read(lambda databases: incidents.report(databases, _text(id), with_timeline))
+
+    def starts(self, limit: int = MOST_STARTS, before: float | str | None = None) -> list[Start]:
+        """Newest first. `before` is a time, or the id that ended the previous page."""
+        return self._read(lambda databases: starts.page(databases, limit, _text(before)))
+
+    def has_start(self, id: str) -> bool:
+        return self._read(lambda databases: starts.exists(databases, _text(id)))
 
     def memo(self, key: str) -> str | None:
         return self._read(lambda databases: tables.memo(databases, key))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from oomwatch.records.batch import Batch
 from oomwatch.records.timeline import Timeline
-from oomwatch.store import incidents, peaks, phases, samples, steps, traces
+from oomwatch.store import incidents, peaks, phases, samples, starts, steps, traces
 from oomwatch.store.packing import dump, load
 from oomwatch.store.schema import transaction
 from oomwatch.store.series import BLOCK_SECONDS, MAX_TIME, align, is_time
@@ -26,6 +26,8 @@ def write(db: sqlite3.Connection, batch: Batch, seal_at: float | None) -> None:
             phases.add(db, span)
         for report in batch.reports:
             incidents.add(db, report)
+        for start in batch.starts:
+            starts.add(db, start)
         for key, value in batch.memos.items():
             # A removed memo stays as null until the next pruning, so that it can hide one in an older database.
             db.execute("INSERT OR REPLACE INTO memos VALUES (?, ?)", (key, dump(value)))
@@ -34,11 +36,13 @@ def write(db: sqlite3.Connection, batch: Batch, seal_at: float | None) -> None:
                 series.seal(db, seal_at)
 
 
-def copy_incidents_and_memos(source: sqlite3.Connection, target: sqlite3.Connection) -> None:
+def copy_lasting_records(source: sqlite3.Connection, target: sqlite3.Connection) -> None:
     # Memos come last: the log's cursor must never be ahead of the incidents.
     for id_ in incidents.ids(source):
         with transaction(target):
             incidents.copy(source, target, id_)
+    with transaction(target):
+        starts.copy(source, target)
     copy_memos(source, target)
 
 

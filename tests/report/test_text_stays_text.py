@@ -12,17 +12,20 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
 from oomwatch.records.failure import Evidence
-from oomwatch.records.incident import Avoid, Forecast
+from oomwatch.records.incident import Avoid, Change, Comparison, Forecast
 from oomwatch.records.postmortem import Explanation, PostMortem
 from oomwatch.report.render import render_explanation, render_report
 from oomwatch.report.safe import printable
 from oomwatch.report.status import status_text
 from oomwatch.report.terminal import listing_text
 from tests.support import reports
+from tests.support.history import kept_start
 from tests.support.html_tree import Page
 
 MARKDOWN = MarkdownIt("gfm-like", {"html": True})
 WARNED = dataclasses.replace(reports.healthy(), warnings=[Forecast("low_headroom", "Low", "Lower")], notes=["Cut"])
+SHRUNK = Comparison("s1", [Change("--max-num-seqs", "1", "2", "up")], summary="Smaller")
+WARNED.starts = [kept_start(1), kept_start(2, time=None, stamp="03-04 10:00:00", comparison=SHRUNK)]
 records = pytest.mark.parametrize(
     "record", [reports.report(), WARNED, Explanation([reports.report(), reports.report(fingerprint="f2")])]
 )

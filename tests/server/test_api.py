@@ -17,16 +17,22 @@ from oomwatch.records.postmortem import PostMortem
 from oomwatch.report.record import report_to_json
 from oomwatch.store.store import Store
 from tests.support import reports
-from tests.support.history import START, record
+from tests.support.history import START, kept_start, record
 from tests.support.server import StillBackend, serving
 
 TOKEN = "s3:crét"
 REPORT = reports.report(time=START + 50, end=START + 50)
 ID = REPORT.incident.id
+STARTS = [kept_start(number, provenance="simulated") for number in (3, 2, 1)]
 BROWSER = {"Accept": "text/html,application/xhtml+xml,application/xml;q=0.9,*/*;q=0.8"}
 NUMERIC_ID = "1234567890"
 PATHS = ["/", "/docs", "/openapi.json", "/metrics", "/api/v1/status", "/api/v1/timeline", "/api/v1/incidents"]
-PATHS += [f"/api/v1/incidents/{ID}", f"/api/v1/incidents/{ID}/report", "/api/v1/incidents/hostile/report"]
+PATHS += [
+    "/api/v1/starts",
+    f"/api/v1/incidents/{ID}",
+    f"/api/v1/incidents/{ID}/report",
+    "/api/v1/incidents/hostile/report",
+]
 
 
 @pytest.fixture(scope="module")
@@ -39,6 +45,7 @@ def backend(tmp_path_factory):
         tied = [replace(plain, id=f"tied{number}", time=(START, None)[number % 2]) for number in range(44)]
         tied.insert(20, replace(plain, id=NUMERIC_ID, time=START))
         store.write(Batch(reports=[hostile, *map(PostMortem, tied), REPORT]))
+        store.write(Batch(starts=STARTS))
         yield StillBackend(store, reports.snapshot(time=START + 100, provenance="simulated"))
 
 
@@ -62,6 +69,21 @@ def guarded(backend):
 
 def listed(client, **query):
     return [incident["id"] for incident in client.get("/api/v1/incidents", params=query).json()["incidents"]]
+
+
+def test_starts_come_newest_first_and_page_like_incidents(client):
+    def ids(**query):
+        return [start["id"] for start in client.get("/api/v1/starts", params=query).json()["starts"]]
+
+    assert client.get("/api/v1/starts").json() == {"starts": to_json(STARTS)}
+    assert (ids(limit=2), ids(before="s2"), ids(before="s1"), ids(before=START + 300)) == (
+        ["s3", "s2"],
+        ["s1"],
+        [],
+        ["s2", "s1"],
+    )
+    statuses = [client.get(f"/api/v1/starts?{query}").status_code for query in ("before=s9", "before=nan", "limit=0")]
+    assert statuses == [404, 422, 422]
 
 
 def test_status_and_metrics_show_the_snapshot(client, backend):

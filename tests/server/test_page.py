@@ -5,12 +5,15 @@ import re
 import httpx
 import pytest
 
+from oomwatch.records.batch import Batch
+from oomwatch.records.incident import Change, Comparison
 from oomwatch.records.machine import HostState, Workload
 from oomwatch.records.observation import SourceState
 from oomwatch.records.postmortem import PostMortem
 from oomwatch.records.snapshot import Snapshot, StorageState
 from oomwatch.report.live_view import pressing_incident
 from tests.support import reports
+from tests.support.history import kept_start
 from tests.support.html_tree import Page
 from tests.support.page_server import page_server
 
@@ -23,6 +26,22 @@ def server(tmp_path):
 
 def get(server, path="/"):
     return Page(httpx.get(server.url + path, trust_env=False, timeout=60).raise_for_status().text)
+
+
+def test_a_crash_loop_takes_one_row_of_the_starts_and_links_to_its_report(server):
+    upgrade = Comparison("s1", [Change("version", "0.19.0", "0.35.0", "set")])
+    failed = {
+        "served": False,
+        "outcome": "failed",
+        "cause": "no_kv_budget",
+        "incident_id": "f00d",
+        "comparison": upgrade,
+    }
+    server.store.write(Batch(starts=[kept_start(1), *(kept_start(n, "0.35.0", **failed) for n in range(2, 42))]))
+    page = get(server, "/?part=now")
+    for phrase in ["failed to start after 90 s: no_kv_budget", "last of 40 starts", "0.19.0 → 0.35.0", "KV pool 6 GiB"]:
+        assert phrase in page.text
+    assert ("a", {"href": "api/v1/incidents/f00d/report?format=html"}) in page.elements
 
 
 def test_the_page_shows_the_present_and_the_past(server):

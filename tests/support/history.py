@@ -6,6 +6,9 @@ import resource
 from contextlib import contextmanager
 
 from oomwatch.records.batch import Batch
+from oomwatch.records.launch import Launch
+from oomwatch.records.ledger import Ledger
+from oomwatch.records.start import Start, WorstPeak
 from oomwatch.records.step import Request, Step
 from oomwatch.records.timeline import GpuSample, Peak, PhaseSpan, Sample, Trace
 from oomwatch.records.units import GIB, MIB
@@ -17,6 +20,20 @@ NOBODY = 65534
 
 def uuid(gpu):
     return f"GPU-{gpu:08x}-7c1e-4b5a-9d03-5f2a61c8e4b7"
+
+
+def kept_start(number, version="0.19.0", **changes):
+    flags = {"--max-model-len": "8192"}
+    fields = {
+        "time": START + 100 * number,
+        "served": True,
+        "outcome": "stopped",
+        "end": START + 100 * number + 90,
+        "ledger": Ledger(0, total_bytes=24 * GIB, kv_pool_bytes=6 * GIB, headroom_bytes=2 * GIB),
+        "worst_peak": WorstPeak(22 * GIB, START + 100 * number + 50, "prefill"),
+        "launch": Launch(version, model="example/model", flags=flags),
+    }
+    return Start(f"s{number}", number, version=version, flags=flags, **fields | changes)
 
 
 def sample(second, gpus=1, phase=None):
