@@ -13,6 +13,7 @@ from oomwatch.engine.command import parse_command
 Role = Literal["server", "engine", "worker", "helper"]
 
 DEFAULT_PORT = 8000
+SERVER_NAME = "vllm serve"
 
 _PYTHON = re.compile(r"(?:python|pypy)[\d.]*t?", re.IGNORECASE)
 _SERVER_MODULE = re.compile(r"vllm\.entrypoints\.(?:\w+\.)*(?:api_server|grpc_server)(?:\.\w+)?")
@@ -80,7 +81,7 @@ def is_spawned(argv: Sequence[str]) -> bool:
 def display_name(argv: Sequence[str], short_name: str) -> str:
     """A name without arguments, which may hold secrets: 'VLLM::Worker_TP0', 'python train.py', 'Xorg'."""
     if server_arguments(argv) is not None:
-        return "vllm serve"
+        return SERVER_NAME
     if is_python(argv):
         return f"{basename(argv[0])} {basename(_python_program(argv)[0])}".strip()[:80]
     words = argv[0].split() if argv else []
