@@ -17,7 +17,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks.probe_reports import probe_reports
-from oomwatch.daemon import service
+from oomwatch.daemon import service, slot
 from oomwatch.daemon.monitor import Monitor
 from oomwatch.daemon.place import Place
 from oomwatch.daemon.settings import Settings
@@ -80,7 +80,7 @@ def main():
         settings = Settings("", folder)
         place = Place(settings)
         with (
-            service.open_store(settings) as store,
+            slot.open_store(settings) as store,
             service.notifying(settings, store, place, nowhere, lines=False) as notifier,
         ):
             monitor = Monitor(store, notifier.publish, clock, place)

@@ -36,7 +36,8 @@ def _address(_context: click.Context, _option: click.Parameter, text: str) -> st
     match = re.fullmatch(r"(?:\S*:)?([0-9]{1,5})", text)
     if not match or int(match[1]) > 65535 or "/" in text:
         raise click.BadParameter(f"expected HOST:PORT, such as {DEFAULT_LISTEN}, not {text!r}")
-    return text
+    # A port alone is no request to open the daemon to the network.
+    return text if ":" in text else f"127.0.0.1:{text}"
 
 
 def _gpus(_context: click.Context, _option: click.Parameter, texts: tuple[str, ...]) -> list[str]:
@@ -61,7 +62,7 @@ def listen_option(function: F) -> F:
 def daemon_options(function: F) -> F:
     options: list[Any] = [
         option("--vllm-url", metavar="URL", callback=_url, help="vLLM's address. Default: from its --host and --port."),
-        option("--log", metavar="FILE", help="vLLM's log file."),
+        option("--log", metavar="FILE", help="vLLM's log: a file, a pipe, or - for standard input."),
         option("--pid", type=click.IntRange(1, 2**22), metavar="PID", help="vLLM's process. Default: detected."),
         option("--gpu", "gpus", multiple=True, metavar="ID", callback=_gpus, help="Index or UUID. Default: vLLM's."),
         option("--probe-socket", metavar="PATH", callback=_socket, help="Where to listen for the probe."),

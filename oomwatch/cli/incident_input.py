@@ -12,6 +12,7 @@ from itertools import islice
 from pathlib import Path
 
 from oomwatch.advice.replay import can_replay
+from oomwatch.cli.other_servers import store_for
 from oomwatch.records.errors import UserError
 from oomwatch.records.incident import Incident
 from oomwatch.records.postmortem import PostMortem
@@ -42,8 +43,8 @@ def stored_incident(origin: str, data_dir: Path) -> Incident | None:
     """Return None unless `origin` is an id. A file of that name wins."""
     if os.path.exists(origin) or not re.fullmatch(f"{LATEST}|[0-9a-f]+", origin):
         return None
-    with Store.open_read_only(data_dir) as store:
-        return find_report(store, str(data_dir), origin).incident
+    with store_for(origin, data_dir) as store:
+        return find_report(store, str(store.data_dir), origin).incident
 
 
 def read_incident(origin: str, data_dir: Path) -> Incident:

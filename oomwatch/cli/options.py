@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import click
+from click.core import ParameterSource
 
 from oomwatch.records.errors import UserError
 from oomwatch.store.folder import default_data_dir
@@ -21,6 +22,11 @@ def option(flag: str, *names: str, **settings: Any) -> Callable[[F], F]:
     """A click option that is also read from its OOMWATCH_* variable."""
     variable = "OOMWATCH_" + flag.lstrip("-").replace("-", "_").upper()
     return click.option(flag, *names, envvar=variable, show_envvar=True, **settings)
+
+
+def is_default(name: str) -> bool:
+    """Whether neither the command line nor a variable has set this option of the running command."""
+    return click.get_current_context().get_parameter_source(name) is ParameterSource.DEFAULT
 
 
 def data_dir_option() -> Callable[[F], F]:

@@ -11,6 +11,7 @@ from click.core import ParameterSource
 from oomwatch.advice.replay import add_replays, replay_command
 from oomwatch.cli.incident_input import LATEST, SavedReports, find_report, input_name, saved_reports
 from oomwatch.cli.options import data_dir_option, format_option, option
+from oomwatch.cli.other_servers import store_for
 from oomwatch.cli.output import wants_color, write_result
 from oomwatch.records.codec import to_json
 from oomwatch.records.errors import UserError
@@ -42,8 +43,8 @@ def command(context: click.Context, id: str | None, data_dir: Path, from_: str |
             raise UserError("give --data-dir or --from, not both")
         from_ = None
     if from_ is None:
-        with Store.open_read_only(data_dir) as store:
-            write_result(_result(store, str(data_dir), id, format_))
+        with store_for(id, data_dir) as store:
+            write_result(_result(store, str(store.data_dir), id, format_))
         return
     name = input_name(from_)
     reports = saved_reports(from_)

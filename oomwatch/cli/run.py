@@ -10,8 +10,9 @@ from typing import Any
 import click
 
 from oomwatch.cli.daemon_options import daemon_options, settings_from
-from oomwatch.cli.options import option, read_token
+from oomwatch.cli.options import is_default, option, read_token
 from oomwatch.records.errors import UserError
+from oomwatch.sources.log_choice import check_log, is_standard_input
 from oomwatch.sources.probe.setup import private_address, with_probe
 from oomwatch.supervisor import oomwatch as entry
 from oomwatch.supervisor.supervisor import SIGNALS
@@ -46,9 +47,18 @@ def command(argv: tuple[str, ...], probe: bool, **options: Any) -> None:
     except UserError as error:
         entry.warn(f"{error}; watching goes on without the page, the API and /metrics")
         settings.listen = ""
-    if settings.log and os.path.isdir(settings.log):
-        entry.warn(f"--log needs a file, and {settings.log} is a directory; the command's output is read instead")
+    try:
+        if settings.log and is_standard_input(settings.log):
+            raise UserError("--log names standard input, which is the command's")
+        if settings.log:
+            check_log(settings.log)
+    except UserError as error:
+        entry.warn(f"{error}; the command's output is read instead")
         settings.log = None
+    settings.chooses_port, settings.chooses_folder = (
+        bool(settings.listen) and is_default("listen"),
+        is_default("data_dir"),
+    )
     # Python refuses to pass on a variable with no name.
     env = {name: value for name, value in os.environ.items() if name}
     if probe:

@@ -4,6 +4,7 @@ import json
 import os
 
 import click
+import psutil
 from urllib3.util import parse_url
 
 from oomwatch.cli.options import DEFAULT_LISTEN, format_option, option, read_token
@@ -14,6 +15,9 @@ from oomwatch.records.errors import UserError
 from oomwatch.records.snapshot import Snapshot
 from oomwatch.records.units import MIB
 from oomwatch.report.status import status_text
+from oomwatch.store.folder import default_data_dir
+from oomwatch.store.slots import known_slots
+from oomwatch.supervisor.oomwatch import warn
 
 TIMEOUT_SECONDS = 10.0
 MAX_ANSWER_BYTES = 4 * MIB
@@ -28,10 +32,12 @@ _ROUTE = "/api/v1/status"
 def command(url: str | None, token: str | None, token_file: str | None, format_: str) -> None:
     """Show the phase, headroom, warnings and sources of the daemon at URL.
 
-    URL defaults to the address in OOMWATCH_LISTEN, or else to 127.0.0.1:9877.
+    URL defaults to the address in OOMWATCH_LISTEN, or else to 127.0.0.1:9877. The daemons of other servers that
+    `run` has started here are then listed too.
     """
-    base = _base_url(url or _local_address())
-    body = _fetch(base, read_token((token or "").strip() or None, token_file))
+    listen = os.environ.get("OOMWATCH_LISTEN")
+    labels = {_base_url(url or _reachable(listen or "")): ""} if url or listen else _local_daemons()
+    base, body = _first_answer(list(labels), read_token((token or "").strip() or None, token_file))
     try:
         value = json.loads(body)
         snapshot = from_json(Snapshot, value)
@@ -41,10 +47,22 @@ def command(url: str | None, token: str | None, token_file: str | None, format_:
         raise UserError(f"{base} answers, but not with oomwatch's status; is it another program's port?") from None
     text = json.dumps(value, indent=2) if format_ == "json" else status_text(snapshot, base, wants_color())
     write_result(text + "\n")
+    for other in list(labels)[list(labels).index(base) + 1 :]:
+        warn(f"for another server, {labels[other]}, run: oomwatch status {other}")
 
 
-def _local_address() -> str:
-    host, _, port = (os.environ.get("OOMWATCH_LISTEN") or DEFAULT_LISTEN).rpartition(":")
+def _local_daemons() -> dict[str, str]:
+    """The address of the default folder's daemon, then those of the others that run, each with its server."""
+    running = {
+        folder: (f"http://{_reachable(slot.address)}", slot.label)
+        for folder, slot in known_slots().items()
+        if slot.address and slot.pid and psutil.pid_exists(slot.pid)
+    }
+    return dict([running.pop(default_data_dir(), (f"http://{DEFAULT_LISTEN}", "")), *running.values()])
+
+
+def _reachable(listen: str) -> str:
+    host, _, port = listen.rpartition(":")
     return {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "[::]": "[::1]"}.get(host, host) + f":{port}"
 
 
@@ -60,17 +78,18 @@ def _base_url(url: str) -> str:
     return f"{parts.scheme}://{parts.netloc}{(parts.path or '').rstrip('/').removesuffix(_ROUTE)}"
 
 
-def _fetch(base: str, token: str | None) -> bytes:
+def _first_answer(bases: list[str], token: str | None) -> tuple[str, bytes]:
     """Redirects aren't followed: they could carry the token elsewhere."""
     headers = {"Authorization": f"Bearer {token}"} if token else {}
-    try:
-        with Client(base).open(_ROUTE, TIMEOUT_SECONDS, headers) as answer:
-            _refuse_status(base, answer.status, token is not None)
-            return read_body(answer, MAX_ANSWER_BYTES)
-    except NoAnswer as error:
-        if error.kind == "refused":
-            raise UserError(f"nothing answers at {base}; start `oomwatch watch`, or name the daemon's URL") from None
-        raise UserError(f"{base} {error}") from None
+    for base in bases:
+        try:
+            with Client(base).open(_ROUTE, TIMEOUT_SECONDS, headers) as answer:
+                _refuse_status(base, answer.status, token is not None)
+                return base, read_body(answer, MAX_ANSWER_BYTES)
+        except NoAnswer as error:
+            if error.kind != "refused":
+                raise UserError(f"{base} {error}") from None
+    raise UserError(f"nothing answers at {bases[0]}; start `oomwatch watch`, or name the daemon's URL")
 
 
 def _refuse_status(base: str, status: int, has_token: bool) -> None:

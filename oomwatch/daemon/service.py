@@ -8,7 +8,6 @@ import socket
 import sys
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from pathlib import Path
 from typing import TextIO
 
 from oomwatch.daemon import heap
@@ -18,20 +17,21 @@ from oomwatch.daemon.place import Place
 from oomwatch.daemon.pod_events import pod_events
 from oomwatch.daemon.recorder import Announce
 from oomwatch.daemon.settings import Settings
+from oomwatch.daemon.slot import listen, open_store
 from oomwatch.notify.notifier import Notifier
 from oomwatch.notify.webhook import webhook
 from oomwatch.records.batch import Batch
 from oomwatch.records.observation import SourceState
-from oomwatch.records.units import MIB
 from oomwatch.records.vocabulary import Provenance
 from oomwatch.server.app import create_app
-from oomwatch.server.listener import HttpServer, bind, is_loopback
+from oomwatch.server.listener import HttpServer, is_loopback
 from oomwatch.sources.local import local_runners
-from oomwatch.sources.log_file import LogFileSource
+from oomwatch.sources.log_choice import LogSource, is_empty_file
+from oomwatch.sources.log_pipe import LogPipeSource
 from oomwatch.sources.log_position import Position
+from oomwatch.sources.log_writers import Journal
 from oomwatch.sources.runner import SourceRunner
 from oomwatch.sources.source import Source
-from oomwatch.store.folder import file_size
 from oomwatch.store.store import Store
 
 logger = logging.getLogger(__name__)
@@ -40,7 +40,7 @@ NO_LOG = SourceState(
     "log",
     "off",
     "no log was named, and only the log tells of a failed allocation",
-    "Pass --log FILE or --kubernetes-container NAME, or start vLLM with `oomwatch run`.",
+    "Pass --log FILE, --unit NAME or --kubernetes-container NAME, or start vLLM with `oomwatch run`.",
 )
 NO_PROBE = SourceState(
     "probe",
@@ -56,10 +56,6 @@ def prepare_process() -> None:
     logging.getLogger("oomwatch").setLevel(logging.INFO)
     # Otherwise logging would complain of a closed standard error, on standard error.
     logging.raiseExceptions = False
-
-
-def open_store(settings: Settings) -> Store:
-    return Store.open(Path(settings.data_dir), settings.retention_days * 86400, settings.retention_mib * MIB)
 
 
 def notifying(
@@ -131,8 +127,8 @@ def watch(settings: Settings) -> None:
     prepare_process()
     place = Place(settings)
     with (
-        bind(settings.listen) as listener,
         open_store(settings) as store,
+        listen(settings, store.data_dir) as listener,
         notifying(settings, store, place) as notifier,
     ):
         monitor = live_monitor(store, notifier.publish, place)
@@ -153,8 +149,12 @@ def address_of(listener: socket.socket) -> str:
 
 def _log_sources(settings: Settings, monitor: Monitor) -> list[Source]:
     cursor, clock = monitor.memos.log_cursor, monitor.clock.now
-    sources: list[Source] = [LogFileSource(Path(settings.log), cursor, clock)] if settings.log else []
-    if settings.log and cursor is None and file_size(settings.log) == 0:
+    sources: list[Source] = []
+    if settings.log:
+        sources.append(LogSource(settings.log, cursor, clock, monitor.recorder.note_dropped_output))
+    elif settings.unit:
+        sources.append(LogPipeSource(Journal(settings.unit), cursor, clock, monitor.recorder.note_dropped_output))
+    if settings.log and cursor is None and is_empty_file(settings.log):
         # The log is empty, so all of it will be new. If this daemon is killed, the next one must read it whole.
         monitor.store.write(Batch(memos={"log_cursor": Position().cursor}))
     if pod := monitor.place.pod:

@@ -12,6 +12,7 @@ class Settings:
     retention_mib: int = 256
     vllm_url: str | None = None
     log: str | None = None
+    unit: str | None = None
     pid: int | None = None
     gpus: list[str] = field(default_factory=list)
     probe_socket: str | None = None
@@ -28,5 +29,8 @@ class Settings:
     workload: str | None = None
     pod_ip: str | None = None
     termination_log: str | None = None
+    # `listen` or `data_dir` is only the default, and yields to other daemons.
+    chooses_port: bool = False
+    chooses_folder: bool = False
     # What `run` started. It may hold secrets.
     command: list[str] = field(default_factory=list, repr=False)

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from oomwatch.daemon import service
+from oomwatch.daemon import service, slot
 from oomwatch.daemon.monitor import Monitor
 from oomwatch.daemon.place import Place
 from oomwatch.daemon.settings import Settings
@@ -21,7 +21,6 @@ from oomwatch.records.errors import UserError
 from oomwatch.records.observation import LogChunk, Member, ProcessExit, SourceState, StopRequest
 from oomwatch.records.postmortem import PostMortem
 from oomwatch.report.terminal import brief
-from oomwatch.server.listener import bind
 from oomwatch.store.store import Store
 from oomwatch.supervisor.channel import REFUSED, SERVER_FAILED, Kind, read_messages
 
@@ -86,7 +85,7 @@ def _watch(settings: Settings, messages: Iterator[tuple[Kind, bytes]], summary: 
         stack.enter_context(service.reading(monitor, settings, SourceState("log", "up", age_seconds=0)))
         try:
             if settings.listen:
-                stack.enter_context(service.serving(monitor, bind(settings.listen), settings.token))
+                stack.enter_context(service.serving(monitor, slot.listen(settings, store.data_dir), settings.token))
         except UserError as error:
             logger.warning("%s; watching goes on without the page, the API and /metrics", error)
         threading.Thread(target=_listen, args=(messages, monitor, settings), name="parent", daemon=True).start()
@@ -96,14 +95,14 @@ def _watch(settings: Settings, messages: Iterator[tuple[Kind, bytes]], summary: 
 
 def _open_store(settings: Settings, stack: contextlib.ExitStack) -> Store:
     try:
-        return stack.enter_context(service.open_store(settings))
+        return stack.enter_context(slot.open_store(settings))
     except UserError as error:
         logger.warning("%s; records are kept only until vLLM ends", error)
     try:
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="oomwatch-"))
     except OSError as error:
         raise UserError(f"cannot make a temporary folder for the records: {error.strerror}") from None
-    return stack.enter_context(service.open_store(replace(settings, data_dir=folder)))
+    return stack.enter_context(slot.open_store(replace(settings, data_dir=folder, chooses_folder=False)))
 
 
 def _listen(messages: Iterator[tuple[Kind, bytes]], monitor: Monitor, settings: Settings) -> None:

@@ -8,7 +8,7 @@ import time
 from collections import deque
 from dataclasses import replace
 
-from oomwatch.daemon import service
+from oomwatch.daemon import service, slot
 from oomwatch.daemon.clock import SteadyClock
 from oomwatch.daemon.monitor import STEP_SECONDS, Monitor
 from oomwatch.daemon.place import Place
@@ -38,7 +38,7 @@ def play(name: str, listen: str) -> None:
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="oomwatch-demo-"))
         settings = Settings("", folder, public_url=service.address_of(listener))
         place = Place(settings)
-        store = stack.enter_context(service.open_store(settings))
+        store = stack.enter_context(slot.open_store(settings))
         # The line of JSON is for log collectors, and would only bury the demo's few lines.
         notifier = stack.enter_context(service.notifying(settings, store, place, lines=False))
         monitor = Monitor(

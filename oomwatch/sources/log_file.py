@@ -8,7 +8,6 @@ import stat
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from oomwatch.records.errors import UserError
 from oomwatch.records.observation import LogChunk
 from oomwatch.records.units import format_bytes
 from oomwatch.records.vocabulary import SourceName
@@ -24,7 +23,6 @@ CHUNK_BYTES = 128 * 1024
 # deleted one is closed after this long without a line. That happens sooner if a newer file gets the lines now.
 RELEASE_AFTER_SECONDS, RELEASE_REPLACED_AFTER_SECONDS = 3600, 60
 MAX_OLD_FILES = 4
-NEEDS_A_FILE = "Give --log a regular file: reading a pipe or a terminal would take lines away from its reader."
 
 
 @dataclass(slots=True)
@@ -55,8 +53,6 @@ class LogFileSource:
         self._at_start: os.stat_result | None = None
         with contextlib.suppress(OSError):
             self._at_start = os.stat(path)
-        if self._at_start and not stat.S_ISREG(self._at_start.st_mode):
-            raise UserError(f"{path} is not a regular file. {NEEDS_A_FILE}")
 
     def poll(self, emit: Emit) -> float:
         trouble = self._look_at_path()
@@ -77,7 +73,8 @@ class LogFileSource:
             status = os.stat(self._path)
             self._missing_since = None
             if not stat.S_ISREG(status.st_mode):
-                return Unavailable(f"{self._path} is not a regular file", NEEDS_A_FILE, retry_seconds=POLL_SECONDS)
+                remedy = "Give --log a file or a pipe, and restart oomwatch."
+                return Unavailable(f"{self._path} is not a regular file", remedy, retry_seconds=POLL_SECONDS)
             if all(file.identity != _identity(status) for file in self._files):
                 self._adopt(self._open(self._path))
         except FileNotFoundError:

@@ -14,6 +14,10 @@ REPORTS = "reports"
 _OWN_FILE = re.compile(r"\.?(?P<id>[\w-]+)\.(html|md|json)(\.part)?")
 
 
+class FolderInUse(UserError):
+    pass
+
+
 def default_data_dir() -> Path:
     return Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")) / "oomwatch"
 
@@ -43,7 +47,9 @@ def lock(data_dir: Path) -> int:
             # NFS locks only what is open for writing.
             return _locked(os.open(data_dir / "lock", os.O_RDWR | os.O_CREAT, 0o644))
     except BlockingIOError:
-        raise UserError(f"another oomwatch is using {data_dir}; stop it, or give this one its own --data-dir") from None
+        raise FolderInUse(
+            f"another oomwatch is using {data_dir}; stop it, or give this one its own --data-dir"
+        ) from None
     except OSError as error:
         reason = "Not a folder" if isinstance(error, FileExistsError) else error.strerror
         raise UserError(

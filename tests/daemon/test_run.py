@@ -18,7 +18,7 @@ import pytest
 
 from oomwatch.supervisor.signal_targets import is_running
 from tests.support import scripted_server, vllm_log
-from tests.support.daemon import OOMWATCH, PATIENCE_SECONDS, Daemon, eventually
+from tests.support.daemon import OOMWATCH, PATIENCE_SECONDS, Daemon, clean_env, eventually
 from tests.support.metrics_endpoint import MetricsEndpoint
 from tests.support.real_vllm import ended_afterwards
 
@@ -214,6 +214,36 @@ def test_a_folder_in_place_of_a_file_gets_a_line_and_the_diagnosis_still_comes(r
     assert "s a directory" in daemon.err
     # A page that was to have a token is never served without one.
     assert ("the live page is at" in daemon.err) == (option != "--token-file")
+
+
+def test_standard_input_stays_the_commands_and_a_port_alone_is_on_loopback(run):
+    daemon = run("--log", "-", "--listen", "0").wait_ready()
+    daemon.tell("out", START + vllm_log.prefill_oom())
+    assert (daemon.finish(), len(daemon.printed_incidents())) == (1, 1)
+    assert "standard input, which is the command's" in daemon.err and daemon.url.startswith("http://127.0.0.1:")
+
+
+def test_a_second_run_has_its_own_page_records_and_probe_and_the_commands_find_them(tmp_path):
+    env = {**clean_env(), "XDG_STATE_HOME": str(tmp_path)}
+
+    def oomwatch(*arguments):
+        return subprocess.run([*OOMWATCH, *arguments], env=env, capture_output=True, text=True, check=True)
+
+    with contextlib.ExitStack() as stack:
+        daemons = []
+        for _ in range(2):
+            arguments = ["run", "--probe", "--vllm-url", stack.enter_context(MetricsEndpoint()).url, "--", *SERVER]
+            daemons.append(Supervised(tmp_path, arguments, env, stdin=subprocess.PIPE, start_new_session=True))
+            stack.enter_context(ended_afterwards(daemons[-1].process))
+        first, second = sorted((daemon.wait_ready() for daemon in daemons), key=lambda each: "servers/2" in each.err)
+        assert first.url != second.url and f"are in {tmp_path}/oomwatch/servers/2" in second.err
+        assert "in use" not in str([daemon.source("probe") for daemon in daemons])
+        assert f"oomwatch status {second.url}" in oomwatch("status").stderr
+        second.tell("out", START + vllm_log.prefill_oom())
+        assert (second.finish(), first.finish()) == (1, 0)
+    [incident] = second.printed_incidents()
+    assert incident["title"] in oomwatch("report", incident["id"][:8]).stdout
+    assert f"--data-dir {tmp_path}/oomwatch/servers/2" in oomwatch("report").stderr
 
 
 def test_where_no_watch_can_be_set_up_the_command_runs_unwatched(run):

@@ -5,7 +5,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from oomwatch.records.errors import UserError
 from oomwatch.records.units import MIB
 from oomwatch.sources.log_file import CHUNK_BYTES, RELEASE_AFTER_SECONDS, LogFileSource
 from oomwatch.sources.process import procfs
@@ -181,12 +180,10 @@ def test_the_hole_left_by_a_writer_that_does_not_append_is_skipped(log):
 
 
 @pytest.mark.parametrize("make", [os.mkfifo, os.mkdir])
-def test_a_pipe_or_a_folder_is_refused_now_or_shown_later(log, make):
+def test_what_takes_the_name_and_is_no_file_is_shown(log, make):
     follower = Follower(log)
     make(log)
     assert follower.read() == b"" and follower.trouble.state == "down"
-    with pytest.raises(UserError, match="not a regular file"):
-        Follower(log)
 
 
 def test_a_flood_comes_whole_in_bounded_chunks(log):

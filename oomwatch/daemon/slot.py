@@ -1,0 +1,99 @@
+"""A folder and a port for a daemon that shares its machine with others, where its options name none."""
+
+import hashlib
+import json
+import logging
+import os
+import socket
+import time
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from oomwatch.daemon.settings import Settings
+from oomwatch.engine.command import parse_command
+from oomwatch.engine.redaction import redact_argv
+from oomwatch.records.errors import UserError
+from oomwatch.records.units import MIB
+from oomwatch.server.listener import bind
+from oomwatch.sources.address import address_of, parse_url
+from oomwatch.sources.process.discovery import CONTAINER_CLIENTS
+from oomwatch.sources.vllm_config import with_config_file
+from oomwatch.store import slots
+from oomwatch.store.folder import FolderInUse
+from oomwatch.store.store import Store
+
+logger = logging.getLogger(__name__)
+
+
+def open_store(settings: Settings) -> Store:
+    """A folder's lock decides between two daemons that start together."""
+    if not settings.chooses_folder:
+        return _open(Path(settings.data_dir), settings)
+    server = identify(settings)
+    for folder in slots.folders_for(server.server, time.time()):
+        with suppress(FolderInUse):
+            store = _open(folder, settings)
+            before = slots.read_slot(folder)
+            slots.write_slot(folder, replace(server, port=before.port if before else None))
+            if folder != Path(settings.data_dir):
+                logger.info("several servers run on this machine; the records of this one are in %s", folder)
+            return store
+    raise UserError(f"all {slots.MOST_SLOTS} data folders are other servers'; give this one its own --data-dir")
+
+
+def listen(settings: Settings, folder: Path) -> socket.socket:
+    """Bind the port, and note it in the folder, whose lock we hold."""
+    if not (settings.chooses_port or settings.chooses_folder):
+        return bind(settings.listen)
+    remembered = (slots.read_slot(folder) or slots.Slot()).port
+    listener = _bind_free(settings, folder, remembered) if settings.chooses_port else bind(settings.listen)
+    port = listener.getsockname()[1]
+    slot = replace(identify(settings), address=f"{settings.listen.rpartition(':')[0]}:{port}", pid=os.getpid())
+    slots.write_slot(folder, replace(slot, port=port if settings.chooses_port else remembered))
+    return listener
+
+
+def identify(settings: Settings) -> slots.Slot:
+    """A server is known by its address, which a fix leaves as it is. A command that hides it is known as a whole."""
+    launch = parse_command(redact_argv(settings.command))
+    with suppress(UserError):
+        launch = launch and with_config_file(launch)
+    programs = [os.path.basename(word) for word in settings.command]
+    where = parse_url(settings.vllm_url) if settings.vllm_url else None
+    # A container's own port is not the one that it has on this machine, and a shell may have yet to fill the port in.
+    if (
+        not where
+        and launch
+        and launch.flags.get("--port", "0").isdecimal()
+        and {*programs}.isdisjoint(CONTAINER_CLIENTS)
+    ):
+        where = address_of(launch.flags)
+    label = settings.unit or (launch and launch.model) or "".join(programs[:1])
+    if where:
+        server, label = where.unix_socket or str(where.port), f"{label} at {where}"
+    else:
+        # It may hold secrets.
+        whole = [settings.command, os.path.realpath("/proc/self/cwd"), os.environ.get("CUDA_VISIBLE_DEVICES")]
+        server = hashlib.sha256(json.dumps(whole).encode()).hexdigest()[:16]
+    return slots.Slot(server, label, retention_seconds=settings.retention_days * 86400)
+
+
+def _open(folder: Path, settings: Settings) -> Store:
+    return Store.open(folder, settings.retention_days * 86400, settings.retention_mib * MIB)
+
+
+def _bind_free(settings: Settings, folder: Path, remembered: int | None) -> socket.socket:
+    host, _, first = settings.listen.rpartition(":")
+    ports, folders = range(int(first), int(first) + slots.MOST_SLOTS), slots.slot_folders()
+    # A unit leaves the default port to the plain service.
+    usual = ports[folders.index(folder)] if folder in folders else ports[1 if settings.unit else 0]
+    wanted = usual if folder == folders[0] else remembered or usual
+    others = {slot.port for other, slot in slots.kept_slots(time.time()).items() if other != folder}
+    for port in (wanted, *(port for port in ports[1:] if port not in others)):
+        with suppress(UserError):
+            listener = bind(f"{host}:{port}")
+            if port != wanted:
+                logger.info("port %d is in use, so this daemon takes port %d", wanted, port)
+            return listener
+    return bind(f"{host}:{wanted}")
