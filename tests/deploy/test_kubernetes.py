@@ -1,5 +1,6 @@
 import json
 import re
+import runpy
 import shutil
 import subprocess
 import sys
@@ -12,12 +13,13 @@ from tests.support.daemon import clean_env, eventually
 from tests.support.deploy_tools import ROOT, TOOLS, attempt, kustomize, run, the
 from tests.support.deployed_log import LOADING
 from tests.support.kubernetes import CONTAINER, NAMESPACE, POD, FakeCluster
+from tests.support.manifests import SERVER, deployment, injected, pod_specs
 from tests.support.played_probe import STRICT_UMASK, check_probe_connects, shared_folder
 
 pytestmark = pytest.mark.deploy
 
 EXAMPLE = ROOT / "deploy/kubernetes/example"
-VARIANTS = {"plain": [], "same-user": ["same-user"], "token": ["monitoring", "token"]}
+VARIANTS = {"plain": [], "same-user": ["same-user"], "token": ["monitoring", "token"], "events": ["events"]}
 RUNTIME_CLASS = {
     "apiVersion": "node.k8s.io/v1",
     "kind": "RuntimeClass",
@@ -184,6 +186,36 @@ def test_a_deployment_can_be_skipped(tmp_path):
     assert pod_spec(overlay(tmp_path, "skipped", ["probe", "same-user", "token"], [own])) == pod_spec([own])
 
 
+def test_the_generated_files_are_those_of_the_sidecars_definition():
+    for path, text in runpy.run_path(ROOT / "deploy/write_components.py")["generated_files"]().items():
+        assert path.read_text() == text, "run python deploy/write_components.py"
+
+
+def test_the_components_leave_a_router_and_an_injected_pod_alone_and_drop_no_vllm(tmp_path):
+    def named(name, *containers, labels=None, **spec):
+        return deployment(
+            *containers, metadata={"name": name, "namespace": "mixed", "labels": labels or {"a": "b"}}, **spec
+        )
+
+    router = {"name": "router-container", "image": "lmcache/lmstack-router"}
+    alone = [named("router", router), injected(named("injected"))[0][-1]]
+    covered = [
+        named("own-image", {"name": "app", "image": "own"}),
+        named("behind-a-router", router, SERVER),
+        named("misnamed", SERVER | {"name": "router"}, labels={"oomwatch": "sidecar"}),
+        named("host-pid", hostPID=True),
+    ]
+    objects = overlay(tmp_path, "mixed", ["probe", "token", "same-user", "events"], alone + covered)
+    assert all(each in objects for each in alone)
+    shares = {
+        each["metadata"]["name"]: spec.get("shareProcessNamespace") for each in objects for spec in pod_specs(each)
+    }
+    assert shares == dict.fromkeys(["injected", "own-image", "behind-a-router", "misnamed"], True) | {"host-pid": None}
+    assert "oomwatch-first" not in json.dumps(objects)
+    assert the("Role", objects)["rules"][-1]["verbs"] == ["create"]
+    assert injected(*objects)[0] == objects
+
+
 def test_the_operators_objects_fit_its_schema_and_find_the_sidecar(tmp_path):
     objects = overlay(tmp_path, "monitored", VARIANTS["token"])
     result = check_operator_objects(objects)
@@ -286,7 +318,7 @@ def test_the_manuals_snippets_do_what_it_says(tmp_path):
     objects = kustomize(tmp_path)
     sidecar = sidecar_in(pod_spec(objects))
     assert sidecar["image"].startswith("REGISTRY/oomwatch:")
-    maps = {one["metadata"]["name"]: one["data"] for one in objects if one["kind"] == "ConfigMap"}
+    maps = {one["metadata"]["name"]: one.get("data", {}) for one in objects if one["kind"] == "ConfigMap"}
     taken = [maps[source["configMapRef"]["name"]] for source in sidecar["envFrom"] if "configMapRef" in source]
-    assert [name for settings in taken for name in settings] == ["OOMWATCH_PUBLIC_URL", "OOMWATCH_RETENTION_DAYS"]
+    assert [name for settings in taken for name in settings] == ["OOMWATCH_RETENTION_DAYS"]
     assert [subject["name"] for subject in the("RoleBinding", objects)["subjects"]] == ["YOUR-ACCOUNT"]

@@ -3,7 +3,7 @@ apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component
 
 patches:
-  - target: {kind: Deployment, labelSelector: oomwatch!=skip}
+  - target: {kind: Deployment, annotationSelector: oomwatch=sidecar}
     patch: |-
       apiVersion: apps/v1
       kind: Deployment
