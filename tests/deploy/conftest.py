@@ -29,7 +29,7 @@ class ApiServer:
         where = ["--server", f"https://127.0.0.1:{self.port}", "--certificate-authority", self.folder / "ca.crt"]
         who = ["--token", token or self.admin_token, "--kubeconfig", self.folder / "kubeconfig"]
         files = ["--filename", "-"] if objects else []
-        given = yaml.safe_dump_all(objects) if objects else ""
+        given = objects if isinstance(objects, str) else yaml.safe_dump_all(objects or [])
         return attempt("kubectl", *where, *who, "--cache-dir", self.folder / "cache", *arguments, *files, input=given)
 
     def kubectl(self, *arguments, **options):
