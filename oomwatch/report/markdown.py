@@ -34,6 +34,7 @@ def report_blocks(report: PostMortem) -> list[str]:
     blocks = [f"# {prose(incident.title)}", *provenance_blocks(incident.provenance)]
     details = [f"Confidence: **{incident.confidence}**", wording.outcome(incident)]
     details += [prose(wording.incident_time(incident) or ""), steps.rank_text(incident) or ""]
+    details.append(prose(wording.origin_text(incident.origin) or ""))
     details.append(f"{code(incident.cause)} {code(incident.id)}")
     request = steps.first_request(incident)
     blocks += [

@@ -17,7 +17,8 @@ def slack_message(incident: Incident, link: str | None, grouped: int = 1) -> dic
     """`grouped` is how many incidents of one crash loop this message stands for."""
     mark = wording.PROVENANCE_MARKS.get(incident.provenance)
     title = (f"[{mark[0]}] " if mark else "") + (incident.title or incident.cause)
-    details = [incident.launch.model, f"confidence: {incident.confidence}", wording.outcome(incident)]
+    origin = wording.origin_text(incident.origin)
+    details = [origin, incident.launch.model, f"confidence: {incident.confidence}", wording.outcome(incident)]
     details += [wording.incident_time(incident), steps.rank_text(incident), f"{incident.cause} {incident.id}"]
     repeats = [f"{grouped:,} incidents like this since the last message; this is the latest."] if grouped > 1 else []
     fixes = [f"{'or' if at else 'Fix'}: {wording.fix_text(fix, _ARROW)}" for at, fix in enumerate(incident.fixes[:3])]
@@ -43,7 +44,7 @@ def slack_message(incident: Incident, link: str | None, grouped: int = 1) -> dic
         *({"type": "section", "text": _plain(lines, SECTION_CHARACTERS)} for lines in sections if any(lines)),
     ]
     # What a phone shows, and all that receivers without blocks show. They may read mentions, so no request is in it.
-    text = _fit([title, incident.launch.model or "", *repeats, *fixes[:1]], SECTION_CHARACTERS)
+    text = _fit([title, origin or "", incident.launch.model or "", *repeats, *fixes[:1]], SECTION_CHARACTERS)
     if link:
         anchor = f"<{_escape(quote(link, safe=':/?=&%[]', errors='replace'))}|Open the report>"
         blocks.append({"type": "section", "text": {"type": "mrkdwn", "text": anchor, "verbatim": True}})

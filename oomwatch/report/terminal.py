@@ -1,6 +1,8 @@
 """Reports as terminal text. Nothing here ends in a newline."""
 
+from collections.abc import Callable
 from itertools import groupby
+from operator import attrgetter
 
 from oomwatch.records.incident import Avoid, Fix, Incident
 from oomwatch.records.ledger import Ledger
@@ -55,19 +57,23 @@ def explanation_text(explanation: Explanation, color: bool = False) -> str:
     return console.text()
 
 
-def listing_text(incidents: list[Incident], color: bool = False) -> str:
+def listing_text(
+    incidents: list[Incident], color: bool = False, name_of: Callable[[Incident], str] = attrgetter("id")
+) -> str:
     """One line for each incident, with its id first."""
     console = Console(color)
-    table = [("ID", "WHEN", "OUTCOME", "WHAT")] + [
+    table = [("ID", "WHEN", "OUTCOME", "WHERE", "WHAT")] + [
         (
-            incident.id,
+            name_of(incident),
             wording.incident_time(incident) or "time unknown",
             wording.outcome(incident).partition(",")[0],
+            wording.place_text(incident.origin) or "-",
             incident.title if incident.provenance == "real" else f"[{incident.provenance}] {incident.title}",
         )
         for incident in incidents
     ]
-    console.table(table)
+    any_place = any(wording.place_text(incident.origin) for incident in incidents)
+    console.table([row if any_place else row[:3] + row[4:] for row in table])
     return console.text()
 
 
@@ -109,6 +115,8 @@ def _write_brief(console: Console, incident: Incident) -> None:
     details = [f"confidence: {incident.confidence}", wording.outcome(incident), wording.incident_time(incident)]
     details += [steps.rank_text(incident), f"{incident.cause} {incident.id}"]
     console.write(" | ".join(filter(None, details)), "dim", wrap=False)
+    if origin := wording.origin_text(incident.origin):
+        console.write(origin, "dim", wrap=False)
     console.gap()
     console.write(incident.summary)
     if request := steps.first_request(incident):

@@ -4,6 +4,7 @@ import re
 from datetime import datetime, timezone
 
 from oomwatch.records.incident import UNSAVED_INPUT, UNSEEN_FLAGS, Change, Event, Fix, Forecast, Gap, Incident, Value
+from oomwatch.records.origin import Origin
 from oomwatch.records.units import format_bytes, format_duration
 from oomwatch.records.vocabulary import Phase, Provenance, Stage
 
@@ -119,6 +120,17 @@ def incident_time(incident: Incident) -> str | None:
     if incident.time is not None:
         return utc(incident.time)
     return f"{incident.stamp} (the log's clock)" if incident.stamp else None
+
+
+def place_text(origin: Origin) -> str | None:
+    """'serving/chat-0' for a pod, and otherwise the host."""
+    return "/".join(filter(None, [origin.namespace, origin.pod])) if origin.pod else origin.host
+
+
+def origin_text(origin: Origin) -> str | None:
+    """'pod serving/chat-0, workload chat, node gpu-3', or 'host gpu-3'."""
+    parts = {"pod" if origin.pod else "host": place_text(origin), "workload": origin.workload, "node": origin.node}
+    return ", ".join(f"{kind} {name}" for kind, name in parts.items() if name) or None
 
 
 def event_time(event: Event) -> str:
