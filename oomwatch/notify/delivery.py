@@ -61,7 +61,9 @@ class Delivery:
         self._incidents: dict[str, Incident] = {}
         self._changed = threading.Condition()
         self._unsaved = False
-        self._failure: DeliveryError | None = None
+        self._failing = False
+        # The last one that was printed, until a message arrives.
+        self._remedy: str | None = None
         self._deadline: float | None = None
         self._save()
         self._thread = threading.Thread(target=self._work, name=receiver.memo, daemon=True)
@@ -120,18 +122,15 @@ class Delivery:
             again = failure and self._outbox.failed(group, time.monotonic(), failure.refused, failure.retry_after)
         if news := self._news(id_, failure, bool(again)):
             self._note(news)
-        self._failure = failure
 
     def _news(self, id_: str, failure: DeliveryError | None, again: bool) -> str | None:
-        name, before = self._receiver.name, self._failure
+        name, before, self._failing = self._receiver.name, self._failing, failure is not None
         if failure is None:
+            self._remedy = None
             return f"{name} is delivering again" if before else None
         if failure.remedy:
-            return (
-                None
-                if before and before.remedy == failure.remedy
-                else f"{name} failed ({failure.reason}). {failure.remedy}"
-            )
+            said, self._remedy = self._remedy == failure.remedy, failure.remedy
+            return None if said else f"{name} failed ({failure.reason}). {failure.remedy}"
         if again:
             return None if before else f"{name} failed ({failure.reason}); will try again"
         return f"gave up sending incident {id_} to {name} ({failure.reason})"

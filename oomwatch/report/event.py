@@ -22,9 +22,8 @@ def event_message(incident: Incident, link: str | None) -> str:
     title = _fit((f"[{mark[0]}] " if mark else "") + incident.title, _TITLE_BYTES)
     verdict = f"{title} ({incident.cause}, {incident.confidence} confidence)."
     fixes = [f"Fix: {wording.fix_text(fix)}." for fix in incident.fixes]
-    advice = _fit(
-        next(iter(fixes or [f"Next: {wording.sentence(gap.remedy)}" for gap in incident.not_observed]), ""), _FIX_BYTES
-    )
+    remedies = [f"Next: {wording.sentence(gap.remedy)}" for gap in incident.not_observed]
+    advice = _fit([*fixes, *remedies, ""][0], _FIX_BYTES)
     whole_link = link and len(printable(link).encode()) <= _LINK_BYTES
     report = printable(f"Report: {link}" if whole_link else f"Report: oomwatch report {incident.id}")
     room = MESSAGE_BYTES - len(f"{verdict}  {advice} {report}".encode())

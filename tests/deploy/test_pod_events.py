@@ -52,10 +52,10 @@ def test_the_verdict_shows_in_describe_pod_once_the_permission_is_there(api_serv
 
     allow("write", "create", "events")
     # The first incident may have been given up by now.
-    rig.write_log(LOADING + SERVING + PROMPT_LOGPROBS_OOM.replace("ERROR ", "ERROR  "))
+    rig.write_log(LOADING + SERVING + PROMPT_LOGPROBS_OOM)
+    daemon.wait_incidents(2)
     shown = eventually(lambda: "VLLMOutOfMemory" in (text := kubectl(f"describe pod {POD}")) and text, "the event")
     [line] = [line for line in shown.splitlines() if "VLLMOutOfMemory" in line]
     assert line.split()[0] == "Warning" and " oomwatch " in line and incident["title"] in line
     assert f"Report: http://[fd00::7]:{daemon.url.rpartition(':')[2]}/api/v1/incidents/" in line
     assert daemon.err.count("--events") == 1
-    print(shown)
