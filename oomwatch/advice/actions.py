@@ -4,6 +4,7 @@ import json
 import math
 from collections.abc import Callable
 
+from oomwatch.advice.host import more_ram, more_shm
 from oomwatch.advice.levers import FREE_GPU, PROCESSOR, SEQUENCES, SMALLER_WEIGHTS, UTILIZATION
 from oomwatch.advice.pool_size import moved_pool
 from oomwatch.engine import releases, signs
@@ -14,7 +15,6 @@ from oomwatch.memory.failure_context import FailureContext
 from oomwatch.memory.failure_point import has_graphs
 from oomwatch.memory.shortage import Unmodelled
 from oomwatch.records.incident import Change, Fix
-from oomwatch.records.machine import HostState
 from oomwatch.records.units import GIB, MIB, format_bytes, listing
 
 # PyTorch reads the first name on ROCm too, and still reads it now that the last exists.
@@ -109,27 +109,8 @@ def _limit_requests(ctx: FailureContext) -> list[Fix]:
 
 
 def _more_host_memory(ctx: FailureContext) -> list[Fix]:
-    limit, offloaded = ctx.host_limit, ctx.offloaded_bytes
-    why, cost = "raise the container's or the process's memory limit, or take a host with more RAM", "host RAM"
-    if signs.says(ctx.failure, *signs.HUGE_PAGES):
-        why += "; for huge pages, reserve them on the host and request them for the container"
-    elif limit:
-        # The true peak is unknown: the limit cut it off.
-        new = math.ceil(max(1.5 * limit, sum(offloaded.values()) + limit / 2) / GIB) * GIB
-        why = (
-            f"{format_bytes(limit)} weren't enough; try {format_bytes(new)}, then trim to the peak that oomwatch shows"
-        )
-        cost = f"{format_bytes(new - limit)} more host RAM"
-    less = [
-        Fix(
-            [Change(flag, effective_float(ctx.launch, flag), None, "down")],
-            "keeps less in host RAM",
-            "less is offloaded",
-        )
-        for flag in offloaded
-    ]
     pool = _smaller_cpu_pool(ctx) if ctx.on_cpu else []
-    more = [action("raise_host_memory", why, cost), *less]
+    more = more_ram(ctx)
     return pool + more if ctx.point.serving is False else more + pool
 
 
@@ -162,20 +143,6 @@ def _more_swap(ctx: FailureContext) -> list[Fix]:
     return [Fix([change], "preempted requests with several sequences (n > 1) wait there", "that much host RAM a GPU")]
 
 
-def _more_shared_memory(ctx: FailureContext) -> list[Fix]:
-    size, needed = (ctx.case.host or HostState()).shm_total_bytes or 0, ctx.failure.figures.shm_needed_bytes or 0
-    least, offloaded = GIB * max(4, gpu_count(ctx.launch)), ctx.offloaded_bytes.get("--kv-offloading-size", 0)
-    new = max(2 * math.ceil(max(size, needed, least) / GIB), math.ceil((offloaded + 2 * least) / GIB))
-    why = (
-        f"docker run --shm-size {new}g, or in Kubernetes an emptyDir with medium Memory and sizeLimit {new}Gi on"
-        " /dev/shm; containers get 64 MiB by default"
-    )
-    larger = action("raise_shm", why, "what is used there counts against the container's memory limit")
-    change = Change("env:NCCL_SHM_DISABLE", ctx.launch.env.get("NCCL_SHM_DISABLE"), "1", "set")
-    bypass = Fix([change], "NCCL stops using /dev/shm", "slower transfers between GPUs that lack a direct link")
-    return [larger] + [bypass] * signs.says(ctx.failure, "nccl", "NCCL")
-
-
 def _relax_probe(ctx: FailureContext) -> list[Fix]:
     why = "add a startupProbe on /health, and set its failureThreshold x periodSeconds to twice the load time"
     why += "" if ctx.point.serving is False else "; for a busy server, raise the probe's timeoutSeconds"
@@ -195,7 +162,7 @@ ACTIONS: dict[Unmodelled, Callable[[FailureContext], list[Fix]]] = {
     "swap": _more_swap,
     "pinned_swap": _less_swap,
     "host": _more_host_memory,
-    "shm": _more_shared_memory,
+    "shm": more_shm,
     "probe": _relax_probe,
     "cpu_share": lambda ctx: [Fix([Change(UTILIZATION, ctx.utilization, None, "up")], _LARGER_SHARE, "host RAM")],
     "decoders": lambda ctx: [Fix([Change(_DECODERS, ctx.text(_DECODERS), None, "down")], _FOR_THE_POOL, "less video")],

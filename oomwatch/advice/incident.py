@@ -1,23 +1,21 @@
 """The advice for one failure, from the shortages that its rule found."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
 from oomwatch.advice.actions import ACTIONS, EXPANDABLE, breaks_with_expandable_segments, smaller_model
 from oomwatch.advice.directions import changes_to_avoid, direction_fixes
-from oomwatch.advice.levers import CHUNKING, CONTEXT, FREE_GPU, OFFLOAD, SEQUENCES, UTILIZATION
+from oomwatch.advice.host import room_at_failure, with_host
+from oomwatch.advice.levers import CHUNKING, CONTEXT, FREE_GPU, SEQUENCES, UTILIZATION
 from oomwatch.advice.plans import changed_names, with_command
 from oomwatch.advice.solver import MOST_FIXES, solve
-from oomwatch.engine.placement import gpu_count
 from oomwatch.memory.calibration import model_of
 from oomwatch.memory.checks import FILLING_THE_POOL, check_of
 from oomwatch.memory.failure_context import FailureContext
 from oomwatch.memory.model import MemoryModel
 from oomwatch.memory.shortage import STEPS, Shortage
 from oomwatch.records.incident import Avoid, Change, Fix
-from oomwatch.records.units import GIB, format_bytes
 
 _NOT_THE_GPU = {"host": "it is the host's RAM that ran out", "shm": "/dev/shm is host RAM with a limit of its own"}
 
@@ -86,12 +84,7 @@ def _finished(ctx: FailureContext, fix: Fix, shortages: Sequence[Shortage]) -> F
             fix.cost += "; it assumes that the other process stops growing"
         if any(shortage.step == "leak" for shortage in shortages):
             fix.cost, fix.checked = f"{fix.cost}; it only postpones the failure", None
-    offloaded = sum(change.to for change in fix.changes if change.name == OFFLOAD and isinstance(change.to, int))
-    needed = offloaded * gpu_count(ctx.launch) * GIB
-    if needed > (ctx.host_room or math.inf):
-        fix.changes.append(Change("action:raise_host_memory"))
-        fix.cost += f"; {format_bytes(needed)} of host RAM, which is more than is free"
-    return with_command(fix, ctx.launch)
+    return with_command(with_host(fix, ctx.launch, room_at_failure(ctx)), ctx.launch)
 
 
 def _as_known(ctx: FailureContext, change: Change) -> Change:

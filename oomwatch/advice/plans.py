@@ -9,7 +9,7 @@ from oomwatch.advice.refusals import Refusal, find_refusals
 from oomwatch.advice.solver import MOST_FIXES, solve
 from oomwatch.advice.wording import clauses
 from oomwatch.engine.command import parse_command
-from oomwatch.engine.corrected_command import corrected_command, variables_to_set
+from oomwatch.engine.corrected_command import corrected_command, corrected_container, variables_to_set
 from oomwatch.engine.flags import effective_int
 from oomwatch.memory.checks import Check, run_checks
 from oomwatch.memory.model import MemoryModel
@@ -84,7 +84,9 @@ def with_command(fix: Fix, launch: Launch) -> Fix:
     command = corrected_command(launch, fix.changes)
     secrets = variables_to_set(command or "")
     to_set = f"you must set {listing(secrets)} first, because reports keep no secrets" if secrets else ""
-    return replace(fix, command=command, cost=clauses(fix.cost, to_set))
+    return replace(
+        fix, command=command, container=corrected_container(launch, fix.changes), cost=clauses(fix.cost, to_set)
+    )
 
 
 def _holds(model: MemoryModel) -> str:

@@ -112,10 +112,10 @@ def _changed_launch(old: Launch, words: list[str]) -> Launch:
     if not only_flags:
         changes += [Change(flag, direction="unset") for flag in old.flags if flag not in given.flags]
         new = replace(with_changes(old, changes), model=given.model, env=old.env | given.env, embedded=False)
-        return replace(new, argv=given.argv, typed=given.typed)
+        return replace(new, argv=given.argv, typed=given.typed, container=given.container)
     changes += [Change("--model", to=given.model)] if given.model else []
     command = (parse_script(corrected_command(old, changes) or "") if old.argv else None) or old
-    new = with_changes(old, changes)
+    new = with_changes(replace(old, container=None), changes)
     return replace(new, argv=command.argv, typed=command.typed, model=new.flags.pop("--model", old.model))
 
 

@@ -11,7 +11,7 @@ from oomwatch.engine.redaction import memory_env, redact_argv, redact_secrets
 from oomwatch.engine.shell import WORD, expansions, join_words, quote, split_commands
 from oomwatch.engine.version import engine_of
 from oomwatch.records.incident import Change
-from oomwatch.records.launch import Launch
+from oomwatch.records.launch import ContainerCommand, Launch
 
 MAX_COMMAND_CHARACTERS = 200_000
 _SPECULATIVE = re.compile(r"--(spec|speculative|num-speculative|ngram-prompt-lookup)-.*")
@@ -75,6 +75,12 @@ def parse_container(words: list[str]) -> Launch | None:
         # In a script, the container's own shell expands the others.
         typed.append(quote(text, live | expansions(text) if re.fullmatch(r"[^\s`(]*", text) else live))
     return parse_script(" ".join(typed))
+
+
+def container_command(command: list[str], args: list[str]) -> ContainerCommand:
+    """Return a Kubernetes container's words without their secrets."""
+    words = redact_argv([*command, *args])
+    return ContainerCommand(words[: len(command)], words[len(command) :])
 
 
 def with_changes(launch: Launch, changes: list[Change]) -> Launch:

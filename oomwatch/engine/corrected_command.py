@@ -10,11 +10,10 @@ from oomwatch.engine.command import MAX_COMMAND_CHARACTERS, parse_script, replac
 from oomwatch.engine.flag_table import LISTS, TAKE_FALSE
 from oomwatch.engine.flags import canonical, default, effective_mapping, parse_mapping
 from oomwatch.engine.invocation import Invocation, find_invocation
-from oomwatch.engine.redaction import REDACTED
 from oomwatch.engine.shell import Edit, Word, apply_edits, expansions, is_assignment, join_words, quote, split_commands
 from oomwatch.engine.version import NEWEST, parse_version
 from oomwatch.records.incident import Change
-from oomwatch.records.launch import UNREADABLE, Launch
+from oomwatch.records.launch import REDACTED, UNREADABLE, ContainerCommand, Launch
 
 _ON_BY_DEFAULT = ("--enable-chunked-prefill", "--enable-prefix-caching", "--async-scheduling")
 # The first release in which a switch has a `--no-` form. The others got theirs by 0.9.0.
@@ -30,12 +29,34 @@ def corrected_command(launch: Launch, changes: list[Change]) -> str | None:
 
     None where the command isn't known in full, where no change is one to a command, or where one can't be typed.
     """
-    changes = list({change.name: change for change in changes if not change.name.startswith("action:")}.values())
-    if not changes or any(change.to is None and change.direction != "unset" for change in changes):
+    if not (changes := _typable(changes)):
         return None
     if launch.embedded and not launch.argv:
         return _keyword_arguments(changes)
     return _changed_script(launch, changes)
+
+
+def corrected_container(launch: Launch, changes: list[Change]) -> ContainerCommand | None:
+    """Return what these changes make different in a Kubernetes container. None where it doesn't name vLLM's flags."""
+    command, args = (launch.container.command or [], launch.container.args or []) if launch.container else ([], [])
+    script, changes = join_words([*command, *args]), _typable(changes)
+    found = find_invocation(script) if changes and len(script) <= MAX_COMMAND_CHARACTERS else None
+    if found is None or any(_cannot_unset(found.levels()[-1], launch, change) for change in changes):
+        return None
+    set_in_command = _assigned(found.levels())
+    variables = [change for change in changes if change.name.startswith("env:") and change.name not in set_in_command]
+    edited = _edit(script, found, launch, [change for change in changes if change not in variables])
+    words = [word.text for word in split_commands(edited)[0]]
+    # An edit of `command` leaves the arguments at the end as they were.
+    split = len(command) if words[: len(command)] == command else len(words) - len(args)
+    new_command, new_args = (words[:split], args) if words[split:] == args else (command, words[len(command) :])
+    if [*new_command, *new_args] != words:
+        new_command, new_args = words, []
+    return ContainerCommand(
+        new_command if new_command != command else None,
+        new_args if new_args != args else None,
+        {change.name[4:]: None if change.to is None else _env_value(change) for change in variables},
+    )
 
 
 def serve_command(launch: Launch) -> tuple[str, str] | None:
@@ -65,6 +86,20 @@ def serve_command(launch: Launch) -> tuple[str, str] | None:
 def variables_to_set(command: str) -> list[str]:
     """Return the variables without which the shell refuses to run a corrected command."""
     return list(dict.fromkeys(re.findall(r"\$\{(\w+):\?\}", command)))
+
+
+def _typable(changes: list[Change]) -> list[Change]:
+    """Return the changes to flags and variables; none, if one of them has no value."""
+    changes = list({change.name: change for change in changes if not change.name.startswith("action:")}.values())
+    return [] if any(change.to is None and change.direction != "unset" for change in changes) else changes
+
+
+def _assigned(levels: list[Invocation]) -> set[str]:
+    return {f"env:{word.text.partition('=')[0]}" for level in levels for word in level.assignments}
+
+
+def _env_value(change: Change) -> str:
+    return str(int(change.to)) if isinstance(change.to, bool) else str(change.to)
 
 
 def _assignments(script: str, found: Invocation) -> list[str]:
@@ -171,7 +206,7 @@ def _with_program(script: str, found: Invocation) -> str:
 def _edit(script: str, found: Invocation, launch: Launch, changes: list[Change]) -> str:
     edits: list[Edit] = []
     inner_changes = []
-    set_inside = {f"env:{word.text.partition('=')[0]}" for level in found.levels()[1:] for word in level.assignments}
+    set_inside = _assigned(found.levels()[1:])
     for change in changes:
         is_flag = not change.name.startswith("env:")
         if found.inner and (is_flag or change.name in set_inside):
@@ -240,8 +275,7 @@ def _env_edits(script: str, found: Invocation, change: Change) -> list[Edit]:
             return [_removal(script, _with_env_option(found, word)) for word in present]
         text, option = f"env -u {name} ", ""
     else:
-        value = str(int(change.to)) if isinstance(change.to, bool) else str(change.to)
-        text = quote(f"{name}={value}")
+        text = quote(f"{name}={_env_value(change)}")
         if present:
             option = "--env=" if script[present[-1].start :].lstrip("'\"").startswith("--env=") else ""
             return [Edit(present[-1].start, present[-1].end, option + text)]

@@ -23,6 +23,18 @@ def gpu_count(launch: Launch) -> int:
     return tensor_parallel(launch) * pipeline_parallel(launch) * data_parallel(launch)
 
 
+def node_gpu_count(launch: Launch) -> int:
+    """Return how many of the GPUs are on one node. Ray decides that itself, and usually gives a node one stage."""
+    if effective(launch, "--distributed-executor-backend") == "ray":
+        return tensor_parallel(launch)
+    if (nodes := effective_int(launch, "--nnodes") or 1) > 1:
+        return max(1, gpu_count(launch) // nodes)
+    engines = effective_int(launch, "--data-parallel-size-local") or data_parallel(launch)
+    return (
+        tensor_parallel(launch) * pipeline_parallel(launch) * (1 if "--data-parallel-rank" in launch.flags else engines)
+    )
+
+
 def pipeline_stages(shape: ModelShape, launch: Launch) -> list[range]:
     """Each stage's layers. The last stage, which also samples, is spared the remainder."""
     count = min(pipeline_parallel(launch), shape.layers)

@@ -4,9 +4,8 @@ import functools
 import re
 from collections.abc import Mapping
 
+from oomwatch.records.launch import REDACTED
 from oomwatch.records.step import LONGEST_ID
-
-REDACTED = "REDACTED"
 
 # "token" alone is a secret; a tokenizer's special token or a figure per token is not.
 _BEFORE_HARMLESS_TOKEN = "per eos bos pad unk sep cls mask first last next start end stop from image video audio"
@@ -98,7 +97,7 @@ _MEMORY_VARIABLE = re.compile(
     r"|LWS_(?:LEADER_ADDRESS|WORKER_INDEX|GROUP_SIZE)"
     r"|RAY_memory_\w+|MAX_JOBS|VLLM_(?:USE_V1|USE_V2_MODEL_RUNNER|ATTENTION_BACKEND|PP_LAYER_PARTITION|TARGET_DEVICE"
     r"|CPU_KVCACHE_SPACE|MEMORY_\w+|ALLOW_LONG_MAX_MODEL_LEN|KEEP_ALIVE_ON_ENGINE_DEATH|PROCESS_NAME_PREFIX"
-    r"|FUSED_MOE_CHUNK_SIZE|MM_INPUT_CACHE_GIB|\w*WORKSPACE\w*)"
+    r"|USE_SIMPLE_KV_OFFLOAD|FUSED_MOE_CHUNK_SIZE|MM_INPUT_CACHE_GIB|\w*WORKSPACE\w*)"
 )
 
 

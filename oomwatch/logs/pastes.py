@@ -94,7 +94,7 @@ def _complete(launch: Launch, pasted: Launch | None) -> None:
 def add_command(launch: Launch, command: Launch, certain: bool) -> None:
     """Complete a logged launch. The log's flags win over a paste's, but not over those of the process itself."""
     if command.argv:
-        launch.argv, launch.typed = command.argv, command.typed
+        launch.argv, launch.typed, launch.container = command.argv, command.typed, command.container
     launch.model, launch.version = launch.model or command.model, launch.version or command.version
     launch.flags = {**launch.flags, **command.flags} if certain else {**command.flags, **launch.flags}
     launch.flags_complete |= command.flags_complete

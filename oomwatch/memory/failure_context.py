@@ -7,12 +7,12 @@ from oomwatch.engine import signs
 from oomwatch.engine.budget import CPU_POOL, BudgetRules, budget_rules
 from oomwatch.engine.flags import effective, effective_bool, effective_float, effective_int, size_for_defaults
 from oomwatch.engine.frames import FrameHints, frame_hints, is_embedded
-from oomwatch.engine.placement import gpu_count
 from oomwatch.engine.version import engine_of
 from oomwatch.memory.checks import STEP_WASTE, WHILE_SERVING
 from oomwatch.memory.dumped import ordered_for
 from oomwatch.memory.facts import Facts, likely_weights
 from oomwatch.memory.failure_point import FailurePoint, failure_point
+from oomwatch.memory.host import buffers_of
 from oomwatch.memory.ledger import build_ledger, explain_unreached
 from oomwatch.memory.probed import failed_step, failed_work
 from oomwatch.memory.shortage import Shortage
@@ -22,7 +22,6 @@ from oomwatch.records.launch import Launch, StartupMemory
 from oomwatch.records.ledger import Ledger
 from oomwatch.records.machine import GpuProcess, GpuState, HostState
 from oomwatch.records.probe import ProbeOom
-from oomwatch.records.units import GIB
 from oomwatch.records.vocabulary import Stage
 
 UTILIZATION = "--gpu-memory-utilization"
@@ -127,9 +126,7 @@ class FailureContext:
     @property
     def offloaded_bytes(self) -> dict[str, float]:
         """By flag, what vLLM keeps in host RAM on purpose."""
-        copies = {"--cpu-offload-gb": gpu_count(self.launch), "--kv-offloading-size": 1}
-        sizes = {flag: (effective_float(self.launch, flag) or 0) * times * GIB for flag, times in copies.items()}
-        return {flag: size for flag, size in sizes.items() if size > 0}
+        return {each.flag: each.size_bytes for each in buffers_of(self.launch) if each.flag in self.launch.flags}
 
     @property
     def _size_for_defaults(self) -> int | None:

@@ -7,7 +7,9 @@ from oomwatch.advice.plans import failure_fixes, goal_fixes, refusal_fixes, with
 from oomwatch.advice.refusals import find_refusals
 from oomwatch.engine.cards import cards_sold_as
 from oomwatch.memory.checks import Check, check_of, deciding
+from oomwatch.memory.host import Host
 from oomwatch.memory.model import MemoryModel, later_start
+from oomwatch.plan.host import HOST_CAUSES, judge_host
 from oomwatch.plan.notes import flag_notes, model_notes
 from oomwatch.plan.summary import summarize
 from oomwatch.records.incident import Fix
@@ -15,7 +17,9 @@ from oomwatch.records.plan import Goal, Plan
 from oomwatch.records.units import format_bytes
 
 
-def make_plan(model: MemoryModel, context: int | None = None, concurrency: int | None = None) -> Plan:
+def make_plan(
+    model: MemoryModel, context: int | None = None, concurrency: int | None = None, host: Host | None = None
+) -> Plan:
     setup, check, peak = model.setup, deciding(model), check_of(model, "serving")
     plan = _figures(model, check)
     plan.notes = flag_notes(setup) + model_notes(model)
@@ -39,12 +43,15 @@ def make_plan(model: MemoryModel, context: int | None = None, concurrency: int |
         failing = peak if peak and plan.serves is False else None if check.passes else check
         plan.fixes = _goal_fixes(plan, loaded) or (failure_fixes(model, failing) if failing else [])
         plan.avoid = changes_to_avoid(model, failing.step, plan.fixes) if failing else []
+    judge_host(plan, host or Host())
     plan.fixes = [with_command(fix, setup.launch) for fix in plan.fixes]
     return plan
 
 
 def is_too_close(plan: Plan) -> bool:
-    """Return whether the start or the goal is within the estimate's error."""
+    """Return whether the start or the goal is within the estimate's error. A rehearsal has other host limits."""
+    if plan.cause in HOST_CAUSES:
+        return False
     return (plan.fits is None and plan.cause is not None) or (plan.goal is not None and plan.goal.reached is None)
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from oomwatch.records.failure import Evidence, FailedStep
-from oomwatch.records.launch import Launch
+from oomwatch.records.launch import ContainerCommand, Launch
 from oomwatch.records.ledger import Ledger
 from oomwatch.records.machine import GpuState, HostState
 from oomwatch.records.origin import Elsewhere, Origin, Replica
@@ -36,8 +36,8 @@ class Fix:
     command: str | None = None
     # `restart`: the changed command survived a rehearsal. `model`: it passes every check of the memory model.
     checked: Literal["restart", "model"] | None = None
-    # On Kubernetes: the container's whole `args`, corrected.
-    args: list[str] | None = None
+    # The same for Kubernetes.
+    container: ContainerCommand | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,6 +5,18 @@ from typing import Literal
 
 # The value of a flag that the log shows in a form that can't be typed, such as an object's repr.
 UNREADABLE = "<unreadable>"
+# What stands in a secret's place.
+REDACTED = "REDACTED"
+
+
+@dataclass(frozen=True, slots=True)
+class ContainerCommand:
+    """What starts a container on Kubernetes, as its manifest spells it. In a fix, only what changes."""
+
+    command: list[str] | None = None
+    args: list[str] | None = None
+    # Variables to set, or with None to remove.
+    env: dict[str, str | None] = field(default_factory=dict)
 
 
 @dataclass(slots=True)
@@ -33,6 +45,7 @@ class Launch:
     env: dict[str, str] = field(default_factory=dict)
     # A program made the engine with `LLM(...)`, which has other defaults and no command line.
     embedded: bool = False
+    container: ContainerCommand | None = None
 
 
 @dataclass(slots=True)

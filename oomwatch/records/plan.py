@@ -19,6 +19,21 @@ class Goal:
     kv_needed_bytes: int
 
 
+@dataclass(frozen=True, slots=True)
+class HostNeeds:
+    """Of one node. It won't start with less than the least, and may need the second figure. RAM includes /dev/shm."""
+
+    least_ram_bytes: int
+    ram_bytes: int
+    ram_limit_bytes: int | None
+    least_shm_bytes: int
+    shm_bytes: int
+    shm_limit_bytes: int | None
+    # What may be missing.
+    ram_short_bytes: int
+    shm_short_bytes: int
+
+
 @dataclass(slots=True)
 class Plan:
     # None where the margin is within the estimate's error, or the GPU's size is unknown.
@@ -50,3 +65,4 @@ class Plan:
     gpu_name: str | None = None
     # Where it is too close to call, the command that starts the server to find out.
     rehearse: str | None = None
+    host: HostNeeds | None = None

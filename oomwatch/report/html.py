@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from oomwatch import __version__
 from oomwatch.report import facts, host_view, ledger_view, links, live_view, start_view, steps, wording
 from oomwatch.report.chart.build import build_chart
+from oomwatch.report.container import container_yaml
 from oomwatch.report.safe import printable, printable_command
 
 if TYPE_CHECKING:
@@ -53,6 +54,7 @@ def _environment() -> "Environment":
         facts=facts,
         host_view=host_view,
         ledger_view=ledger_view,
+        container_yaml=container_yaml,
         links=links,
         live_view=live_view,
         printable_command=printable_command,

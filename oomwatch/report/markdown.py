@@ -8,6 +8,7 @@ from oomwatch.records.postmortem import Explanation, PostMortem
 from oomwatch.records.start import Start
 from oomwatch.records.vocabulary import Provenance
 from oomwatch.report import facts, host_view, start_view, steps, wording
+from oomwatch.report.container import container_yaml
 from oomwatch.report.ledger_view import ledger_rows, ledger_scope, ledger_unknowns
 from oomwatch.report.safe import printable, printable_command
 
@@ -83,6 +84,8 @@ def fix_blocks(fix: Fix, lead: str = "") -> list[str]:
         blocks.append(
             code_block([printable_command(fix.command)], "python" if fix.command.startswith("LLM(") else "sh")
         )
+    if fix.container:
+        blocks.append(code_block(container_yaml(fix.container), "yaml"))
     return blocks
 
 

@@ -3,7 +3,7 @@
 import json
 
 from oomwatch.records.codec import to_json
-from oomwatch.records.plan import Goal, Plan
+from oomwatch.records.plan import Goal, HostNeeds, Plan
 from oomwatch.records.units import MIB, counted, format_bytes
 from oomwatch.report.console import Console, Style
 from oomwatch.report.ledger_view import footprint
@@ -35,6 +35,7 @@ def render_plan(plan: Plan, format: str, color: bool = False) -> str:
     write_advice(console, plan.fixes, plan.avoid)
     write_ledger(console, plan.ledger, "Where the memory would go")
     console.rows(_capacity_rows(plan), "What it holds")
+    console.rows(_host_rows(plan.host), "What each node needs")
     mostly_pool = (plan.ledger.kv_pool_bytes or 0) > (plan.ledger.weights_bytes or 0)
     held = footprint(plan.ledger, plan.launch) if plan.fits and mostly_pool and not plan.goal else ""
     console.bullets(filter(None, [held, *plan.notes]), "Notes")
@@ -69,6 +70,17 @@ def _goal_text(goal: Goal, plan: Plan) -> str:
         f"The goal of {requests} is {verdict}: it takes {format_bytes(goal.kv_needed_bytes)} of KV cache,"
         f" and the pool has {format_bytes(plan.ledger.kv_pool_bytes or 0)}."
     )
+
+
+def _host_rows(host: HostNeeds | None) -> list[tuple[str, str]]:
+    if host is None:
+        return []
+    sizes = (("RAM", host.ram_bytes, host.ram_limit_bytes), ("/dev/shm", host.shm_bytes, host.shm_limit_bytes))
+    return [
+        (name, f"about {format_bytes(size)}" + (f", of {format_bytes(limit)}" if limit else ""))
+        for name, size, limit in sizes
+        if size
+    ]
 
 
 def _capacity_rows(plan: Plan) -> list[tuple[str, str]]:

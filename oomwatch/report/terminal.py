@@ -11,6 +11,7 @@ from oomwatch.records.start import Start
 from oomwatch.records.vocabulary import Provenance
 from oomwatch.report import facts, host_view, start_view, steps, wording
 from oomwatch.report.console import WIDTH, Console, Style
+from oomwatch.report.container import container_yaml
 from oomwatch.report.ledger_view import ledger_rows, ledger_scope, ledger_unknowns
 from oomwatch.report.safe import printable_command
 
@@ -142,6 +143,10 @@ def write_advice(console: Console, fixes: list[Fix], avoid: list[Avoid]) -> None
         if fix.command and number == 0:
             console.gap()
             console.write(printable_command(fix.command), indent=_MARGIN, wrap=False)
+            console.gap()
+        if fix.container and number == 0:
+            for line in container_yaml(fix.container):
+                console.write(line.lstrip(" "), indent=_MARGIN + len(line) - len(line.lstrip(" ")), wrap=False)
             console.gap()
     _write_labelled(console, "Avoid", "warn", [f"{each.change}: {each.why}" for each in avoid])
 

@@ -8,7 +8,7 @@ from collections import deque
 import yaml
 
 from oomwatch.engine.bounded_yaml import load_yaml
-from oomwatch.engine.command import parse_container
+from oomwatch.engine.command import container_command, parse_container
 from oomwatch.engine.shell import split_commands
 from oomwatch.records.errors import UserError
 from oomwatch.records.launch import Launch
@@ -48,8 +48,12 @@ class ManifestReader:
     def launch(self) -> Launch | None:
         """Of the first container that runs vLLM."""
         for keys in self._containers:
-            argv = [word for name in _KEYS if name in keys for word in _words(name, "\n".join(keys[name]))]
+            words = {name: _words(name, "\n".join(keys[name])) for name in _KEYS if name in keys}
+            argv = [word for each in words.values() for word in each]
             if argv and (launch := parse_container(argv)):
+                # Compose has a `command` too, but no `args`.
+                if "args" in words:
+                    launch.container = container_command(words.get("command", []), words["args"])
                 return launch
         return None
 

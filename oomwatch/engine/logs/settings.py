@@ -8,10 +8,10 @@ from collections.abc import Iterator
 
 from oomwatch.engine.flag_table import LISTS
 from oomwatch.engine.flags import canonical, effective
-from oomwatch.engine.redaction import REDACTED, is_secret_name, redact_secrets
+from oomwatch.engine.redaction import is_secret_name, redact_secrets
 from oomwatch.engine.releases import Span
 from oomwatch.engine.version import NEWEST, parse_version
-from oomwatch.records.launch import UNREADABLE, Launch
+from oomwatch.records.launch import REDACTED, UNREADABLE, Launch
 
 _MAX_CHARACTERS = 40_000
 _MAX_VALUE_CHARACTERS = 1000
