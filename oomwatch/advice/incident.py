@@ -6,7 +6,7 @@ from functools import partial
 
 from oomwatch.advice.actions import ACTIONS, EXPANDABLE, breaks_with_expandable_segments, smaller_model
 from oomwatch.advice.directions import changes_to_avoid, direction_fixes
-from oomwatch.advice.host import room_at_failure, with_host
+from oomwatch.advice.host import host_at_failure, with_host
 from oomwatch.advice.levers import CHUNKING, CONTEXT, FREE_GPU, SEQUENCES, UTILIZATION
 from oomwatch.advice.plans import changed_names, with_command
 from oomwatch.advice.solver import MOST_FIXES, solve
@@ -84,7 +84,7 @@ def _finished(ctx: FailureContext, fix: Fix, shortages: Sequence[Shortage]) -> F
             fix.cost += "; it assumes that the other process stops growing"
         if any(shortage.step == "leak" for shortage in shortages):
             fix.cost, fix.checked = f"{fix.cost}; it only postpones the failure", None
-    return with_command(with_host(fix, ctx.launch, room_at_failure(ctx)), ctx.launch)
+    return with_command(with_host(fix, ctx.launch, host_at_failure(ctx)), ctx.launch)
 
 
 def _as_known(ctx: FailureContext, change: Change) -> Change:

@@ -129,7 +129,10 @@ def _too_few_gpus(setup: Setup) -> Refusal | None:
         return None
     sizes = {flag: parse_int(flags.get(flag)) or 1 for flag in _COUNTS if flag.endswith("-parallel-size")}
     changes = [Change(flag, size, 1, "down") for flag, size in sizes.items() if size > 1]
-    summary = f"The command needs {needed} GPUs and sees {setup.visible_gpus}; for another machine, give --gpu-memory."
+    remedy = (
+        "to keep them all, raise nvidia.com/gpu" if setup.launch.container else "for another machine, give --gpu-memory"
+    )
+    summary = f"The command needs {needed} GPUs and sees {setup.visible_gpus}; {remedy}."
     return Refusal(summary, Fix(changes, "runs on one GPU", ""))
 
 

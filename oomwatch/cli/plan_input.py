@@ -4,18 +4,23 @@ import contextlib
 import importlib.metadata
 import os
 import re
-from dataclasses import replace
+import shutil
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
+
+import psutil
 
 from oomwatch.advice.refusals import check_values
 from oomwatch.engine import releases
 from oomwatch.engine.command import parse_command, parse_script
+from oomwatch.engine.docker_limits import docker_limits, docker_options
 from oomwatch.engine.flag_table import SWITCHES, TAKE_FALSE
 from oomwatch.engine.flags import canonical, effective, effective_mapping, parse_float
 from oomwatch.engine.placement import gpu_count
 from oomwatch.engine.redaction import memory_env, redact_argv
 from oomwatch.engine.shell import split_commands
 from oomwatch.engine.version import NEWEST, format_version, parse_version
+from oomwatch.memory.host import Host
 from oomwatch.memory.model import MemoryModel, estimate_model
 from oomwatch.memory.setup import Setup
 from oomwatch.records.errors import UserError
@@ -25,40 +30,61 @@ from oomwatch.records.shape import ModelShape
 from oomwatch.sources.model_reader import read_model
 from oomwatch.sources.vllm_config import read_flags, with_config_file
 
-# The model to plan with, and notes on how it was gathered.
-Inputs = tuple[MemoryModel, list[str]]
-
 _EXAMPLE = "oomwatch plan --gpu-memory 24GiB -- vllm serve MODEL --max-model-len 8192"
-_OWN_OPTIONS = ("--vllm-version", "--from", "--context", "--concurrency", "--format", "--data-dir")
+_OWN_OPTIONS = {"--vllm-version", "--from", "--context", "--concurrency", "--format", "--data-dir"}
+_OWN_OPTIONS |= {"--host-memory", "--model-dir", "--workload"}
 
 
-def gather(words: list[str], gpu: GpuState | None, version: str | None) -> Inputs:
+@dataclass(frozen=True, slots=True)
+class Inputs:
+    model: MemoryModel
+    # On how it was gathered.
+    notes: list[str]
+    host: Host = field(default_factory=Host)
+
+
+def gather(words: list[str], gpu: GpuState | None, version: str | None, folder: str | None) -> Inputs:
     if not words:
         raise UserError(f"give the command to plan, as in: {_EXAMPLE}")
     launch = read_command(words)
     # A container doesn't see this shell's variables, nor run this machine's vLLM.
     contained = re.search(r"\b(docker|podman|nerdctl) ", " ".join(words)) is not None
     launch.env = launch.env if contained else memory_env(os.environ) | launch.env
-    return estimated_inputs(launch, gpu, version, [], contained)
+    ram, shm = docker_limits(launch.argv or [])
+    if gpu is None:
+        ram = ram or psutil.virtual_memory().total
+        shm = shm or (shutil.disk_usage("/dev/shm").total if not contained and os.path.isdir("/dev/shm") else None)
+    return replace(estimated_inputs(launch, gpu, version, [], contained, folder), host=Host(ram, shm))
 
 
 def estimated_inputs(
-    launch: Launch, gpu: GpuState | None, version: str | None, notes: list[str], remote: bool
+    launch: Launch,
+    gpu: GpuState | None,
+    version: str | None,
+    notes: list[str],
+    remote: bool,
+    folder: str | None,
+    visible: int | None = None,
 ) -> Inputs:
+    """`folder` holds a copy of the model, and `visible` is how many GPUs vLLM gets."""
     launch = with_version(launch, version, notes, remote)
     if not launch.model:
         raise UserError(f"the command names no model. Try: {_EXAMPLE}")
-    gpu, visible = (gpu, None) if gpu else _own_gpu(launch)
-    shape, model_notes = read_model(_mounted_from(launch.model, launch.argv or []), launch)
+    gpu, visible = (gpu, visible) if gpu else _own_gpu(launch)
+    model = folder or _mounted_from(launch.model, launch.argv or [])
+    if remote and model.startswith("/") and not os.path.exists(model):
+        raise UserError(
+            f"there is no model folder {model[:200]} here. Give --model-dir, with a copy of its config.json"
+        )
+    shape, model_notes = read_model(model, launch)
     setup = Setup(launch, shape, gpu, read_draft(launch), visible_gpus=visible)
-    return estimate_model(setup), notes + model_notes
+    return Inputs(estimate_model(setup), notes + model_notes)
 
 
 def _mounted_from(model: str, words: list[str]) -> str:
     """This machine's folder, for a path in a container."""
-    for option, value in pairwise(words):
-        name, equals, joined = option.partition("=")
-        source, _, rest = (joined if equals else value).partition(":")
+    for name, value in docker_options(words):
+        source, _, rest = value.partition(":")
         target = rest.partition(":")[0].rstrip("/")
         if name in ("-v", "--volume") and target and f"{model}/".startswith(f"{target}/"):
             folder = os.path.expandvars(source) + model[len(target) :]
@@ -78,10 +104,16 @@ def read_command(words: list[str]) -> Launch:
     launch = parse_script(script) if script else parse_command(redact_argv(words))
     if launch is None:
         raise UserError(f"found no command that starts a vLLM server. Try: {_EXAMPLE}")
-    _refuse_misplaced(launch.argv or [])
-    launch = replace(with_config_file(launch), flags_complete=True)
-    check_values(launch)
+    launch = checked(with_config_file(launch))
     _export_hub_settings(words)
+    return launch
+
+
+def checked(launch: Launch) -> Launch:
+    """Return the launch as a whole command. Raises UserError for a word that vLLM wouldn't take."""
+    _refuse_misplaced(launch.argv or [])
+    launch = replace(launch, flags_complete=True)
+    check_values(launch)
     return launch
 
 

@@ -13,11 +13,12 @@ from oomwatch.engine.flag_table import LIFETIMES
 from oomwatch.engine.weights import weight_bytes
 from oomwatch.memory.calibration import model_of
 from oomwatch.memory.facts import Facts, likely_setup
+from oomwatch.memory.host import Host
 from oomwatch.plan.baseline import baseline_of_incident, baseline_of_runs
 from oomwatch.records.errors import UserError
 from oomwatch.records.incident import Change
 from oomwatch.records.launch import Launch
-from oomwatch.records.machine import GpuState
+from oomwatch.records.machine import GpuState, HostState
 from oomwatch.records.units import format_bytes
 from oomwatch.records.vocabulary import Cause
 from oomwatch.sources.model_reader import read_model
@@ -34,8 +35,10 @@ _NOT_GPU_MEMORY = (
 )
 
 
-def gather_what_if(origin: str, data_dir: Path, words: list[str], gpu: GpuState | None, version: str | None) -> Inputs:
-    baseline, cause = _read_baseline(origin, data_dir)
+def gather_what_if(
+    origin: str, data_dir: Path, words: list[str], gpu: GpuState | None, version: str | None, folder: str | None
+) -> Inputs:
+    baseline, cause, host = _read_baseline(origin, data_dir)
     notes = [] if baseline.launch.flags_complete else ["Flags that the log doesn't show were taken as their defaults."]
     if cause in _NOT_GPU_MEMORY:
         notes.append(f"That server ended for a reason that a plan doesn't judge ({cause}), and may again.")
@@ -47,11 +50,12 @@ def gather_what_if(origin: str, data_dir: Path, words: list[str], gpu: GpuState 
         notes = ["Only the GPU's size was taken over: the measured weights are those of another model."]
         size = baseline.gpu.total_bytes
         launch = replace(new, resolved={})
-        return estimated_inputs(launch, gpu or (GpuState(0, total_bytes=size) if size else None), version, notes, True)
+        gpu = gpu or (GpuState(0, total_bytes=size) if size else None)
+        return replace(estimated_inputs(launch, gpu, version, notes, True, folder), host=host)
     check_values(old)
     old = with_version(old, old.version or version, notes, remote=True)
     new = replace(new, version=version or old.version, engine=None if version else old.engine)
-    facts = _with_model(replace(baseline, launch=old), notes)
+    facts = _with_model(replace(baseline, launch=old), notes, folder)
     if gpu and not facts.gpu.total_bytes:
         facts = replace(facts, gpu=gpu)
     model = model_of(facts)
@@ -67,14 +71,16 @@ def gather_what_if(origin: str, data_dir: Path, words: list[str], gpu: GpuState 
         before,
         launch=new,
         gpu=gpu or (None if before.rules.pinned and "total" in model.unknown else before.gpu),
-        shape=read_model(new.model, new)[0] if overridden and new.model and not before.stand_in else before.shape,
+        shape=read_model(folder or new.model, new)[0]
+        if overridden and new.model and not before.stand_in
+        else before.shape,
         draft=before.draft if same_draft else read_draft(new),
         # A log also lists settings that are no flag of any release.
         accepted_flags=tuple(flag for flag in old.flags if not version or flag not in LIFETIMES),
     )
     if setup.gpu is None and not setup.rules.pinned:
         raise UserError("without a pinned pool the GPU's size is needed: give --gpu-memory")
-    return model.estimator(setup), notes
+    return Inputs(model.estimator(setup), notes, host)
 
 
 def _is_same_model(baseline: Facts, model: str, old: Launch) -> bool:
@@ -85,19 +91,19 @@ def _is_same_model(baseline: Facts, model: str, old: Launch) -> bool:
     return abs(weight_bytes(read_model(model, replace(old, model=model))[0], old) / max(measured, 1) - 1) < 0.03
 
 
-def _with_model(facts: Facts, notes: list[str]) -> Facts:
+def _with_model(facts: Facts, notes: list[str], folder: str | None) -> Facts:
     launch = facts.launch
     try:
         if not launch.model:
             raise UserError("the log names no model")
-        return replace(facts, shape=read_model(launch.model, launch)[0], draft=read_draft(launch))
+        return replace(facts, shape=read_model(folder or launch.model, launch)[0], draft=read_draft(launch))
     except UserError as error:
         if likely_setup(facts)[1] & {"weights", "tokens"}:
             raise UserError(f"too little was measured to plan without the model's config: {error}") from None
         notes.append(
             f"Without the model's config ({error}), changes are those of a typical dense model, without sliding"
-            " windows or MLA, and the model's own limit on the context isn't checked. To name a copy, give the whole"
-            " command."
+            " windows or MLA, and the model's own limit on the context isn't checked. To name a copy, give"
+            " --model-dir."
         )
         return facts
 
@@ -119,10 +125,14 @@ def _changed_launch(old: Launch, words: list[str]) -> Launch:
     return replace(new, argv=command.argv, typed=command.typed, model=new.flags.pop("--model", old.model))
 
 
-def _read_baseline(origin: str, data_dir: Path) -> tuple[Facts, Cause | None]:
+def _read_baseline(origin: str, data_dir: Path) -> tuple[Facts, Cause | None, Host]:
     if incident := stored_incident(origin, data_dir):
-        return baseline_of_incident(incident)
+        return *baseline_of_incident(incident), _limits(incident.host)
     runs = read_runs([origin])[0]
     if not runs:
         raise UserError(f"{origin} shows no start of vLLM")
-    return baseline_of_runs(runs)
+    return *baseline_of_runs(runs), _limits(runs[-1].host)
+
+
+def _limits(host: HostState | None) -> Host:
+    return Host(host.cgroup_limit_bytes or host.total_bytes, host.shm_total_bytes) if host else Host()

@@ -43,8 +43,7 @@ def parse_command(argv: list[str]) -> Launch | None:
     env: dict[str, str] = {}
     for level in found.levels():
         env.update(word.text.partition("=")[::2] for word in level.assignments)
-        if level.image and (tag := re.search(r"vllm-openai:v([0-9][\w.]*)", level.image.text)):
-            launch.version = tag[1]
+        launch.version = launch.version or (version_of_image(level.image.text) if level.image else None)
     found = found.levels()[-1]
     launch.flags = flag_values(read_arguments(found.arguments))
     launch.model = launch.flags.pop("--model", None)
@@ -75,6 +74,12 @@ def parse_container(words: list[str]) -> Launch | None:
         # In a script, the container's own shell expands the others.
         typed.append(quote(text, live | expansions(text) if re.fullmatch(r"[^\s`(]*", text) else live))
     return parse_script(" ".join(typed))
+
+
+def version_of_image(image: str) -> str | None:
+    """Return vLLM's version. LMCache's image has the same name, and LMCache's version as its tag."""
+    tag = re.search(r"(?<!lmcache/)vllm-openai:v([0-9][\w.]{0,40})", image)
+    return tag[1] if tag else None
 
 
 def container_command(command: list[str], args: list[str]) -> ContainerCommand:

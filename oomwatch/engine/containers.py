@@ -74,6 +74,11 @@ def server_command(command: list[str], args: list[str]) -> list[str]:
     return ["vllm", "serve", *args[args[:1] == ["serve"] :]]
 
 
+def expand_variables(text: str, env: dict[str, str]) -> str:
+    """As the kubelet does: `$(NAME)` is replaced where NAME is known, and `$$` is a dollar."""
+    return re.sub(r"\$\$|\$\(([^)]+)\)", lambda match: env.get(match[1], match[0]) if match[1] else "$", text)
+
+
 def local_port(image: str, words: list[str]) -> int | None:
     """Return the port at which the server answers on loopback, if the command tells."""
     if is_kserve_server(image, words):

@@ -6,10 +6,12 @@ from collections import Counter
 
 from oomwatch.engine import releases
 from oomwatch.engine.arguments import Argument, is_switch, read_arguments, value_text
-from oomwatch.engine.command import MAX_COMMAND_CHARACTERS, parse_script, replaces
+from oomwatch.engine.command import MAX_COMMAND_CHARACTERS, parse_script, replaces, with_changes
+from oomwatch.engine.docker_limits import MORE_RAM, MORE_SHM, with_limits
 from oomwatch.engine.flag_table import LISTS, TAKE_FALSE
 from oomwatch.engine.flags import canonical, default, effective_mapping, parse_mapping
 from oomwatch.engine.invocation import Invocation, find_invocation
+from oomwatch.engine.placement import node_gpu_count
 from oomwatch.engine.shell import Edit, Word, apply_edits, expansions, is_assignment, join_words, quote, split_commands
 from oomwatch.engine.version import NEWEST, parse_version
 from oomwatch.records.incident import Change
@@ -29,11 +31,14 @@ def corrected_command(launch: Launch, changes: list[Change]) -> str | None:
 
     None where the command isn't known in full, where no change is one to a command, or where one can't be typed.
     """
-    if not (changes := _typable(changes)):
+    typable = _typable(changes)
+    if not typable and not all(change.name in (MORE_RAM, MORE_SHM) for change in changes):
         return None
     if launch.embedded and not launch.argv:
-        return _keyword_arguments(changes)
-    return _changed_script(launch, changes)
+        return _keyword_arguments(typable) if typable else None
+    script = _changed_script(launch, typable)
+    raised = script and with_limits(script, changes)
+    return raised if typable or raised != script else None
 
 
 def corrected_container(launch: Launch, changes: list[Change]) -> ContainerCommand | None:
@@ -43,6 +48,7 @@ def corrected_container(launch: Launch, changes: list[Change]) -> ContainerComma
     found = find_invocation(script) if changes and len(script) <= MAX_COMMAND_CHARACTERS else None
     if found is None or any(_cannot_unset(found.levels()[-1], launch, change) for change in changes):
         return None
+    changes = _typable([*_left_out_of_paste(launch), *changes])
     set_in_command = _assigned(found.levels())
     variables = [change for change in changes if change.name.startswith("env:") and change.name not in set_in_command]
     edited = _edit(script, found, launch, [change for change in changes if change not in variables])
@@ -52,10 +58,12 @@ def corrected_container(launch: Launch, changes: list[Change]) -> ContainerComma
     new_command, new_args = (words[:split], args) if words[split:] == args else (command, words[len(command) :])
     if [*new_command, *new_args] != words:
         new_command, new_args = words, []
+    gpus = node_gpu_count(with_changes(launch, changes))
     return ContainerCommand(
         new_command if new_command != command else None,
         new_args if new_args != args else None,
         {change.name[4:]: None if change.to is None else _env_value(change) for change in variables},
+        gpus if gpus > node_gpu_count(launch) else None,
     )
 
 

@@ -50,8 +50,8 @@ def host_buffers(launch: Launch, gpus: int) -> list[HostBuffer]:
 def resized(launch: Launch, buffer: HostBuffer, share: float) -> Change:
     """Return the change that leaves at most this share of a KV buffer, in whole GiB. Less than one is no buffer."""
     if buffer.flag == KV_OFFLOAD:
-        present = effective_float(launch, KV_OFFLOAD) or 0
-        size = math.floor(present * share)
+        present = effective_float(launch, KV_OFFLOAD) or 0.0
+        size, present = math.floor(present * share), int(present) if present.is_integer() else present
         return Change(KV_OFFLOAD, present, size, "down") if size > 0 else Change(KV_OFFLOAD, present, None, "unset")
     config, present_text = effective_mapping(launch, CONNECTOR), effective(launch, CONNECTOR)
     size = math.floor(_bytes(config[_EXTRA][_SIZE]) * share / GIB) * GIB

@@ -21,6 +21,8 @@ class Host:
 
     ram_bytes: int | None = None
     shm_bytes: int | None = None
+    # By how much a measured server's RAM differed from the model's figure.
+    correction_bytes: int = 0
 
 
 def buffers_of(launch: Launch) -> list[HostBuffer]:
@@ -36,7 +38,7 @@ def host_needs(launch: Launch, host: Host) -> HostNeeds:
     checked = queues > 0 and (parse_version(launch.version) or NEWEST) in releases.CHECKS_SHM
     shm = in_shm + queues * QUEUE_BYTES
     least_ram = sum(buffer.size_bytes for buffer in buffers) + (gpus + 1) * _LEAST_PROCESS_BYTES
-    ram = sum(buffer.most_bytes for buffer in buffers) + (gpus + 1) * _USUAL_PROCESS_BYTES
+    ram = sum(buffer.most_bytes for buffer in buffers) + (gpus + 1) * _USUAL_PROCESS_BYTES + host.correction_bytes
     ram_limit, shm_limit = ram if host.ram_bytes is None else host.ram_bytes, host.shm_bytes
     # The processes' usual size is a rough figure, so alone it decides nothing.
     decides = least_ram > ram_limit or any(buffer.flag in launch.flags for buffer in buffers)

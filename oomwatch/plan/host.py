@@ -25,7 +25,7 @@ def judge_host(plan: Plan, host: Host) -> None:
     cause, margin, _ = min(shortages, key=lambda shortage: shortage[1])
     summary = " ".join(sentence for _, _, sentence in shortages)
     if plan.cause is None and plan.serves is not False:
-        plan.fixes = planned_host_fixes(launch, needs) if plan.goal is None or plan.goal.reached else plan.fixes
+        plan.fixes = planned_host_fixes(launch, host) if plan.goal is None or plan.goal.reached else plan.fixes
     if plan.fits is False or (margin >= 0 and (plan.cause or plan.serves is False)):
         plan.summary += f" {summary}"
         return

@@ -17,6 +17,8 @@ class ContainerCommand:
     args: list[str] | None = None
     # Variables to set, or with None to remove.
     env: dict[str, str | None] = field(default_factory=dict)
+    # How many GPUs it must ask for.
+    gpus: int | None = None
 
 
 @dataclass(slots=True)

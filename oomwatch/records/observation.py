@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from oomwatch.records.launch import ContainerCommand
 from oomwatch.records.machine import GpuState, HostState
 from oomwatch.records.probe import ProbeOom, ProbeStart, ProbeSteps
 from oomwatch.records.vocabulary import SourceName
@@ -186,6 +187,7 @@ class PodSurvey:
     running: bool = False
     restarts: int = 0
     termination: Termination | None = None
+    container: ContainerCommand | None = None
 
 
 @dataclass(frozen=True, slots=True)

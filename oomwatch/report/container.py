@@ -17,6 +17,8 @@ def container_yaml(container: ContainerCommand) -> list[str]:
         lines.append("env:  # beside the variables that it has")
         lines += [f"  - {{name: {json.dumps(name)}, value: {json.dumps(value)}}}" for name, value in added.items()]
     lines += [f"# Remove {json.dumps(name)} from env." for name, value in container.env.items() if value is None]
+    if container.gpus:
+        lines.append(f"# Raise nvidia.com/gpu under resources to {container.gpus}.")
     if any(REDACTED in line for line in lines):
         lines.append(f"# Put your own secret back in place of {REDACTED}.")
     return lines

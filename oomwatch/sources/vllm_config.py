@@ -17,11 +17,12 @@ from oomwatch.sources.model_files import Folder
 MAX_BYTES = 2**20
 
 
-def with_config_file(launch: Launch) -> Launch:
-    """The launch with its file's flags. The command line wins over the file."""
-    if "--config" not in launch.flags:
+def with_config_file(launch: Launch, text: str | None = None) -> Launch:
+    """The launch with its file's flags. The command line wins over the file. `text` stands in for the file."""
+    if (name := launch.flags.get("--config")) is None:
         return launch
-    flags = {flag: redact_argv([flag, value])[1] for flag, value in read_flags(launch.flags["--config"]).items()}
+    given = read_flags(name) if text is None else _parse_flags(name, text)
+    flags = {flag: redact_argv([flag, value])[1] for flag, value in given.items()}
     model = flags.pop("--model", None)
     return replace(launch, model=launch.model or model, flags=flags | launch.flags, flags_complete=True)
 
@@ -34,7 +35,11 @@ def read_flags(name: str) -> dict[str, str]:
         raise UserError(f"there is no config file {path}")
     if len(data) > MAX_BYTES:
         raise UserError(f"{path} is larger than 1 MiB, the limit for a vLLM config")
-    values = load_yaml(str(path), data, yaml.SafeLoader)
+    return _parse_flags(str(path), data)
+
+
+def _parse_flags(path: str, data: bytes | str) -> dict[str, str]:
+    values = load_yaml(path, data, yaml.SafeLoader)
     if not isinstance(values, dict):
         raise UserError(f"{path} holds no `flag: value` lines")
     try:

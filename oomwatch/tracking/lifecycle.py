@@ -201,6 +201,8 @@ class Lifecycle:
 
     def on_pod(self, survey: PodSurvey) -> None:
         first, self.pod_watched = not self.pod_watched, True
+        for each in filter(None, [self._previous, self.server_run]):
+            each.container = survey.container
         if survey.termination and survey.termination.key != self.termination_key:
             self.termination_key = survey.termination.key
             self._terminate(survey.time, survey.termination, is_history=first and survey.running)
@@ -260,7 +262,7 @@ class Lifecycle:
         self._end(old, time).gone |= gone
         self._alive_since = None
         self.server_run = ServerRun(time, Serving(self._track), old.good_launch(), refused_since=old.refused_since)
-        self._previous = old
+        self._previous, self.server_run.container = old, old.container
         return self.server_run
 
     def _end(self, server_run: ServerRun, time: float) -> Ending:
@@ -271,6 +273,7 @@ class Lifecycle:
 
     def _bury(self, time: float, run: Run | None) -> ServerRun:
         self._previous = ServerRun(time, Serving(self._track), self.server_run.last_good, historical=True, run=run)
+        self._previous.container = self.server_run.container
         self.server_run.last_good = self._previous.good_launch()
         self._end(self._previous, time)
         return self._previous

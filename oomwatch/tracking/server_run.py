@@ -12,7 +12,7 @@ from oomwatch.logs.pastes import add_command
 from oomwatch.records.case import Case
 from oomwatch.records.failure import Failure
 from oomwatch.records.incident import Event
-from oomwatch.records.launch import Launch, StartupMemory
+from oomwatch.records.launch import ContainerCommand, Launch, StartupMemory
 from oomwatch.records.observation import ProcessExit, Scrape, Termination
 from oomwatch.records.run import Run
 from oomwatch.records.vocabulary import Phase, Stage
@@ -73,6 +73,7 @@ class ServerRun:
     restart_count: int | None = None
     run: Run | None = None
     command: Launch | None = None
+    container: ContainerCommand | None = None
     scrape: Scrape | None = None
     # The load's latest stage, and since when.
     stage: tuple[Stage, float] | None = None
@@ -150,6 +151,7 @@ class ServerRun:
         launch = copy.deepcopy(self.run.launch) if self.run else Launch()
         if self.command:
             add_command(launch, self.command, certain=True)
+        launch.container = self.container or launch.container
         if scrape := self.scrape:
             launch.version, launch.engine = launch.version or scrape.version, launch.engine or scrape.generation
             launch.model = launch.model or scrape.model

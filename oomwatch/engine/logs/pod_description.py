@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 from decimal import Decimal
 
-from oomwatch.engine.command import parse_container
+from oomwatch.engine.command import container_command, parse_container, version_of_image
 from oomwatch.engine.logs.line import Line
 from oomwatch.engine.redaction import memory_env
 from oomwatch.records.launch import Launch
@@ -20,6 +20,8 @@ _SECTIONS = ("Command", "Args", "Limits", "Requests", "Environment", "State", "L
 class Container:
     image: str = ""
     words: list[str] = field(default_factory=list)
+    # How many of them are its `command`. The others are its `args`.
+    command_words: int = 0
     env: dict[str, str] = field(default_factory=dict)
     memory_limit_bytes: int | None = None
     exit_code: int | None = None
@@ -34,8 +36,10 @@ class Container:
         launch = parse_container(words)
         if launch:
             launch.env.update(self.env)
-            if tag := re.search(r"vllm-openai:v(\d[\w.]{0,40})", self.image):
-                launch.version = tag[1]
+            launch.version = version_of_image(self.image) or launch.version
+            if words is self.words:
+                # A script's lines are printed without their indentation, so it couldn't be pasted back.
+                launch.container = container_command(words[: self.command_words], words[self.command_words :])
         return launch
 
 
@@ -64,6 +68,7 @@ class PodReader:
         indent = len(text) - len(text.lstrip())
         if self._section in ("Command", "Args") and indent > self._section_indent:
             self._containers[-1].words += [text.strip()][: _MAX_WORDS - len(self._containers[-1].words)]
+            self._containers[-1].command_words += self._section == "Command"
         elif name == "Container ID":
             self._open()
         elif name == "Image" and indent:

@@ -1,16 +1,16 @@
 """One container's part of a Pod object."""
 
-import re
 from dataclasses import dataclass
 from typing import Any
 
+from oomwatch.engine.command import container_command
+from oomwatch.engine.containers import expand_variables
 from oomwatch.engine.logs.pod_description import parse_quantity
 from oomwatch.fleet.workload import workload_of
+from oomwatch.records.launch import ContainerCommand
 from oomwatch.sources.kubernetes.api import DENIED_RETRY_SECONDS, Json
 from oomwatch.sources.kubernetes.formats import parse_time
 from oomwatch.sources.source import Unavailable
-
-VARIABLE = re.compile(r"\$\$|\$\(([^)]+)\)")
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +33,7 @@ class PodView:
     time: float
     uid: str
     argv: list[str] | None
+    container: ContainerCommand
     env: dict[str, str]
     memory_limit_bytes: int | None
     restarts: int
@@ -78,7 +79,7 @@ def _read_pod(pod: Json, container: str, time: float) -> PodView:
     statuses = _field(pod, "status", "containerStatuses") or []
     status: Json = next((status for status in statuses if status["name"] == container), {})
     env = _environment(spec)
-    argv = [_expand(word, env) for word in (spec.get("command") or []) + (spec.get("args") or [])]
+    argv = [expand_variables(word, env) for word in (spec.get("command") or []) + (spec.get("args") or [])]
     # The status has the limit in force after a resize; the pod's own limit applies to a container without one.
     limits = (_field(holder, "resources", "limits", "memory") for holder in (status, spec, pod["spec"]))
     uid = str(pod["metadata"]["uid"])
@@ -86,6 +87,7 @@ def _read_pod(pod: Json, container: str, time: float) -> PodView:
         time=time,
         uid=uid,
         argv=argv or None,
+        container=container_command(spec.get("command") or [], spec.get("args") or []),
         env=env,
         memory_limit_bytes=parse_quantity(next(filter(None, limits), None)) or None,
         restarts=int(status.get("restartCount", 0)),
@@ -117,13 +119,8 @@ def _environment(spec: Json) -> dict[str, str]:
         if "valueFrom" in variable:
             env.pop(variable["name"], None)
         else:
-            env[variable["name"]] = _expand(variable.get("value", ""), env)
+            env[variable["name"]] = expand_variables(variable.get("value", ""), env)
     return env
-
-
-def _expand(text: str, env: dict[str, str]) -> str:
-    """As the kubelet does: `$(NAME)` is replaced where NAME is known, and `$$` is a dollar."""
-    return VARIABLE.sub(lambda match: env.get(match[1], match[0]) if match[1] else "$", text)
 
 
 def _runs(status: Json, uid: str) -> list[ContainerRun]:

@@ -108,7 +108,7 @@ class PodStatusSource:
         over = [*self._shared.reported, termination.key if termination else None]
         running = view.running is not None and view.running.id not in over
         limit = view.memory_limit_bytes
-        return PodSurvey(self._clock(), view.argv, view.env, limit, running, view.restarts, termination)
+        return PodSurvey(self._clock(), view.argv, view.env, limit, running, view.restarts, termination, view.container)
 
     def _events(self, view: PodView) -> list[Json]:
         self._check_events_at = self._clock() + EVENTS_RETRY_SECONDS
