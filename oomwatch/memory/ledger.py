@@ -6,7 +6,8 @@ from dataclasses import replace
 from oomwatch.engine.budget import budget_rules, inside_bytes
 from oomwatch.engine.flags import effective_bool, effective_float, effective_int
 from oomwatch.engine.kv_cache import kv_layout
-from oomwatch.memory.holders import CONTEXT_OR_DESKTOP_BYTES, others_in, used_bytes
+from oomwatch.engine.network import most_network_bytes
+from oomwatch.memory.holders import CONTEXT_OR_DESKTOP_BYTES, other_ranks_bytes, others_in, used_bytes
 from oomwatch.memory.overheads import context_size
 from oomwatch.memory.probed import held_bytes
 from oomwatch.records.failure import Allocation
@@ -190,7 +191,9 @@ def _add_context_and_others(
 ) -> None:
     typical, total = context_size(launch, GpuState(0, total_bytes=ledger.total_bytes)).size, ledger.total_bytes or 0
     apart = budget_rules(launch).extensible or allocation.allowed_bytes is not None
-    others = others_in(allocation, typical, ledger.kv_pool_bytes if apart else 0)
+    others = others_in(allocation, typical, ledger.kv_pool_bytes if apart else 0, most_network_bytes(launch, total))
+    if others:
+        others = others[0] - other_ranks_bytes(allocation, gpu), others[1]
     if others and others[0] < _NO_PROCESS_BYTES:
         others = 0, "estimated"
     if gpu and gpu.other_bytes is not None and (others is None or others[1] == "estimated"):
@@ -200,12 +203,13 @@ def _add_context_and_others(
 
     if memory.free_at_start_bytes is not None:
         held = max(0, (memory.total_bytes or total) - memory.free_at_start_bytes)
-        if held <= CONTEXT_OR_DESKTOP_BYTES and (others is None or others[0] <= _ROUNDING_BYTES):
+        largest = max(CONTEXT_OR_DESKTOP_BYTES, most_network_bytes(launch, total, before_weights=True))
+        if held <= largest and (others is None or others[0] <= _ROUNDING_BYTES):
             _put(ledger, "context_bytes", held or None)
         else:
             # The neighbours may have come or gone since the start.
             own = held - others[0] if others else typical
-            own = own if typical // 2 < own <= CONTEXT_OR_DESKTOP_BYTES else min(held, typical)
+            own = own if typical // 2 < own <= largest else min(held, typical)
             _put(ledger, "context_bytes", own or None, "estimated")
             if others is None:
                 _put(ledger, "other_processes_bytes", held - typical, "estimated")

@@ -5,7 +5,7 @@ from oomwatch.memory.ledger import build_ledger
 from oomwatch.records.failure import Allocation
 from oomwatch.records.launch import Launch, StartupMemory
 from oomwatch.records.ledger import LEDGER_PARTS
-from oomwatch.records.machine import GpuState
+from oomwatch.records.machine import GpuProcess, GpuState
 from tests.support.made_cases import allocation, gib, launch, memory, started
 
 
@@ -122,3 +122,18 @@ def test_others_are_told_from_the_failing_process(own, listed, in_torch, others)
 def test_a_line_that_vllm_never_prints_with_these_flags_is_not_called_missing():
     unknown = build_ledger(launch("--enforce-eager --kv-cache-memory-bytes 1G"), memory(total=24, weights=14)).unknown
     assert not any("seen" in unknown[part] for part in ("cuda_graph_bytes", "non_torch_bytes", "activation_bytes"))
+
+
+@pytest.mark.parametrize(("flags", "is_own"), [("-tp 2", False), ("-tp 2 --nnodes 2", True)])
+def test_network_buffers_across_nodes_are_no_neighbour(flags, is_own):
+    at_start = build_ledger(launch(flags), memory(total=80, free_at_start=73))
+    assert (at_start.context_bytes == gib(7), at_start.other_processes_bytes is None) == (is_own, is_own)
+    failed = Allocation(0, 1, gib(80), gib(0.1), None, [], gib(68))
+    assert (build_ledger(launch(flags), memory(), allocation=failed).other_processes_bytes is None) == is_own
+
+
+@pytest.mark.parametrize(("owner", "others"), [("vllm", 0), ("other", 4)])
+def test_another_rank_on_this_gpu_is_no_neighbour(owner, others):
+    failed = Allocation(0, 1, gib(24), gib(0.125), gib(19.875), [(12, gib(4))], gib(19))
+    gpu = GpuState(0, processes=[GpuProcess(12, owner)])
+    assert build_ledger(launch("-tp 2"), memory(), gpu, allocation=failed).other_processes_bytes == gib(others)
