@@ -27,14 +27,18 @@ def path_of(drill):
 
 
 def save(drill, events):
+    path_of(drill).write_bytes(lzma.compress(as_text(drill.model, events).encode()))
+
+
+def as_text(model, events):
     """The model's config comes first. vLLM's source lines and the machine's paths are left out."""
-    config = json.loads((models_folder() / drill.model / "config.json").read_text())
+    config = json.loads((models_folder() / model / "config.json").read_text())
     kept = [event for event in events if not _is_source_line(event.get("log", ""))]
     lines = [{"t": 0, "config": config}, *({**event, "t": round(event["t"] - events[0]["t"], 3)} for event in kept)]
     text = "".join(json.dumps(line) + "\n" for line in lines)
     for pattern, public in _PUBLIC_PATHS.items():
         text = re.sub(pattern, public, text)
-    path_of(drill).write_bytes(lzma.compress(text.encode()))
+    return text
 
 
 def _is_source_line(line):
