@@ -8,35 +8,44 @@ import re
 import sys
 import zlib
 from collections.abc import Iterator
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
 from oomwatch.advice.replay import can_replay
 from oomwatch.cli.other_servers import store_for
+from oomwatch.fleet.log_search import MAX_DOCUMENT_CHARACTERS
+from oomwatch.fleet.merging import name_of, places_of
 from oomwatch.records.errors import UserError
 from oomwatch.records.incident import Incident
 from oomwatch.records.postmortem import PostMortem
-from oomwatch.report.record import MAX_DOCUMENT_CHARACTERS, read_reports
+from oomwatch.report.record import read_reports
 from oomwatch.store.store import Store
 
 LATEST = "latest"
 
 
 class SavedReports:
-    """The reports in a file, behind the store's interface."""
+    """The reports in files, behind the store's interface."""
 
     def __init__(self, reports: list[PostMortem]) -> None:
         # A log runs oldest first, and the API's list newest first. Where times are known, they decide.
-        ordered = reports[::-1]
+        self._reports = reports[::-1]
         if all(report.incident.time is not None for report in reports):
-            ordered.sort(key=lambda report: -(report.incident.time or 0))
-        self._reports = {report.incident.id: report for report in ordered}
+            self._reports.sort(key=lambda report: -(report.incident.time or 0))
+        self._by_id: dict[str, list[PostMortem]] = {}
+        for report in self._reports:
+            self._by_id.setdefault(report.incident.id, []).append(report)
 
     def each_incident(self) -> Iterator[Incident]:
-        return (report.incident for report in self._reports.values())
+        return (report.incident for report in self._reports)
 
-    def report(self, id: str) -> PostMortem | None:
-        return self._reports.get(id)
+    def report(self, id: str, place: str = "") -> PostMortem | None:
+        """Where several servers share the id and no place is given, the latest."""
+        return next((each for each in self._by_id.get(id, []) if not place or place in places_of(each.incident)), None)
+
+    def name(self, incident: Incident) -> str:
+        return name_of(incident, [report.incident for report in self._by_id[incident.id]])
 
 
 def stored_incident(origin: str, data_dir: Path) -> Incident | None:
@@ -55,14 +64,13 @@ def read_incident(origin: str, data_dir: Path) -> Incident:
     if path == "-" or (os.path.exists(path) and not os.path.isfile(path)):
         raise UserError(f"--replay needs an id or a regular file, and {input_name(path)} is neither")
     # In the log of `run`, the daemon's reports and `explain` give an episode different ids.
-    matching = [report for report in saved_reports(path) if id == LATEST or report.incident.id.startswith(id)]
+    start = id.partition("@")[0]
+    matching = [
+        each for each in read_reports(input_lines(path)) if start == LATEST or each.incident.id.startswith(start)
+    ]
     saved = SavedReports(matching or _explained(path))
     last = None if id else next(filter(can_replay, saved.each_incident()), None)
     return last or find_report(saved, path, id or LATEST).incident
-
-
-def saved_reports(path: str) -> list[PostMortem]:
-    return read_reports(_lines(path, input_name(path)))
 
 
 def input_name(path: str) -> str:
@@ -78,23 +86,27 @@ def _explained(path: str) -> list[PostMortem]:
     return explain_runs(read_runs([path])[0], local_shape).reports
 
 
-def find_report(archive: Store | SavedReports, place: str, id: str) -> PostMortem:
-    """`id` may also be the start of one, or `latest`."""
-    if report := archive.report(id):
+def find_report(archive: Store | SavedReports, place: str, name: str) -> PostMortem:
+    """`name` is an id, the start of one, or `latest`. In saved reports, `@POD` may follow."""
+    id, _, pod = name.partition("@") if isinstance(archive, SavedReports) else (name, "", "")
+    read = partial(archive.report, place=pod) if isinstance(archive, SavedReports) else archive.report
+    if report := read(id):
         return report
+    incidents = (incident for incident in archive.each_incident() if not pod or pod in places_of(incident))
     if id == LATEST:
-        matches = [incident.id for incident in islice(archive.each_incident(), 1)]
+        matches = [incident.id for incident in islice(incidents, 1)]
     else:
-        matches = [incident.id for incident in archive.each_incident() if incident.id.startswith(id)]
+        matches = list(dict.fromkeys(incident.id for incident in incidents if incident.id.startswith(id)))
     if len(matches) > 1:
         raise UserError(f"{len(matches)} incidents' ids start with {id!r}, among them {matches[0]} and {matches[1]}")
-    if matches and (report := archive.report(matches[0])):
+    if matches and (report := read(matches[0])):
         return report
-    raise UserError(f"no incidents in {place}" if id == LATEST else f"no incident {id[:80]!r} in {place}")
+    raise UserError(f"no incidents in {place}" if name == LATEST else f"no incident {name[:80]!r} in {place}")
 
 
-def _lines(path: str, name: str) -> Iterator[str]:
+def input_lines(path: str) -> Iterator[str]:
     """Yield the lines of a plain or gzipped file, in UTF-8 or in the UTF-16 that PowerShell writes."""
+    name = input_name(path)
     try:
         with open(sys.stdin.fileno() if path == "-" else path, "rb", closefd=path != "-") as file:
             head = file.peek(2)[:2]

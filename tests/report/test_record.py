@@ -1,7 +1,9 @@
 import json
+from dataclasses import replace
 
 import pytest
 
+from oomwatch.records.origin import Origin
 from oomwatch.records.postmortem import Explanation, PostMortem
 from oomwatch.report.record import incident_line, read_reports, report_from_json, report_to_json
 from oomwatch.report.render import render_explanation, render_report
@@ -64,7 +66,7 @@ def test_a_line_that_another_stream_or_the_journal_broke_up_is_joined(prefix, si
     text = incident_line(report)
     shown = f"{interruption}\n".join(text[at : at + size] for at in range(0, len(text), size)) + "\n" + line("b")
     found = read_reports(prefix + each for each in shown.splitlines(True))
-    assert [one.incident for one in found] == [report.incident, reports.incident(id="b")]
+    assert [replace(one.incident, origin=Origin()) for one in found] == [report.incident, reports.incident(id="b")]
 
 
 def test_a_line_is_found_within_a_log_collectors_json():
