@@ -43,6 +43,7 @@ _WORDINGS: dict[FailureKind, re.Pattern[str]] = {
         rf"""due to the node running low on memory | (?<!\D0 workers \(tasks/actors\)) killed due to memory pressure
         | ray\.exceptions\.outofme | rayoutofmemoryerror | out of memory: kill(?:ed)? process \d* \({_VICTIM}
         | oom-kill: .{{0,2000}} ,task={_VICTIM} | detected \d+ oom[-_]kill event | killed by the oom killer
+        | kernel oom killer killed some | systemd-oomd killed (?:\d+|some) process
         | with result 'oom-kill' | (?:reason"?:"?|\d/\d|^) oomkilled (?!"?[:=]) | oomkilled"?[:=] true
         | node was low on resource: memory | was oomkilled | ray killed this worker
         | exceeded job memory limit | job killed: v?mem \d | ^term_memlimit | task \d+: out of memory"""
@@ -94,9 +95,10 @@ DIED = re.compile(
     r"|Caught signal \d+|Segfault encountered"
     r"|\*\*\* SIG(?:BUS|SEGV|ILL|ABRT) received"
     r"|exited with code 1(?:3[24-9])|Main process exited, code=(?:killed|dumped), status=(?!15|2/)"
+    r"|Main process exited, code=exited, status=13[24-9]/"
 )
 DEATH_MARKS = required_words([DIED])
-_EXIT_STATUS = re.compile(r"(?:exit ?code:?|with code|proc\(s\): \{'[^']{1,80}':) ?(-?\d{1,3})\b")
+_EXIT_STATUS = re.compile(r"(?:exit ?code:?|with code|exited, status=|proc\(s\): \{'[^']{1,80}':) ?(-?\d{1,3})\b")
 _SIGNAL_NUMBER = re.compile(r"(?:Caught signal |code=(?:killed|dumped), status=)(\d{1,2})")
 _SIGNAL_WORDS = {
     signal.SIGBUS: ("Bus error", "SIGBUS"),

@@ -61,6 +61,11 @@ _STOPS = tuple(
         (r" CANCELLED AT \d|^TERM_(?:OWNER|ADMIN)", "Cancelled in the job scheduler"),
         (r"^\^C|KeyboardInterrupt\s*$|signal=SIGINT", "Interrupted by Ctrl-C or SIGINT"),
         (r"^Terminated\s*$|[\d+-] +Terminated {2}.{0,200}(?:vllm|python)", "Stopped by SIGTERM"),
+        # A machine's whole journal also tells of other services.
+        (
+            r"^Stopping (?!oomwatch).{0,200}(?:vllm|vLLM|VLLM).{0,200}\.\.\.$|State 'stop-sigterm' timed out",
+            "Stopped by systemd",
+        ),
         (r"Shutting down FastAPI|KeyboardInterrupt|shutdown triggered|^(?:INFO:\s+)?Shutting down\s*$", ASKED_TO_STOP),
     )
 )
