@@ -104,6 +104,7 @@ def reading(monitor: Monitor, settings: Settings, log_state: SourceState = NO_LO
         emit=emit,
         command=settings.command,
         probe_socket=settings.probe_socket,
+        unit=settings.unit,
     )
     runners += [SourceRunner(source, emit, clock) for source in _log_sources(settings, monitor)]
     fixed = [state for state in (log_state, NO_PROBE) if all(runner.source.name != state.source for runner in runners)]

@@ -21,10 +21,11 @@ def local_runners(
     emit: Emit,
     command: Sequence[str] = (),
     probe_socket: str | None = None,
+    unit: str | None = None,
 ) -> list[SourceRunner]:
     """NVML, vLLM's metrics, its processes and the probe, not yet started. UserError for a bad URL or GPU."""
     address = parse_url(vllm_url) if vllm_url else None
-    target = Target(command)
+    target = Target(command, unit)
     metrics = MetricsSource(address, target, clock)
     metrics_runner = SourceRunner(metrics, emit, clock)
 

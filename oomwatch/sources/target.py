@@ -39,6 +39,8 @@ class Departure:
 class Target:
     # The command that `run` started.
     command: Sequence[str] = ()
+    # The systemd unit that the server runs in.
+    unit: str | None = None
     # From the process source.
     searched: bool = False
     server: Server | None = None

@@ -17,6 +17,7 @@ from oomwatch.sources.process import procfs
 from oomwatch.sources.process.ancestry import is_ray, lineage, server_in
 from oomwatch.sources.process.procfs import TICKS_PER_SECOND
 from oomwatch.sources.process.table import Entry, ProcessTable
+from oomwatch.sources.process.units import is_in_unit
 from oomwatch.sources.source import Unavailable
 from oomwatch.sources.target import Target
 from oomwatch.sources.vllm_config import with_config_file
@@ -67,7 +68,13 @@ class Discovery:
         """The server, or the root of its tree. Unavailable if there are several and nothing tells which."""
         self._table.refresh_for_search()
         servers = self._servers_of(self._table.living())
-        if self._address:
+        unit = self._target.unit
+        if unit and (found := [each for each in servers if is_in_unit(each.pid, unit)]):
+            found = (self._address and self._serving(self._address, found)) or found
+        elif unit and not self._address:
+            return None
+        elif self._address:
+            # A unit's container runs outside the unit.
             found = self._serving(self._address, servers)
             if not found and (in_pod() or not _is_this_machine(self._address)):
                 # No URL is a headless server's own, so it may be the leader's, or the default of every sidecar.

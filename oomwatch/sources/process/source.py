@@ -62,7 +62,8 @@ class ProcessSource:
                 self._search()
         finally:
             self._target.has_no_port = self._discovery.has_no_port(self._tree.server if self._tree else None)
-            self._target.searched = True
+            # Until a unit's server is found, the default port may be another unit's.
+            self._target.searched |= self._tree is not None or not self._target.unit
             survey = self._survey()
             self._target.engine_watched = any(member.role in ("engine", "worker") for member in survey.members)
             emit(survey)
@@ -74,6 +75,9 @@ class ProcessSource:
             raise Unavailable(f"oomwatch sees no process {self._missing_pid}", SHARE_PIDS, "waiting")
         if self._target.departure:
             raise Unavailable("vLLM has exited, and no new server has started", state="waiting")
+        if unit := self._target.unit:
+            remedy = "Start it. If it runs vLLM in a container, give --vllm-url."
+            raise Unavailable(f"no vLLM process runs in {unit}", remedy, "waiting")
         raise Unavailable("no vLLM process was found", SHARE_PIDS, "waiting")
 
     def _search(self) -> None:

@@ -15,8 +15,8 @@ from tests.support.proc import FakeProc
 class Watcher:
     """The process source, polled by hand. It never connects to its URL."""
 
-    def __init__(self, pid, url):
-        self.target = Target()
+    def __init__(self, pid, url, unit):
+        self.target = Target(unit=unit)
         address = parse_url(url) if url else None
         self.source = ProcessSource(pid, address, self.target, time.monotonic)
         self.exits, self.trouble = [], None
@@ -46,9 +46,9 @@ def proc(tmp_path, monkeypatch):
 
 @pytest.fixture
 def watch(proc, tmp_path, monkeypatch):
-    def start(pid=None, url=None, root=proc.root):
+    def start(pid=None, url=None, root=proc.root, unit=None):
         monkeypatch.setattr(psutil, "PROCFS_PATH", str(root))
         monkeypatch.setattr(cgroup, "MOUNT", str(tmp_path / "cgroup"))
-        return Watcher(pid, url)
+        return Watcher(pid, url, unit)
 
     return start
