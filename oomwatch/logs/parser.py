@@ -3,6 +3,7 @@
 from collections import deque
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 
 from oomwatch.engine.logs import lifecycle_lines, run_lines, stats, tracebacks
 from oomwatch.engine.logs.blocks import LineBlocks
@@ -147,7 +148,11 @@ class LogParser:
 
     def _open_run(self, traces: OpenTraces | None = None) -> None:
         self._close_run()
-        self.dropped_runs += len(self._finished) == self._finished.maxlen
+        if len(self._finished) == self._finished.maxlen:
+            self.dropped_runs += 1
+            # A crash loop must not push out the start that its failures are compared with.
+            if self._finished[0].serving and not any(run.serving for run in islice(self._finished, 1, None)):
+                del self._finished[1]
         self._finished.append(self.run)
         self._earlier_revisions = self.revision + 1
         self._reader = RunReader(self._keys, self._on_reading, traces)

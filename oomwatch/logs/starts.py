@@ -1,10 +1,11 @@
 """Follows a run's start-up lines, and tells a new start from the repeats of other ranks and files."""
 
 from oomwatch.engine.logs import run_lines, settings, startup
-from oomwatch.engine.logs.clock import elapsed
+from oomwatch.engine.logs.clock import clock_of, elapsed
 from oomwatch.engine.logs.line import Line
 from oomwatch.engine.logs.run_lines import holds
 from oomwatch.engine.logs.startup import MILESTONES, Milestone, Reading
+from oomwatch.engine.version import parse_version
 from oomwatch.logs.failures import FailureWatch
 from oomwatch.logs.run_builder import RunBuilder
 from oomwatch.records.launch import Launch
@@ -12,6 +13,7 @@ from oomwatch.records.units import format_bytes
 from oomwatch.records.vocabulary import STAGES, Stage
 
 _MAX_WRITERS = 1000
+_DAY_SECONDS = 86400
 _STAGE_EVENTS: dict[Stage, str] = {
     "weights": "Loading the weights",
     "profile": "Profiling memory",
@@ -46,7 +48,7 @@ class StartWatch:
             if milestone == "load":
                 return ended and (failures.dead or failures.is_late(line))
             return ended or bool(run.serving or failures.suspect) or run.stage not in (None, "init")
-        if milestone in ("arguments", "engine") and self._names_another_model(line):
+        if milestone != "load" and self._is_of_another_start(line):
             return True
         if self._was_printed_earlier(line):
             return False
@@ -72,13 +74,19 @@ class StartWatch:
             self._run_builder.touch()
         return bool(milestone or identity or reading)
 
-    def _names_another_model(self, line: Line) -> bool:
-        if self._read_until is None or not self._run.started:
+    def _is_of_another_start(self, line: Line) -> bool:
+        """Another file may tell the same start, but not with another model or version, nor on another day."""
+        started, launch = self._run.started, self._run.launch
+        if self._read_until is None or not started:
             return False
+        if not self._printed and (elapsed(line.clock, clock_of(started.stamp)) or 0) > _DAY_SECONDS:
+            return True
         other = Launch()
+        startup.read_identity(line.text, other)
         settings.read_arguments(line.text, other)
         settings.read_config(line.text, other)
-        return other.model not in (None, self._run.launch.model) and self._run.launch.model is not None
+        versions = {parse_version(each.version) for each in (launch, other)}
+        return len({launch.model, other.model} - {None}) > 1 or len(versions - {None}) > 1
 
     def _was_printed_earlier(self, line: Line) -> bool:
         """A paste may show the error first, and another file may tell the same start."""
