@@ -10,6 +10,7 @@ from oomwatch.advice.incident import advise
 from oomwatch.causes.gaps import common_gaps
 from oomwatch.causes.rules import judge
 from oomwatch.causes.sentences import quoted
+from oomwatch.causes.stall import after_stall
 from oomwatch.causes.verdict import Verdict
 from oomwatch.engine import releases
 from oomwatch.memory.failure_context import FailureContext, failure_context
@@ -71,7 +72,7 @@ def diagnose_or_raise(case: Case) -> Incident:
     incident.not_observed = _present(verdict.gaps) + common_gaps(ctx, incident.fixes)
     if verdict.cause == "other_process":
         incident.evidence += _process_evidence(ctx)
-    return incident
+    return after_stall(incident, case.stall) if case.stall else incident
 
 
 def _incident(case: Case, cause: Cause, phase: Phase, title: str, summary: str, stage: Stage | None = None) -> Incident:

@@ -10,12 +10,14 @@ from oomwatch.engine.logs.lifecycle_lines import NO_ERROR_LINE, is_consequence, 
 from oomwatch.memory.failure_context import FailureContext
 from oomwatch.memory.shortage import Shortage
 from oomwatch.records.incident import Gap
-from oomwatch.records.units import format_bytes
+from oomwatch.records.units import format_bytes, format_duration
 
 
 def killed(ctx: FailureContext) -> Verdict | None:
     if ctx.failure.kind != "process_died":
         return None
+    if (seconds := ctx.failure.figures.seconds_since_work) is not None:
+        return _vanished(ctx, seconds)
     status, host = ctx.failure.figures.exit_status, ctx.case.host
     name = _signal_name(status)
     ending = f"was ended by {name}" if name else f"exited with status {status}" if status else "died"
@@ -49,7 +51,9 @@ def probe_kill(ctx: FailureContext) -> Verdict | None:
         f"The event: {quoted(ctx.failure.message)}" if ctx.failure.message else None,
     ]
     headline = "Killed by a Kubernetes probe"
-    return Verdict("not_memory", "high", summary, [Shortage("probe")], [], headline, "load" if loading else None)
+    # The probe was right to kill a server that stood still.
+    shortage = None if ctx.case.stall else Shortage("probe")
+    return Verdict("not_memory", "high", summary, [shortage], [], headline, "load" if loading else None)
 
 
 def not_memory(ctx: FailureContext) -> Verdict | None:
@@ -64,6 +68,16 @@ def not_memory(ctx: FailureContext) -> Verdict | None:
         return Verdict("not_memory", "low", [summary], gaps=[doubt[1]], headline="vLLM failed")
     summary = f"vLLM failed, but not for lack of memory: {message}"
     return Verdict("not_memory", "high", [summary], headline="A failure unrelated to memory")
+
+
+def _vanished(ctx: FailureContext, seconds: float) -> Verdict:
+    summary = [
+        f"vLLM ended {format_duration(seconds)} after its last work, and neither its log nor its exit status was seen.",
+        "It may have been stopped on purpose, or have failed in a step that reached no metric.",
+        _full_gpu(ctx),
+    ]
+    where = "read its exit status in `systemctl status`, `docker inspect` or `kubectl describe pod`, and see `dmesg -T`"
+    return Verdict("killed", "low", summary, gaps=[Gap("How it ended", where)], headline="vLLM vanished")
 
 
 def _doubt(message: str) -> tuple[str, Gap] | None:

@@ -11,9 +11,12 @@ from oomwatch.daemon.heap import return_free_memory
 from oomwatch.daemon.inbox import Inbox
 from oomwatch.daemon.place import Place
 from oomwatch.daemon.recorder import Announce, Recorder
+from oomwatch.records.incident import Forecast
 from oomwatch.records.observation import SourceState
 from oomwatch.records.snapshot import Snapshot
 from oomwatch.records.vocabulary import Provenance
+from oomwatch.report.safe import printable
+from oomwatch.report.wording import warning_text
 from oomwatch.sources.model_files import local_shape
 from oomwatch.store.store import Store
 from oomwatch.tracking.analysis import LiveAnalysis
@@ -53,7 +56,7 @@ class Monitor:
         self._analysis = LiveAnalysis(self._recorded_at, self.memos, self._shape_of)
         self._analysis_lock = threading.Lock()
         self.recorder = Recorder(store, announce, provenance, place.origin)
-        self._stopped = self._saw_a_start = False
+        self._stopped = self._saw_a_start = self._stalled = False
         self._logged: set[type[Exception]] = set()
 
     @property
@@ -112,11 +115,13 @@ class Monitor:
         self._recorded_at, skew = now, self.clock.skew
         with self._analysis_lock:
             batch = self._analysis.advance(now, final)
+            stall = self._analysis.stall_warning
             start = None if self._saw_a_start else self._analysis.watched_start
             if self.clock.follow_wall():
                 logger.warning("The wall clock jumped by %+d s; new records follow it.", self.clock.skew - skew)
                 self._analysis.stop_revising()
         self.recorder.record(batch, now, skew)
+        self._log_stall(stall)
         if start:
             self._saw_a_start = True
             self.recorder.end_time_down(self._began, served_at=start[0] + skew, model=start[1])
@@ -129,6 +134,13 @@ class Monitor:
             self.store.prune(now + min(0, skew))
             # The model may have been downloaded since it was last looked for.
             self._shape_of.cache_clear()
+
+    def _log_stall(self, warning: Forecast | None) -> None:
+        if warning and not self._stalled:
+            logger.warning("%s", printable(warning_text(warning)))
+        elif self._stalled and not warning:
+            logger.info("The stall has ended.")
+        self._stalled = warning is not None
 
     def _log_once(self, error: Exception) -> None:
         if type(error) not in self._logged:

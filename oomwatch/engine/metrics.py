@@ -50,7 +50,9 @@ _CACHE_FLAGS = {
 _CACHE_LABELS = {*_CACHE_FLAGS, "kv_cache_size_tokens", "num_gpu_blocks"}
 _SAMPLE = re.compile(rb"\nvllm[:_](%b)(\{.{0,8000}\}|)[ \t]+(\S{1,64})(?!\S)" % b"|".join(_FIGURES))
 _STARTED = re.compile(rb"\nprocess_start_time_seconds[ \t]+(\S{1,64})")
-_CALLS = re.compile(rb'\nhttp_requests_total\{handler="([^"]{1,64})",method="POST",status="2xx"\}[ \t]+(\S{1,64})')
+_POSTED = rb'\{handler="([^"]{1,64})",method="POST"'
+_CALLS = re.compile(rb'\nhttp_requests_total%b,status="2xx"\}[ \t]+(\S{1,64})' % _POSTED)
+_CALL_SECONDS = re.compile(rb"\nhttp_request_duration_seconds_sum%b\}[ \t]+(\S{1,64})" % _POSTED)
 # Before 0.9 the prefix cache counted blocks, under the same names. The help text says which.
 _COUNTS_BLOCKS = b"number of queried blocks"
 DEFAULT_BLOCK_SIZE = 16
@@ -125,9 +127,14 @@ def _cache_figure(scrape: Scrape | None, label: str) -> int | None:
 
 
 def _calls(data: bytes) -> ApiCalls:
-    counts = {match[1].decode(errors="replace"): _number(match[2]) or 0 for match in _CALLS.finditer(data)}
-    inference = sum(counts.get(route, 0) for route in (api.COMPLETIONS, api.CHAT, *api.POOLING))
-    return ApiCalls(inference, counts.get(api.PAUSE, 0), counts.get(api.RESUME, 0))
+    def total(figures: list[tuple[bytes, bytes]], *routes: str) -> float:
+        return sum(_number(value) or 0 for route, value in figures if route.decode(errors="replace") in routes)
+
+    counts, seconds = _CALLS.findall(data), _CALL_SECONDS.findall(data)
+    inference = (api.COMPLETIONS, api.CHAT, *api.POOLING)
+    return ApiCalls(
+        total(counts, *inference), total(counts, api.PAUSE), total(counts, api.RESUME), total(seconds, *inference)
+    )
 
 
 def _pick(data: bytes) -> _Samples:

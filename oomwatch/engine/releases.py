@@ -35,6 +35,14 @@ MEDIA_LIMITS_AS_JSON = Span((0, 8, 5))
 # With dummy weights, `--quantization fp8` creates them in host RAM and never quantizes them there.
 NO_FP8_FOR_DUMMY_WEIGHTS = Span((0, 19, 0), (0, 20, 0))
 
+# Stalls. Gauges that outlived aborts were reported until December 2025 (vllm-project/vllm#22545 and #29928), and 0.19
+# is the oldest release in which they were seen not to.
+GAUGES_OUTLIVE_ABORTS = Span(before=(0, 19, 0))
+# The gauges move only when a request gets a token.
+HIDES_PREFILL_STEPS = Span((0, 9, 1), (0, 10, 2))
+# An idle worker may log the same notice as an engine that waits for a worker. The exact release wasn't looked up.
+LOGS_IDLE_WAITS = Span(before=(0, 11, 0))
+
 # The second model runner: for some models, for most, and computing prompt logprobs in pieces by default.
 SOME_ON_SECOND_RUNNER, MOST_ON_SECOND_RUNNER, SECOND_RUNNER = Span((0, 22, 0)), Span((0, 29, 0)), Span((0, 30, 0))
 EXTENSIBLE_POOL = Span((0, 34, 0))

@@ -18,6 +18,7 @@ from oomwatch.logs.logged_errors import LoggedErrors
 from oomwatch.logs.run_builder import RunBuilder
 from oomwatch.logs.starts import StartWatch
 from oomwatch.logs.traces import OpenTraces
+from oomwatch.logs.waits import read_wait_line
 from oomwatch.records.machine import Workload
 from oomwatch.records.run import StatsLine
 
@@ -180,7 +181,7 @@ class RunReader:
             self._errors.interrupt()
         elif event := run_lines.read_event(text):
             self.run_builder.event(line, event)
-        else:
+        elif self.failures.failed or not read_wait_line(line, self.run_builder):
             return None
         return Outcome.RECOGNISED
 

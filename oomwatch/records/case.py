@@ -8,6 +8,7 @@ from oomwatch.records.launch import Launch, StartupMemory
 from oomwatch.records.machine import GpuState, HostState
 from oomwatch.records.probe import ProbeFindings
 from oomwatch.records.shape import ModelShape
+from oomwatch.records.stall import Stall
 from oomwatch.records.vocabulary import Phase
 
 
@@ -34,6 +35,8 @@ class Case:
     # How many GPUs vLLM could use: its own, and the idle ones that it can see. None where they weren't counted.
     usable_gpus: int | None = None
     host: HostState | None = None
+    # It lasted until the failure.
+    stall: Stall | None = None
     # Whether a daemon saw it happen. The fields below are filled only then.
     live: bool = False
     # The timeline's phase just before. It trails the work, so the log's account of the fatal step wins.

@@ -98,6 +98,8 @@ class Figures:
     shm_free_bytes: int | None = None
     # The exit status, or minus the signal.
     exit_status: int | None = None
+    # Where the only sign of a failure is that the server vanished so soon after it had worked.
+    seconds_since_work: float | None = None
 
 
 @dataclass(slots=True)

@@ -67,6 +67,8 @@ class ApiCalls:
     inference: float = 0
     pauses: float = 0
     resumes: float = 0
+    # How long the inference calls took, all together.
+    inference_seconds: float = 0
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,6 +7,7 @@ from oomwatch.records.incident import Event
 from oomwatch.records.launch import Launch, StartupMemory
 from oomwatch.records.machine import GpuState, HostState, Workload
 from oomwatch.records.observation import Termination
+from oomwatch.records.stall import WaitNotice
 from oomwatch.records.vocabulary import Stage
 
 
@@ -56,6 +57,9 @@ class Run:
     # An allocation failed, and the error was handled.
     handled_allocation: bool = False
     stats: list[StatsLine] = field(default_factory=list)
+    # The latest, of those between its start-up and its failure.
+    wait_notice: WaitNotice | None = None
+    paused: bool = False
     # From `nvidia-smi` and `kubectl describe` output pasted beside the log.
     gpus: list[GpuState] = field(default_factory=list)
     host: HostState | None = None

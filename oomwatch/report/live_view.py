@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from oomwatch.records.incident import Incident
+from oomwatch.records.incident import Forecast, Incident
 from oomwatch.records.ledger import Ledger
 from oomwatch.records.snapshot import PEAK_WINDOW_SECONDS, Snapshot
 from oomwatch.records.timeline import IncidentMark
@@ -49,10 +49,21 @@ def figures(snapshot: Snapshot) -> list[Figure]:
     name, detail = wording.phase_name(snapshot.phase), meaning or _PHASE_MEANINGS[snapshot.phase]
     if mix := present_mix(snapshot):
         name, detail = wording.MIXED, mix.text()
+    if stalled := stall(snapshot) is not None:
+        detail = "stalled" if snapshot.phase == "unknown" else f"{detail}; one engine or more is stalled"
     if snapshot.restarts:
         detail += f"; {counted(snapshot.restarts, 'restart')}"
-    phase = Figure("Phase", name, detail, snapshot.phase == "down")
+    phase = Figure("Phase", name, detail, stalled or snapshot.phase == "down")
     return [phase, _headroom(snapshot), _kv_pool(snapshot), _requests(snapshot), _host(snapshot)]
+
+
+def stall(snapshot: Snapshot) -> Forecast | None:
+    """The one warning that is shown above everything else."""
+    return next((warning for warning in snapshot.warnings if warning.kind == "stalled"), None)
+
+
+def forecasts(snapshot: Snapshot) -> list[Forecast]:
+    return [warning for warning in snapshot.warnings if warning.kind != "stalled"]
 
 
 def present_ledger(snapshot: Snapshot) -> Ledger:
@@ -127,6 +138,8 @@ def pressing_incident(snapshot: Snapshot) -> IncidentMark | None:
 
 def tab_title(snapshot: Snapshot) -> str:
     mark, made = pressing_incident(snapshot), f"[{snapshot.provenance}] " * (snapshot.provenance != "real")
+    if stall(snapshot):
+        return f"{made}Stalled · oomwatch"
     return f"Incident: {made}{mark.title} · oomwatch" if mark else f"{made}oomwatch"
 
 

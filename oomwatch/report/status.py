@@ -17,10 +17,13 @@ def status_text(snapshot: Snapshot, url: str, color: bool = False) -> str:
     subject = [launch.model, launch.version and f"vLLM {launch.version}", wording.utc(snapshot.time)]
     console.write(" | ".join(filter(None, subject)), "bold")
     console.gap()
+    if stall := live_view.stall(snapshot):
+        console.write(wording.warning_text(stall), "bad")
+        console.gap()
     for figure in live_view.figures(snapshot):
         text = f"{figure.value} ({figure.detail})" if figure.detail else figure.value
         console.write(text, "warn" if figure.alarming else None, label=figure.label, label_style="dim", indent=16)
-    console.bullets(map(wording.warning_text, snapshot.warnings), "Warnings")
+    console.bullets(map(wording.warning_text, live_view.forecasts(snapshot)), "Warnings")
     if mark := snapshot.last_incident:
         console.heading(f"Last incident ({live_view.ago(snapshot, mark.time)})")
         console.write(mark.title, "bad" if mark.fatal else "warn", indent=2)

@@ -4,6 +4,7 @@ from copy import deepcopy
 from dataclasses import replace
 from functools import partial
 
+from oomwatch.causes.stall import stall_warning
 from oomwatch.logs.episodes import PoolReading
 from oomwatch.memory.ledger import build_ledger
 from oomwatch.records import observation as seen
@@ -35,6 +36,7 @@ from oomwatch.tracking.rises import Rise
 from oomwatch.tracking.samples import Sampler
 from oomwatch.tracking.server_run import ServerRun
 from oomwatch.tracking.serving import BLIND_SECONDS, STATS_LINE_SECONDS
+from oomwatch.tracking.stalls import StallWatch
 from oomwatch.tracking.state_at_failure import ShapeOf, StateAtFailure
 from oomwatch.tracking.work import Interval
 
@@ -59,6 +61,7 @@ class LiveAnalysis:
         self._charted = self._server_run.serving
         # The present phase, unless it serves.
         self._outside: tuple[Phase, Stage | None] | None = None
+        self._stalls = StallWatch(now)
         self._creep_sought_at = now
         self._warned_of: object = None
         self._headroom_warnings: list[Forecast] = []
@@ -85,6 +88,11 @@ class LiveAnalysis:
         seen_live = server_run.loading_at is not None or (run and run.started and run.started.time)
         return (server_run.served_at, server_run.launch().model) if seen_live and server_run.served_at else None
 
+    @property
+    def stall_warning(self) -> Forecast | None:
+        serving, is_down = self._server_run.serving, self._outside == ("down", None)
+        return stall_warning(serving.stall) if serving.stall and serving.stalled and not is_down else None
+
     def observe(self, observation: seen.Observation) -> None:
         lifecycle, time = self._lifecycle, observation.time
         match observation:
@@ -92,6 +100,7 @@ class LiveAnalysis:
                 self._gpus.observe(observation)
                 if isinstance(observation, seen.Xid):
                     self._server_run.events.append(Event(f"The driver reported Xid {observation.code}", time))
+                    self._stalls.observe(observation)
                 return
             case seen.LogChunk():
                 readings, serving = self._log.read(observation), self._server_run.serving
@@ -116,6 +125,7 @@ class LiveAnalysis:
             case ProbeStart() | ProbeSteps() | ProbeOom():
                 self._read_probe(observation)
         self._follow_lifecycle(time, reported_before=isinstance(observation, seen.LogChunk) and observation.seen)
+        self._stalls.observe(observation)
 
     def advance(self, now: float, final: bool = False) -> Batch:
         """Return what is new or corrected. `final`: nothing more will be observed, so hold nothing back."""
@@ -124,6 +134,7 @@ class LiveAnalysis:
         self._lifecycle.advance(now)
         self._follow_lifecycle(now)
         server_run = self._server_run
+        self._stalls.advance(now, server_run, [gpu.status(now).state for gpu in self._gpus.all()])
         server_run.serving.probed = server_run.probe.is_on(now)
         if self._outside is None and server_run.serving.probed:
             paint_probed(self._track, server_run, int(now if final else now - REPORT_LAG_SECONDS), now)
@@ -166,6 +177,7 @@ class LiveAnalysis:
             warnings = server_run.forecaster.warnings(now, [status.state for status in statuses], host, generating)
         if self._outside is None:
             warnings += self._warn_of_headroom(launch, ledger, now)
+        warnings = [*filter(None, [self.stall_warning]), *warnings]
         for status in statuses:
             if latest and not latest.work.asleep:
                 status.budget_bytes = budget_bytes(launch, status.state.total_bytes)
@@ -249,6 +261,8 @@ class LiveAnalysis:
         for server_run in self._lifecycle.take_ended():
             self._close(server_run, reported_before)
         server_run, phase = self._server_run, self._server_run.phase_outside_serving(now)
+        if server_run.serving is not self._charted:
+            self._stalls = StallWatch(now)
         if server_run.serving is not self._charted or (phase == "load" and self._outside == ("down", None)):
             self._charted = server_run.serving
             self._gpus.begin_run()

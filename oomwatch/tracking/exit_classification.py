@@ -12,6 +12,8 @@ from oomwatch.tracking.probed_failure import failure_of_oom
 from oomwatch.tracking.server_run import Ending, ServerRun
 
 ASKED_TO_STOP = (-signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP)
+# A server that has been idle for longer was more likely stopped.
+SOON_SECONDS = 60
 
 
 def failure_of(server_run: ServerRun, ending: Ending) -> Failure | None:
@@ -26,7 +28,7 @@ def failure_of(server_run: ServerRun, ending: Ending) -> Failure | None:
     if (oom := _fatal_oom(server_run, ending)) and (logged is None or logged.kind in ("process_died", "other_error")):
         return _ended_by(oom, logged, server_run, ending)
     if logged is None and kind is None and (asked or not _died_silently(server_run, ending)):
-        return None
+        return None if asked else _vanished(server_run, ending)
 
     end = _logged_end(server_run, ending)
     evidence = end.evidence if end else _outside_evidence(server_run, ending)
@@ -63,6 +65,21 @@ def job_finished(server_run: ServerRun, ending: Ending) -> bool:
     if logged is None or logged.kind != "gpu_allocation" or server_run.is_api_server or server_status(ending) != 0:
         return False
     return bool(logged.frames) and not any(frame.file.startswith("vllm") for frame in logged.frames)
+
+
+def _vanished(server_run: ServerRun, ending: Ending) -> Failure | None:
+    """Without a log or a status, a crash in a request's first step looks just like a stop."""
+    over = ending.server_exited or ending.gone
+    if server_run.run or server_run.may_have_failed_earlier or not over or server_status(ending) is not None:
+        return None
+    worked_at = max((each.end for each in server_run.serving.intervals if each.work.moved), default=None)
+    if worked_at is None or ending.time - worked_at > SOON_SECONDS:
+        return None
+    evidence = _outside_evidence(server_run, ending)
+    failure = Failure("process_died", evidence[0].text, _key(server_run, ending), time=ending.time, end=ending.time)
+    failure.serving, failure.evidence = True, evidence
+    failure.figures.seconds_since_work = max(0.0, ending.time - worked_at)
+    return failure
 
 
 def _fatal_oom(server_run: ServerRun, ending: Ending) -> ProbeOom | None:
@@ -142,7 +159,7 @@ def _died_silently(server_run: ServerRun, ending: Ending) -> bool:
     if not (ending.server_exited or ending.gone):
         return False
     # With a log, the lack of shutdown lines is the sign. Without one, only lost requests tell it from a stop.
-    return server_run.run is not None or bool(server_run.serving.workload.running)
+    return server_run.run is not None or bool(server_run.serving.workload.running or server_run.serving.stall)
 
 
 def _status(ending: Ending, exits: list[ProcessExit]) -> int | None:

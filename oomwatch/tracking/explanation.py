@@ -3,6 +3,7 @@
 import functools
 from dataclasses import replace
 
+from oomwatch.causes.stall import stall_warning
 from oomwatch.engine.placement import gpu_count
 from oomwatch.logs.run_builder import HANDLED
 from oomwatch.memory.ledger import build_ledger
@@ -16,6 +17,7 @@ from oomwatch.tracking.exit_classification import failure_of
 from oomwatch.tracking.gpus import GpuInRun
 from oomwatch.tracking.headroom_warnings import headroom_warnings
 from oomwatch.tracking.log_timeline import draw_timeline
+from oomwatch.tracking.logged_stall import stall_until
 from oomwatch.tracking.phases import PhaseTrack
 from oomwatch.tracking.server_run import Ending, ServerRun
 from oomwatch.tracking.serving import Serving
@@ -70,6 +72,8 @@ def _last_start(run: Run, incidents: list[tuple[Run, Incident]], shape_of: Shape
     gpus, shape = _own_gpus(run, []), shape_of(run.launch.model)
     explanation.ledger = build_ledger(run.launch, run.memory, gpus[0] if gpus else None, shape=shape)
     explanation.warnings = headroom_warnings(run.launch, explanation.ledger, shape)
+    if run.serving and (stall := stall_until(run, None)) and stall.notice:
+        explanation.warnings.insert(0, stall_warning(stall))
     if run.handled_allocation:
         explanation.notes.append(
             f"{HANDLED}. Memory was tight then. If the server died later, pass the rest of its log."

@@ -24,7 +24,7 @@ class FirstSteps:
         if work.activity == "idle":
             self._first = None
             self._idle_since = self._idle_since if was_idle else interval.start
-        return found or _stall_before(interval, earlier)
+        return found or _wait_before(interval, earlier)
 
     def _after_pause(self, interval: Interval) -> tuple[float, float] | None:
         work, first = interval.work, self._first
@@ -42,13 +42,15 @@ class FirstSteps:
         return None if began is None else (max(began, self._idle_since), first.start)
 
 
-def _stall_before(interval: Interval, earlier: Sequence[Interval]) -> tuple[float, float] | None:
+def _wait_before(interval: Interval, earlier: Sequence[Interval]) -> tuple[float, float] | None:
     """Requests that stood still just before a prefill showed were waiting for its first step."""
     if interval.work.activity != "prefill" or interval.work.pool_bound:
         return None
     began = interval.start
     for one in reversed(earlier):
         stood_still = not one.work.moved and one.work.activity in ("decode", "unknown") and not one.work.pool_bound
+        if one.work.stalled:
+            return None
         if not stood_still or one.end != began:
             break
         began = one.start

@@ -25,6 +25,8 @@ def paint_probed(track: PhaseTrack, server_run: ServerRun, until: float, now: fl
 
 def _phase(server_run: ServerRun, second: int, now: float) -> Phase:
     serving, probe, middle = server_run.serving, server_run.probe, second + 0.5
+    if serving.stall and serving.stalled and not serving.stall.engines:
+        return "unknown"
     interval = next((one for one in reversed(serving.intervals) if one.start < middle), None)
     fresh_for = BLIND_SECONDS if serving.scraped_at else 1.5 * STATS_LINE_SECONDS
     metrics = interval.work if interval and middle - interval.end < fresh_for else None

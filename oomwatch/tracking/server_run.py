@@ -30,6 +30,8 @@ LONGEST_WARM_UP_SECONDS = 300
 LONGEST_STOP_SECONDS = 600
 # A signal to the whole group may end a worker a moment before word of it arrives.
 STOP_LAG_SECONDS = 0.5
+# A server that stops closes its port, and finishes its requests. Kubernetes gives it this long by default.
+LONGEST_DRAIN_SECONDS = 30
 
 
 @dataclass(slots=True)
@@ -127,8 +129,8 @@ class ServerRun:
         if self.ending:
             return "down"
         if self.served_at is not None:
-            port_closed = self.scrape and self.refused_since is not None and now - self.refused_since > 2
-            return "down" if port_closed and self.pid is None else None
+            closed_for = now - self.refused_since if self.scrape and self.refused_since is not None else 0
+            return "down" if closed_for > (2 if self.pid is None else LONGEST_DRAIN_SECONDS) else None
         refused = self.refused_since is not None
         if not self.running:
             return "down" if refused else "unknown"

@@ -8,9 +8,11 @@ from oomwatch.logs.episodes import PoolReading
 from oomwatch.records.machine import Workload
 from oomwatch.records.observation import EngineMetrics, Scrape
 from oomwatch.records.run import StatsLine, Step
+from oomwatch.records.stall import Stall
 from oomwatch.records.vocabulary import Phase
 from oomwatch.tracking.first_steps import FirstSteps
 from oomwatch.tracking.phases import PhaseTrack
+from oomwatch.tracking.progress import engine_number
 from oomwatch.tracking.work import EngineWork, Interval, Pool, Work, is_pool_bound, restarted, together
 
 # Scrapes further apart say nothing of what lay between them.
@@ -18,6 +20,8 @@ BLIND_SECONDS = 5
 STATS_LINE_SECONDS = 10
 # A prefill that comes this close to an interval's edge takes all of it, or a busy server's phases would flicker.
 SNAP_SECONDS = 0.4
+# A step that only generates takes far less, also on a CPU.
+LONGEST_DECODE_SECONDS = 10
 
 
 class Serving:
@@ -29,7 +33,11 @@ class Serving:
         self.scraped_at: float | None = None
         # While the probe is on, it paints the phases.
         self.probed = False
+        # The present stall, and whether it has lasted long enough for the warning.
+        self.stall: Stall | None = None
+        self.stalled = False
         self._track = track
+        self._moved_at: dict[str, float] = {}
         self._logged_work: dict[str, Work] = {}
         self._engines: dict[str, EngineWork] = {}
         self._steps: list[tuple[float, Step]] = []
@@ -47,20 +55,30 @@ class Serving:
         start = min((self.scraped_at if self.probed else self._track.end) or scrape.time, scrape.time)
         blind = self.is_blind(scrape.time) and not just_loaded
         works = []
-        for metrics in scrape.engines:
+        for index, metrics in enumerate(scrape.engines):
             if metrics.engine not in self._engines:
                 self._engines[metrics.engine] = EngineWork(_untouched(metrics) if just_loaded else metrics)
-            works.append(self._engines[metrics.engine].advance(metrics, pool))
+            work = self._engines[metrics.engine].advance(metrics, pool)
+            works.append(self._unless_still(work, metrics.engine, index, scrape.time))
         self.scraped_at, self.workload = scrape.time, _workload(scrape.engines)
         work = together(works)
         if blind:
             if not self.probed:
                 self._track.extend(scrape.time, "unknown")
             start, work = scrape.time, replace(work, mean_first_token_seconds=None)
+        elif work.activity == "unknown" and not work.moved and self._was_decoding:
+            self._track.paint(max(self._moved_at.values()), start, "unknown")
         return self._add(start, scrape.time, work)
 
     def readings(self, scrape: Scrape) -> list[PoolReading]:
-        return [PoolReading(each.engine, self._engines[each.engine].workload, scrape.time) for each in scrape.engines]
+        """A stalled engine's gauges are old, so they give none."""
+        labels = [each.engine for index, each in enumerate(scrape.engines) if not self._is_stalled(each.engine, index)]
+        return [PoolReading(label, self._engines[label].workload, scrape.time) for label in labels]
+
+    def set_stall(self, stall: Stall | None, stalled: bool, now: float) -> None:
+        if stall and stalled and not self.stalled and not stall.engines:
+            self._track.paint(now - stall.seconds, self._track.end or now, "unknown")
+        self.stall, self.stalled = stall, stalled
 
     def add_steps(self, time: float, steps: list[Step]) -> None:
         """Lines that arrive together are of steps that ran one after the other."""
@@ -90,6 +108,25 @@ class Serving:
             self._track.extend(now, "unknown")
         elif now - start >= 1:
             self._add(start, now, Work("unknown"))
+
+    @property
+    def _was_decoding(self) -> bool:
+        work = self.intervals[-1].work if self.intervals else Work("unknown")
+        return work.activity == "decode" and not work.pool_bound
+
+    def _is_stalled(self, label: str, index: int) -> bool:
+        engines = self.stall.engines if self.stall else []
+        return self.stalled and (not engines or engine_number(label, index) in engines)
+
+    def _unless_still(self, work: Work, label: str, index: int, time: float) -> Work:
+        """An engine's last activity is carried over only for as long as one step may take."""
+        if work.moved or label not in self._moved_at:
+            self._moved_at[label] = time
+        elif self._is_stalled(label, index):
+            return Work("unknown", running=work.running, stalled=True)
+        elif work.activity == "decode" and time - self._moved_at[label] >= LONGEST_DECODE_SECONDS:
+            return replace(work, activity="unknown")
+        return work
 
     def _add(self, start: float, end: float, work: Work) -> Interval:
         steps, self._steps = self._steps, []

@@ -12,9 +12,11 @@ from oomwatch.records.incident import Event, Incident
 from oomwatch.records.launch import Launch
 from oomwatch.records.machine import GpuState, HostState, Workload
 from oomwatch.records.shape import ModelShape
+from oomwatch.records.stall import Stall
 from oomwatch.records.vocabulary import Phase
 from oomwatch.tracking.changes import changed_flags
 from oomwatch.tracking.gpus import GpuInRun
+from oomwatch.tracking.logged_stall import stall_until
 from oomwatch.tracking.server_run import ServerRun
 from oomwatch.tracking.visible_gpus import usable_gpus
 
@@ -51,6 +53,7 @@ def case_of(failure: Failure, server_run: ServerRun, at_failure: StateAtFailure,
         gpus=[gpu.state for gpu in gpus],
         usable_gpus=usable_gpus(launch, at_failure.machine_gpus),
         host=at_failure.host,
+        stall=_stall_before(failure, server_run),
         live=not server_run.historical,
         phase=at_failure.phase,
         peak_used_bytes=gpus[0].peak_used_bytes if gpus else None,
@@ -59,6 +62,17 @@ def case_of(failure: Failure, server_run: ServerRun, at_failure: StateAtFailure,
         probe=probe.findings(uuid, failure.time or 0, oom),
         step_rise_bytes=gpus[0].step_rise_bytes if gpus else {},
     )
+
+
+def _stall_before(failure: Failure, server_run: ServerRun) -> Stall | None:
+    """After a rank's OOM the others wait for it, but that stall is no cause. Metrics know better than the log."""
+    if not failure.fatal or failure.kind == "gpu_allocation" or failure.serving is False:
+        return None
+    run, seen = server_run.run, server_run.serving.stall
+    if seen or server_run.scrape or run is None:
+        return seen
+    # A line from outside the run, such as the next start, comes an unknown time after the end.
+    return stall_until(run, clock_of(failure.stamp) if run.fatal_failure else None)
 
 
 def _workload(failure: Failure, at_failure: StateAtFailure) -> Workload | None:

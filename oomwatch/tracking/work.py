@@ -48,6 +48,7 @@ class Work:
     # Of the requests that got their first token.
     mean_first_token_seconds: float | None = None
     asleep: bool = False
+    stalled: bool = False
 
     @property
     def steps(self) -> float:
@@ -86,6 +87,7 @@ def together(works: list[Work]) -> Work:
         running=sum(work.running for work in works),
         prompt_unfinished=any(work.prompt_unfinished for work in works),
         asleep=any(work.asleep for work in works),
+        stalled=any(work.stalled for work in works),
     )
 
 

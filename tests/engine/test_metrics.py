@@ -104,8 +104,9 @@ def test_deferred_requests_and_the_api_servers_own_counts():
     calls = [("/v1/completions", 2, 8), ("/v1/embeddings", 2, 1), ("/v1/completions", 4, 9), ("/tokenize", 2, 9)]
     for route, status, count in [*calls, ("/pause", 2, 3), ("/resume", 2, 2), ("/pause", 5, 9)]:
         text += f'http_requests_total{{handler="{route}",method="POST",status="{status}xx"}} {count}.0\n'
+    text += 'http_request_duration_seconds_sum{handler="/v1/completions",method="POST"} 7.5\n'
     scrape = parse_metrics(text, 0).scrape
-    assert (scrape.engines[0].waiting, scrape.engines[0].deferred, scrape.calls) == (5, 2, ApiCalls(9, 3, 2))
+    assert (scrape.engines[0].waiting, scrape.engines[0].deferred, scrape.calls) == (5, 2, ApiCalls(9, 3, 2, 7.5))
 
 
 def test_several_engines():
