@@ -5,7 +5,6 @@ Rendering keeps no state, so a scrape resets nothing. An unknown figure has no s
 
 import math
 from collections import Counter
-from dataclasses import asdict
 from functools import partial
 from typing import Literal
 
@@ -15,6 +14,7 @@ from prometheus_client.registry import Collector
 from oomwatch import __version__
 from oomwatch.records.ledger import LEDGER_PARTS
 from oomwatch.records.machine import HostProcess
+from oomwatch.records.origin import Replica
 from oomwatch.records.snapshot import PEAK_WINDOW_SECONDS, GpuStatus, Snapshot
 from oomwatch.records.vocabulary import CAUSES, PHASES, STAGES, WARNING_KINDS, Phase
 from oomwatch.report.links import report_url
@@ -82,13 +82,13 @@ def _server(snapshot: Snapshot, metrics: _Metrics) -> None:
 
 def _server_labels(snapshot: Snapshot) -> dict[str, object]:
     """The prefixes keep these labels apart from a target's own `namespace`, `pod` or `node`."""
-    replica = asdict(snapshot.replica) if snapshot.replica else {}
+    origin, replica = snapshot.origin, snapshot.replica or Replica()
     return {
         "model": snapshot.launch.model,
         "vllm_version": snapshot.launch.version,
         "provenance": snapshot.provenance,
-        **{f"origin_{name}": value for name, value in asdict(snapshot.origin).items()},
-        **{f"replica_{name}": value for name, value in replica.items()},
+        **{f"origin_{name}": getattr(origin, name) for name in ("host", "namespace", "pod", "node", "workload")},
+        **{f"replica_{name}": getattr(replica, name) for name in ("id", "node_rank", "nodes")},
     }
 
 
@@ -168,20 +168,22 @@ def _kv_pool(snapshot: Snapshot, metrics: _Metrics) -> None:
 def _host(snapshot: Snapshot, metrics: _Metrics) -> None:
     host = snapshot.host
     metrics.add("host_memory_resident_bytes", "Resident memory of vLLM's processes.", host.tree_bytes)
+    metrics.add("host_memory_shared_bytes", "vLLM's shared memory, with each segment once.", host.shared_bytes)
     metrics.add("host_memory_peak_bytes", f"vLLM's greatest use of host memory {WINDOW}.", snapshot.host_peak_bytes)
     metrics.add("host_memory_cgroup_bytes", "Memory charged to vLLM's cgroup.", host.cgroup_used_bytes)
+    metrics.add(
+        "host_memory_unreclaimable_bytes", "The cgroup's use without page cache.", host.cgroup_unreclaimable_bytes
+    )
     metrics.add("host_memory_limit_bytes", "Memory limit of vLLM's cgroup or container.", host.cgroup_limit_bytes)
     metrics.add("host_memory_available_bytes", "Memory available on the machine.", host.available_bytes)
     metrics.add("host_memory_capacity_bytes", "The machine's memory.", host.total_bytes)
     metrics.add("host_oom_kills_total", "Processes that the kernel killed in vLLM's cgroup.", host.cgroup_oom_kills)
     metrics.add("shm_used_bytes", "Use of vLLM's /dev/shm.", host.shm_used_bytes)
     metrics.add("shm_capacity_bytes", "Size of vLLM's /dev/shm.", host.shm_total_bytes)
+    metrics.add("shm_stale_bytes", "Size of the files in /dev/shm that an earlier vLLM left.", host.stale_bytes)
     for (process, kind), size in _by_name_and_kind(host.processes).items():
         meaning = "Resident memory of vLLM's processes, by name and kind."
         metrics.add("host_memory_process_bytes", meaning, size, process=process, kind=kind)
-    if host.stale_files or host.shm_used_bytes is not None:
-        metrics.add("shm_stale_files", "Files in /dev/shm that an earlier vLLM left.", len(host.stale_files))
-        metrics.add("shm_stale_bytes", "Size of those files.", sum(file.size_bytes for file in host.stale_files))
 
 
 def _by_name_and_kind(processes: list[HostProcess]) -> Counter[tuple[str, str]]:

@@ -10,7 +10,7 @@ from oomwatch import __version__
 from oomwatch.records.incident import Forecast
 from oomwatch.records.launch import Launch
 from oomwatch.records.ledger import LEDGER_PARTS, Ledger
-from oomwatch.records.machine import GpuProcess, GpuState, HostProcess, HostState, StaleFile, Workload
+from oomwatch.records.machine import GpuProcess, GpuState, HostProcess, HostState, Workload
 from oomwatch.records.observation import SourceState
 from oomwatch.records.origin import Origin, Replica
 from oomwatch.records.snapshot import GpuStatus, IncidentCount, ProbeStatus, Snapshot, StorageState
@@ -57,7 +57,9 @@ def full_snapshot():
             11,
             64,
             processes=[HostProcess(8, "VLLM::EngineCore", 210, 55, 8)],
-            stale_files=[StaleFile("/dev/shm/old", 3)],
+            shared_bytes=9,
+            cgroup_unreclaimable_bytes=310,
+            stale_bytes=3,
         ),
         host_peak_bytes=360,
         restarts=6,
