@@ -169,9 +169,15 @@ tests:
     promql_expr_test:
       - {expr: "count_over_time(ALERTS[2h])", eval_time: 2h, exp_samples: []}
 
-  - name: a neighbour fires, seen or hidden, but only on a GPU that vLLM uses
+  - name: a neighbour that fills the GPU fires, seen or hidden, but only on a GPU that vLLM uses
     interval: 1m
     input_series:
+      - {series: 'oomwatch_gpu_memory_capacity_bytes{job="j",instance="a",gpu="0"}', values: 11500000000x10}
+      - {series: 'oomwatch_gpu_memory_used_bytes{job="j",instance="a",gpu="0"}', values: 11147483648x10}
+      - {series: 'oomwatch_gpu_memory_capacity_bytes{job="j",instance="a",gpu="1"}', values: 9100000000x10}
+      - {series: 'oomwatch_gpu_memory_used_bytes{job="j",instance="a",gpu="1"}', values: 9000000000x10}
+      - {series: 'oomwatch_gpu_memory_capacity_bytes{job="j",instance="a",gpu="2"}', values: 9100000000x10}
+      - {series: 'oomwatch_gpu_memory_used_bytes{job="j",instance="a",gpu="2"}', values: 9000000000x10}
       - {series: 'oomwatch_gpu_memory_owner_bytes{job="j",instance="a",gpu="0",owner="vllm"}', values: 9000000000x10}
       - {series: 'oomwatch_gpu_memory_owner_bytes{job="j",instance="a",gpu="0",owner="other"}', values: 1073741824x10}
       - {series: 'oomwatch_gpu_memory_owner_bytes{job="j",instance="a",gpu="0",owner="unattributed"}', values: 1073741824x10}
@@ -253,8 +259,92 @@ tests:
           - exp_labels: {job: j, instance: a, cause: scrape_failed, severity: warning}
             exp_annotations:
               summary: Prometheus cannot scrape oomwatch on a
+              description: Model unknown, vLLM unknown.
               runbook_url: docs/runbook.md#oomwatchunreachable
     promql_expr_test:
       - expr: count by (instance) (ALERTS{alertstate="firing"})
         eval_time: 12m
         exp_samples: [{labels: '{instance="a"}', value: 1}, {labels: '{instance="b"}', value: 1}]
+
+  - name: a stall fires, and says where it is
+    interval: 1m
+    input_series:
+      - series: oomwatch_info{job="j",instance="a",pod="chat-1",model="m",vllm_version="0.35.0",provenance="real"}
+        values: 1x10
+      - series: oomwatch_server_info{job="j",instance="a",pod="chat-1",model="m",vllm_version="0.35.0",provenance="real",origin_host="chat-1",origin_namespace="prod",origin_pod="chat-1",origin_node="gpu-7",origin_workload="chat",replica_node_rank="0"}
+        values: 1x10
+      - series: oomwatch_server_info{job="j",instance="a",pod="earlier-at-this-address",provenance="real"}
+        values: 5x10
+      - {series: 'oomwatch_warning{job="j",instance="a",pod="chat-1",kind="stalled"}', values: 0 0 1x5 0x2}
+    alert_rule_test:
+      - {alertname: OomwatchStalled, eval_time: 2m}
+      - alertname: OomwatchStalled
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {job: j, instance: a, pod: chat-1, kind: stalled, cause: stalled, severity: critical}
+            exp_annotations:
+              summary: vLLM on a has requests and makes no progress
+              description: Model m, vLLM 0.35.0. Workload chat. Namespace prod. Pod chat-1. Node gpu-7. Node rank 0.
+              runbook_url: docs/runbook.md#oomwatchstalled
+      - {alertname: OomwatchForecast, eval_time: 7m}
+      - {alertname: OomwatchStalled, eval_time: 8m}
+
+  - name: a server that stays down fires after ten minutes, and is still described while it can't be scraped
+    interval: 1m
+    input_series:
+      - {series: 'up{job="j",instance="a"}', values: 1x19 0x20}
+      - {series: 'oomwatch_server_info{job="j",instance="a",model="m",provenance="real",origin_host="box"}', values: 1x19 stale}
+      - {series: 'oomwatch_phase{job="j",instance="a",phase="down"}', values: 0x4 1x14 stale}
+      - series: oomwatch_last_incident_timestamp_seconds{job="j",instance="a",cause="killed",fatal="true",phase="decode",report="/r/1"}
+        values: _x5 290x14 stale
+    alert_rule_test:
+      - {alertname: OomwatchServerDown, eval_time: 14m}
+      - alertname: OomwatchServerDown
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: &down {job: j, instance: a, cause: down, severity: critical}
+            exp_annotations:
+              summary: vLLM on a is down, or keeps failing to start
+              description: Model m, vLLM unknown. Host box.
+              report_url: /r/1
+              runbook_url: docs/runbook.md#oomwatchserverdown
+      - alertname: OomwatchServerDown
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: *down
+            exp_annotations:
+              summary: vLLM on a is down, or keeps failing to start
+              description: Model m, vLLM unknown. Host box.
+              report_url: ""
+              runbook_url: docs/runbook.md#oomwatchserverdown
+
+  - name: a shrunk pool is news for an hour after each start
+    interval: 1m
+    input_series:
+      - {series: 'oomwatch_warning{job="j",instance="a",kind="shrunk"}', values: 1x89 0x4 1x30}
+    alert_rule_test:
+      - alertname: OomwatchShrunk
+        eval_time: 59m
+        exp_alerts: &shrunk
+          - exp_labels: {job: j, instance: a, kind: shrunk, cause: shrunk, severity: info}
+            exp_annotations:
+              summary: vLLM on a has a smaller KV pool or less headroom than at its last start
+              description: ""
+              runbook_url: docs/runbook.md#oomwatchshrunk
+      - {alertname: OomwatchShrunk, eval_time: 61m}
+      - {alertname: OomwatchShrunk, eval_time: 100m, exp_alerts: *shrunk}
+
+  - name: stale files fire until they are removed
+    interval: 1m
+    input_series:
+      - {series: 'oomwatch_warning{job="j",instance="a",kind="stale_files"}', values: 1x9 0x5}
+    alert_rule_test:
+      - alertname: OomwatchStaleFiles
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {job: j, instance: a, kind: stale_files, cause: stale_files, severity: warning}
+            exp_annotations:
+              summary: Files that an earlier vLLM left in /dev/shm hold memory on a
+              description: ""
+              runbook_url: docs/runbook.md#oomwatchstalefiles
+      - {alertname: OomwatchStaleFiles, eval_time: 10m}
