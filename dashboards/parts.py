@@ -8,13 +8,15 @@ from grafana_foundation_sdk.models import common
 from grafana_foundation_sdk.models import dashboard as model
 from grafana_foundation_sdk.models.prometheus import PromQueryFormat
 
+from dashboards import identity
+
 DATASOURCE = common.DataSourceRef(type_val="prometheus", uid="${datasource}")
 SERVER_UID, FLEET_UID = "oomwatch-server", "oomwatch-fleet"
 
 Settings = list[model.DynamicConfigValue]
 
 
-def new_dashboard(uid: str, title: str, since: str, variable: dashboard.QueryVariable) -> dashboard.Dashboard:
+def new_dashboard(uid: str, title: str, since: str, variables: list[dashboard.QueryVariable]) -> dashboard.Dashboard:
     other = dashboard.DashboardLink("oomwatch").type(model.DashboardLinkType.DASHBOARDS).tags(["oomwatch"])
     return (
         dashboard.Dashboard(title)
@@ -24,20 +26,43 @@ def new_dashboard(uid: str, title: str, since: str, variable: dashboard.QueryVar
         .refresh("30s")
         .tooltip(model.DashboardCursorSync.CROSSHAIR)
         .link(other.keep_time(True))
-        .with_variable(dashboard.DatasourceVariable("datasource").label("Data source").type("prometheus"))
-        .with_variable(variable)
+        .variables([dashboard.DatasourceVariable("datasource").label("Data source").type("prometheus"), *variables])
     )
 
 
-def label_variable(label: str, title: str) -> dashboard.QueryVariable:
+def variable(name: str, title: str, query: str) -> dashboard.QueryVariable:
     return (
-        dashboard.QueryVariable(label)
+        dashboard.QueryVariable(name)
         .label(title)
         .datasource(DATASOURCE)
-        .query(f"label_values(oomwatch_info, {label})")
+        .query(query)
         .refresh(model.VariableRefresh.ON_TIME_RANGE_CHANGED)
         .sort(model.VariableSort.ALPHABETICAL_ASC)
     )
+
+
+def label_variable(label: str, title: str, selector: str, narrowed_by: tuple[str, ...]) -> dashboard.QueryVariable:
+    """The values that `label` had within the dashboard's range."""
+    values = identity.chosen(identity.ever(selector), by=label, filters=narrowed_by)
+    return variable(label, title, f"query_result({values})").regex(f'/{label}="(.+)"/')
+
+
+def filters(selector: str) -> list[dashboard.QueryVariable]:
+    """Each narrows the next. "All" also lets through a server without that label."""
+    return [
+        label_variable(label, label.title(), selector, identity.FILTERS[:index])
+        .multi(True)
+        .include_all(True)
+        .all_value(".*")
+        .current(model.VariableOption(text=["All"], value=["$__all"]))
+        for index, label in enumerate(identity.FILTERS)
+    ]
+
+
+def link(uid: str, **sources: str) -> str:
+    """A dashboard's URL for the same time range. `sources` maps its variables to Grafana's, which give the values."""
+    variables = "&".join(f"var-{name}=${{{source}:percentencode}}" for name, source in sources.items())
+    return f"/d/{uid}?{variables}&${{datasource:queryparam}}&${{__url_time_range}}"
 
 
 def setting(**values: object) -> Settings:
@@ -106,21 +131,21 @@ def figure(title: str, description: str, expr: str, shown_label: str | None = No
     )
 
 
-def bars(title: str, description: str, label: str, expr: str) -> bargauge.Panel:
-    """A bar for each value of `label`."""
-    panel = bargauge.Panel()
-    _fill(panel, title, description, [_query(f"sort_desc({expr})").legend_format("{{" + label + "}}").instant()])
+def bars(title: str, description: str, labels: list[str], expr: str) -> bargauge.Panel:
+    """A bar for each series, named by `labels`."""
+    panel, legend = bargauge.Panel(), " ".join("{{" + label + "}}" for label in labels)
+    _fill(panel, title, description, [_query(f"sort_desc({expr})").legend_format(legend).instant()])
     return (
         panel.orientation(common.VizOrientation.HORIZONTAL)
         .display_mode(common.BarGaugeDisplayMode.BASIC)
         .reduce_options(ReduceDataOptions().calcs(["lastNotNull"]))
         # Without it, Grafana leaves a lone bar unnamed. Prometheus's series have no name of their own.
-        .display_name("${__field.labels." + label + "}")
+        .display_name(" ".join("${__field.labels." + label + "}" for label in labels))
         .color_scheme(_fixed("orange"))
         .no_value("none")
         .min(0)
         .decimals(0)
-        .span(8)
+        .span(6)
         .height(8)
     )
 
@@ -139,13 +164,13 @@ def rows(title: str, description: str, expr: str, columns: dict[str, str]) -> ta
     )
 
 
-def incident_rows(selector: str, columns: dict[str, str]) -> table.Panel:
+def incident_rows(times: str, columns: dict[str, str]) -> table.Panel:
     columns = {"Value": "Time", **columns, "cause": "Cause", "phase": "Phase", "fatal": "Fatal", "report": "Report"}
     return (
         rows(
             "Incidents",
             "Newest first. Of several within one scrape, only the last is listed. A report is served by its pod.",
-            f"sort_desc(1000 * ({incident_times(selector)}))",
+            f"sort_desc(1000 * ({times}))",
             columns,
         )
         .override_by_name("Time", setting(unit="dateTimeAsIso"))
@@ -154,8 +179,10 @@ def incident_rows(selector: str, columns: dict[str, str]) -> table.Panel:
 
 
 def incident_times(selector: str) -> str:
-    """A series for each incident that began within the dashboard's range."""
-    return f"max_over_time(oomwatch_last_incident_timestamp_seconds{selector}[$__range]) > time() - $__range_s"
+    """A series for each incident that began within the dashboard's range. A revised one is as it was for longest."""
+    times = f"oomwatch_last_incident_timestamp_seconds{selector}[$__range]"
+    settled = f"topk by ({identity.SERVER}, report) (1, count_over_time({times}))"
+    return f"max_over_time({times}) > time() - $__range_s and {settled}"
 
 
 def _fixed(name: str) -> dashboard.FieldColor:

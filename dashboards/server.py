@@ -7,7 +7,7 @@ from grafana_foundation_sdk.builders import dashboard, stat, statetimeline, time
 from grafana_foundation_sdk.builders.common import StackingConfig
 from grafana_foundation_sdk.models.common import StackingMode
 
-from dashboards import parts
+from dashboards import identity, parts
 from dashboards.parts import bands, chart, color, figure, limit_line, setting
 
 Panel = TypeVar("Panel", timeseries.Panel, statetimeline.Panel)
@@ -27,14 +27,15 @@ PHASE_COLORS = {
 
 
 def server() -> dashboard.Dashboard:
-    variable = parts.label_variable("instance", "Server")
-    board = parts.new_dashboard(parts.SERVER_UID, "oomwatch / Server", "now-1h", variable).annotation(_incident_marks())
+    variables = [*parts.filters(""), parts.label_variable("instance", "Server", "", identity.FILTERS)]
+    board = parts.new_dashboard(parts.SERVER_UID, "oomwatch / Server", "now-1h", variables)
+    board.annotation(_incident_marks())
     sections: dict[str, Sequence[Any]] = {
-        "Now": [*_figures(), _phases()],
+        "Now": [*_figures(), _what_ran(), _phases()],
         "GPU": _gpu_charts(),
         "Steps, from the probe": _step_charts(),
-        "KV pool and host": _pool_and_host_charts(),
-        "Incidents and sources": [parts.incident_rows(HERE, {}), _sources()],
+        "KV pool and host": [*_pool_and_host_charts(), *_host_details()],
+        "Incidents and sources": [parts.incident_rows(parts.incident_times(HERE), {}), _sources()],
     }
     for title, panels in sections.items():
         board.with_row(dashboard.Row(title))
@@ -76,12 +77,22 @@ def _figures() -> list[stat.Panel]:
         figure(
             "Headroom", "Left on the tightest GPU at its worst peak.", f"min({_now('gpu_memory_headroom_bytes')})"
         ).unit("bytes"),
-        figure("Warnings", "Forecasts that hold now. The live page explains them.", f"sum({_now('warning')})").span(3),
+        figure("Warnings", "Those that hold now. The live page explains them.", f"sum({_now('warning')})").span(3),
         figure("Last cause", "Click for the report.", last_incident, "{{cause}}")
         .data_links([report])
         .no_value("none")
         .span(5),
     ]
+
+
+def _what_ran() -> statetimeline.Panel:
+    running = identity.chosen(identity.present(HERE), filters=())
+    legend = "{{namespace}} {{workload}} {{origin_node}}: {{model}}, vLLM {{vllm_version}}"
+    description = "Namespace, workload and node. Click for the workload's other servers, across rollouts."
+    fleet = dashboard.DashboardLink("Follow this workload").url(
+        parts.link(parts.FLEET_UID, workload="__field.labels.workload")
+    )
+    return bands("What ran here", description, legend, running).data_links([fleet]).height(4)
 
 
 def _phases() -> statetimeline.Panel:
@@ -198,6 +209,26 @@ def _pool_and_host_charts() -> list[timeseries.Panel]:
         chart("Host memory", "vLLM's processes, against the container's limit or else the machine's.", "bytes", host)
         .override_by_name("limit", limit_line())
         .span(8),
+    ]
+
+
+def _host_details() -> list[timeseries.Panel]:
+    processes = {"{{process}}: {{kind}}": f"max by (process, kind) ({_now('host_memory_process_bytes')})"}
+    shm = {
+        "used": _greatest("shm_used_bytes"),
+        "stale files": _now("shm_stale_bytes"),
+        "size": _now("shm_capacity_bytes"),
+    }
+    return [
+        chart(
+            "Host memory by process",
+            "A leak shows as anonymous memory that keeps growing. Processes may have the other pages in common.",
+            "bytes",
+            processes,
+        ),
+        chart(
+            "/dev/shm", "Stale files were left by an earlier vLLM, and no process uses them.", "bytes", shm
+        ).override_by_name("size", limit_line()),
     ]
 
 

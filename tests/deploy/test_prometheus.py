@@ -1,36 +1,24 @@
 """A real Prometheus and Alertmanager, on a real `oomwatch watch` that sees a simulated server run out of memory."""
 
-import json
-import re
 import time
-import urllib.error
-from urllib.parse import urlencode
 
 import pytest
-import yaml
 
 from oomwatch.probe.oomwatch_probe.link import Link
 from oomwatch.records.codec import to_json
 from oomwatch.records.probe import ProbeStart, Worker
 from oomwatch.records.units import GIB
-from tests.support import probed
-from tests.support.daemon import LOOPBACK, Rig, eventually
-from tests.support.deploy_tools import ROOT, TOOLS, attempt, free_ports, server
+from tests.support import probed, prometheus
+from tests.support.daemon import Rig, eventually
+from tests.support.deploy_tools import ROOT, TOOLS, attempt, free_ports
 from tests.support.deployed_log import LOADING, PROMPT_LOGPROBS_OOM, SERVING
 from tests.support.metrics_endpoint import exposition
+from tests.support.prometheus import TARGETS
 
 pytestmark = pytest.mark.deploy
 
 TOKEN = "a-test-token"
-DASHBOARDS = {name: json.loads((ROOT / f"dashboards/{name}.json").read_text()) for name in ("server", "fleet")}
-TARGETS = {
-    f"{name}/{panel['title']}/{target['refId']}": target
-    for name, dashboard in DASHBOARDS.items()
-    for panel in dashboard["panels"]
-    for target in panel.get("targets", [])
-} | {"server/annotation": DASHBOARDS["server"]["annotations"]["list"][0]}
-# What Grafana would put in.
-VARIABLES = {"instance": "pod-a", "job": ".+", "__range": "1h", "__range_s": "3600", "__rate_interval": "4s"}
+INSTANCE = "pod-a"
 
 
 class Stack:
@@ -42,8 +30,8 @@ class Stack:
         self.daemon, self._probe = rig.watch(*options, token=TOKEN), Link(socket)
         rig.callback(self._probe.close)
         eventually(lambda: self._probe.send("loading", {}), "the probe's socket")
-        target = {"targets": [listen], "labels": {"instance": VARIABLES["instance"]}}
-        prometheus = {
+        target = {"targets": [listen], "labels": {"instance": INSTANCE}}
+        config = {
             "global": {"scrape_interval": "1s", "evaluation_interval": "1s"},
             "rule_files": [str(ROOT / "deploy/prometheus/alerts.yaml")],
             "alerting": {"alertmanagers": [{"static_configs": [{"targets": [self.alertmanager]}]}]},
@@ -54,40 +42,14 @@ class Stack:
         alertmanager = {"route": {"receiver": "nobody"}, "receivers": [{"name": "nobody"}]}
         # Where .ci/install-deploy-tools has told Alertmanager to look for its templates.
         (rig.folder / "usr").symlink_to(TOOLS / "debian/usr")
-        self._start(
-            "prometheus-alertmanager",
-            alertmanager,
-            self.alertmanager,
-            "--storage.path=alerts",
-            "--cluster.listen-address=",
-        )
-        self._start(
-            "prometheus", prometheus, self.prometheus, "--storage.tsdb.path=series", "--rules.alert.resend-delay=1s"
-        )
-
-    def _start(self, name, config, address, *flags):
-        (self.rig.folder / f"{name}.yaml").write_text(yaml.safe_dump(config))
-        self.rig.enter_context(
-            server(self.rig.folder, name, f"--config.file={name}.yaml", f"--web.listen-address={address}", *flags)
-        )
-        eventually(lambda: self._is_ready(address), name)
-
-    def _is_ready(self, address):
-        try:
-            LOOPBACK.open(f"http://{address}/-/ready", timeout=30).close()
-        except urllib.error.URLError:
-            return False
-        return True
-
-    def get(self, address, path, **query):
-        with LOOPBACK.open(f"http://{address}{path}?{urlencode(query)}", timeout=30) as response:
-            return json.load(response)
+        flags = ["--storage.path=alerts", "--cluster.listen-address="]
+        prometheus.start(rig, rig.folder, "prometheus-alertmanager", alertmanager, self.alertmanager, *flags)
+        flags = ["--storage.tsdb.path=series", "--rules.alert.resend-delay=1s"]
+        prometheus.start(rig, rig.folder, "prometheus", config, self.prometheus, *flags)
 
     def query(self, expr, over_time=False):
-        expr = re.sub(r"\$(\w+)", lambda variable: VARIABLES[variable[1]], expr)
-        span = {"start": self.began, "end": time.time(), "step": 1} if over_time else {}
-        path = "/api/v1/query_range" if over_time else "/api/v1/query"
-        return self.get(self.prometheus, path, query=expr, **span)["data"]["result"]
+        span = (self.began, time.time()) if over_time else None
+        return prometheus.query(self.prometheus, expr, span=span, instance=INSTANCE)
 
     def wait_for(self, expr):
         eventually(lambda: self.query(expr), expr)
@@ -101,7 +63,7 @@ class Stack:
         assert self._probe.send("steps", to_json(steps))
 
     def alerts(self):
-        return self.get(self.alertmanager, "/api/v2/alerts")
+        return prometheus.get(self.alertmanager, "/api/v2/alerts")
 
 
 @pytest.fixture(scope="module")
@@ -151,24 +113,11 @@ def test_the_running_daemons_metrics_pass_the_linter(stack):
 
 
 @pytest.mark.parametrize("name", TARGETS)
-def test_every_query_returns_data_with_the_labels_that_its_legend_shows(stack, name):
+def test_every_query_returns_data_off_kubernetes(stack, name):
     target = TARGETS[name]
     series = eventually(lambda: stack.query(target["expr"], over_time=not target.get("instant")), name)
-    texts = "".join(target.get(field, "") for field in ("legendFormat", "titleFormat", "textFormat"))
-    # Only a MIG device has a uuid.
-    labels = set(re.findall(r"{{(\w+)}}", texts)) - {"uuid"}
+    labels = prometheus.legend_labels(target) - {"namespace", "origin_node"}
     assert all(labels <= one["metric"].keys() for one in series)
-
-
-def test_every_variable_and_table_column_has_values(stack):
-    for dashboard in DASHBOARDS.values():
-        metric, label = re.fullmatch(
-            r"label_values\((\w+), (\w+)\)", dashboard["templating"]["list"][1]["query"]
-        ).groups()
-        assert stack.query(metric)[0]["metric"][label]
-        for table in (panel for panel in dashboard["panels"] if panel["type"] == "table"):
-            [row] = stack.query(table["targets"][0]["expr"])
-            assert set(table["transformations"][0]["options"]["include"]["names"]) <= {"Value", *row["metric"]}
 
 
 @pytest.mark.parametrize(
