@@ -62,13 +62,13 @@ def _rows(group: Group) -> list[Row]:
         since = "" if group.earlier_time is None else f", since {wording.utc(group.earlier_time)}"
         rows.append(("Before", f"{group.earlier_count:,} more that the input lacks{since}"))
     for workload in sorted(group.workloads, key=lambda each: -each.count)[:_SHOWN_WORKLOADS]:
-        fix = wording.fix_text(workload.fix) if workload.fix else "none; the report says what to collect"
-        rows += [("Where", _where(workload)), ("Fix", f"{fix} (report {workload.latest})")]
+        fix = wording.fix_text(workload.fix) if workload.fix else "none; its report says what to collect"
+        rows += [("Where", _where(workload)), ("Fix", fix), ("Latest", workload.latest)]
     if (more := len(group.workloads) - _SHOWN_WORKLOADS) > 0:
         rows.append(("Where", f"{more:,} more; --format json lists them all"))
     if followers := group.follower_incidents:
         names = [name for origin in group.follower_origins if (name := origin.pod or origin.host)]
-        rows.append(("Also", f"{_some(names) if names else 'other nodes'} went down with it (report {followers[0]})"))
+        rows.append(("Also", f"{_some(names) if names else 'other nodes'} went down with it; see {followers[0]}"))
     return rows
 
 

@@ -201,8 +201,8 @@ def test_a_group_says_what_how_often_where_since_when_and_each_workloads_fix(run
         "When 2026-05-28 20:26:40 UTC to 2026-05-28 20:28:40 UTC "
         "Before 4 more that the input lacks, since 2026-05-27 20:26:40 UTC "
         f"Where serving/chat, 3 times; 2 pods: {B} and {A}; 2 nodes: node-of-{B} and node-of-{A} "
-        "Fix --gpu-memory-utilization 0.95 -> 0.9 (report b1) "
-        "Where gpu-3, once Fix --max-num-seqs 256 -> 64 (report c1) 9 times: Pool full"
+        "Fix --gpu-memory-utilization 0.95 -> 0.9 Latest b1 "
+        "Where gpu-3, once Fix --max-num-seqs 256 -> 64 Latest c1 9 times: Pool full"
     )
     for format in ("markdown", "html"):
         document = run("report", "--from", "log", "--format", format).out
@@ -228,7 +228,7 @@ def test_a_replicas_reports_are_one_failure_told_by_the_node_that_failed_first(r
     [group] = found["groups"]
     assert (len(found["incidents"]), group["cause"], group["count"]) == (4, "prefill_activations", 2)
     assert (group["incidents"], group["follower_incidents"]) == (["b900", "b0"], ["a900", "a0"])
-    assert "chat-0 went down with it (report a900)" in run("report", "--from", *files).out
+    assert "chat-0 went down with it; see a900" in run("report", "--from", *files).out
 
 
 @pytest.mark.parametrize("format", ["text", "markdown", "html"])

@@ -1,11 +1,14 @@
 """A real `oomwatch watch` beside a simulated pod."""
 
+import socket
+
 import pytest
 
 from oomwatch.records.units import GIB
 from tests.support.daemon import Rig, eventually
 from tests.support.deployed_log import LOADING, PROMPT_LOGPROBS_OOM, SERVING
-from tests.support.kubernetes import CONTAINER, POD, FakeCluster
+from tests.support.kubernetes import CONTAINER, NAMESPACE, POD, FakeCluster
+from tests.support.webhook import WebhookReceiver
 
 
 @pytest.fixture
@@ -131,3 +134,22 @@ def test_a_denial_shows_with_its_remedy_and_a_rotated_token_is_taken_up(rig, clu
     cluster.write(SERVING + PROMPT_LOGPROBS_OOM)
     assert daemon.wait_incidents()[0]["cause"] == "logprobs"
     assert "second-token" not in daemon.out + daemon.err + daemon.text("/api/v1/status")
+
+
+def test_the_origin_and_a_link_that_opens_reach_every_destination(rig, cluster):
+    cluster.node, cluster.address, cluster.cannot_follow = "gpu-3", "127.0.0.1", "failed to create fsnotify watcher: x"
+    cluster.metadata["labels"] = {"leaderworkerset.sigs.k8s.io/name": "chat"}
+    receiver = rig.enter_context(WebhookReceiver())
+    cluster.env |= {"OOMWATCH_WEBHOOK_URL": receiver.url, "OOMWATCH_KUBERNETES_EVENTS": "true"}
+    daemon = loading(rig, cluster)
+    state = eventually(lambda: (found := daemon.source("log"))["reason"] and found, "the kubelet's complaint")
+    assert state["state"] == "up" and "fsnotify" in state["reason"]
+    cluster.write(SERVING + PROMPT_LOGPROBS_OOM)
+    die(rig, cluster, 1)
+    [message] = eventually(lambda: receiver.delivered, "the webhook")
+    [printed] = eventually(daemon.printed_incidents, "the line")
+    origin = {"host": socket.gethostname(), "namespace": NAMESPACE, "pod": POD, "node": "gpu-3", "workload": "chat"}
+    assert [each["origin"] for each in (message, printed, *daemon.incidents(), daemon.status())] == [origin] * 4
+    assert message["cause"] == "logprobs"
+    assert "pod serving/vllm-0, workload chat" in daemon.text(message["report_url"].removeprefix(daemon.url))
+    assert message["report_url"] in eventually(lambda: cluster.events, "the event")[0]["message"]
