@@ -77,7 +77,7 @@ def _vanished(ctx: FailureContext, seconds: float) -> Verdict:
         _full_gpu(ctx),
     ]
     where = "read its exit status in `systemctl status`, `docker inspect` or `kubectl describe pod`, and see `dmesg -T`"
-    return Verdict("killed", "low", summary, gaps=[Gap("How it ended", where)], headline="vLLM vanished")
+    return Verdict("killed", "low", summary, [], [Gap("How it ended", where)], "vLLM vanished", "unknown")
 
 
 def _doubt(message: str) -> tuple[str, Gap] | None:

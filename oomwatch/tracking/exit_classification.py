@@ -69,7 +69,8 @@ def job_finished(server_run: ServerRun, ending: Ending) -> bool:
 
 def _vanished(server_run: ServerRun, ending: Ending) -> Failure | None:
     """Without a log or a status, a crash in a request's first step looks just like a stop."""
-    over = ending.server_exited or ending.gone
+    # Counters that only reset may be those of another server behind the same address.
+    over = ending.server_exited or (ending.gone and server_run.refused_since is not None)
     if server_run.run or server_run.may_have_failed_earlier or not over or server_status(ending) is not None:
         return None
     worked_at = max((each.end for each in server_run.serving.intervals if each.work.moved), default=None)
