@@ -76,7 +76,7 @@ def test_composes_prometheus_and_grafana_find_their_files(tmp_path):
     assert sorted(map(os.path.basename, provided)) == sorted(path.name for path in ROOT.glob("dashboards/*.json"))
 
 
-@pytest.mark.parametrize("name", ["oomwatch.service", "vllm.service"])
+@pytest.mark.parametrize("name", ["oomwatch.service", "oomwatch@.service", "vllm.service"])
 def test_the_unit_is_valid_and_a_typo_would_show(tmp_path, name):
     text = (ROOT / "deploy/systemd" / name).read_text()
     result = verify_unit(tmp_path, name, text)
