@@ -24,7 +24,9 @@ _ENGINE = re.compile(
 # A comment, or a command that only names vLLM.
 _MENTION = re.compile(r"(?<![\w$])#.*|\b(echo|printf|p?grep|pkill)\b[^;&|\n]*")
 # What may start an engine, given an image with vLLM and a GPU.
-_LAUNCHER = re.compile(r"\bray\s+start\b|[\w-]+\.(?:sh|py)\b|\bpython[\d.]*\s+-m\s+(?!pip\b|http\.)[\w.]+")
+_LAUNCHER = re.compile(
+    r"\bray\s+start\b|(?<![\w-])[\w-]+\.(?:sh|py)\b|/entrypoint\b|\bpython[\d.]*\s+-m\s+(?!pip\b|http\.|vllm\.)[\w.]+"
+)
 _RAY_APPLICATION = re.compile(r"vllm|ray\.(serve|data)\.llm|\bllm_configs\b", re.IGNORECASE)
 # KServe's server for Hugging Face models, which embeds vLLM.
 _KSERVE_SERVER, KSERVE_PORT = "huggingfaceserver", 8080
@@ -42,7 +44,8 @@ def starts_vllm(script: str) -> bool:
 
 
 def holds_vllm(image: str) -> bool:
-    return _WITH_VLLM.search(image.lower()) is not None and not _CLIENT.search(_image_name(image))
+    """Whether the image's name or tag says so. A registry's folder doesn't: vLLM's project has other programs too."""
+    return _WITH_VLLM.search(image.rpartition("/")[2].lower()) is not None and not _CLIENT.search(_image_name(image))
 
 
 def runs_vllm(image: str, command: list[str], args: list[str], has_gpu: bool, has_vllm: bool) -> bool:
@@ -52,8 +55,12 @@ def runs_vllm(image: str, command: list[str], args: list[str], has_gpu: bool, ha
         return True
     if not command and _takes_server_arguments(image, args, has_gpu, has_vllm):
         return True
+    if not (has_gpu and has_vllm):
+        return False
     launchers = _LAUNCHER.findall(" ".join(words)[:MAX_COMMAND_CHARACTERS])
-    return has_gpu and has_vllm and (not words or any(not _CLIENT.search(each) for each in launchers))
+    # A program of any name that is given the server's flags.
+    launchers += [" ".join(command)] if _are_server_arguments(args) else []
+    return not words or any(not _CLIENT.search(each) for each in launchers)
 
 
 def is_kserve_server(image: str, words: list[str]) -> bool:
@@ -93,14 +100,18 @@ def local_port(image: str, words: list[str]) -> int | None:
 
 
 def _image_name(image: str) -> str:
-    return re.split("[:@]", image.partition("@")[0].rpartition("/")[2])[0].lower()
+    return re.split("[:@]", image.rpartition("/")[2])[0].lower()
+
+
+def _are_server_arguments(args: list[str]) -> bool:
+    found = find_invocation(join_words(args)[:MAX_COMMAND_CHARACTERS])
+    return found is not None and found.bare
 
 
 def _takes_server_arguments(image: str, args: list[str], has_gpu: bool, has_vllm: bool) -> bool:
     if _SERVER_IMAGE.fullmatch(_image_name(image)):
         return not {"-h", "--help"} & set(args)
-    found = find_invocation(join_words(args)[:MAX_COMMAND_CHARACTERS])
-    if found is None or not found.bare:
+    if not _are_server_arguments(args):
         return has_gpu and has_vllm and "".join(args[:1]).startswith("--")
     # Other servers share a few of vLLM's flags, but each has its own as well.
     flags = {canonical(word.partition("=")[0]) for word in args if word.startswith("--")}

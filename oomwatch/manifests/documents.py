@@ -207,4 +207,8 @@ def _refusal(error: yaml.MarkedYAMLError, text: str) -> _Refused:
         found = error.context_mark.line
     elif error.context_mark and "flow" in (error.context or ""):
         found = min(found, error.context_mark.line) if text.lstrip()[:1] != "{" else found
-    return _Refused(min(found, text.rstrip().count("\n")), f"is not YAML: {error.problem}")
+    problem = error.problem or ""
+    if "cannot start any token" in problem and error.problem_mark:
+        character = "".join(text.splitlines()[found : found + 1])[error.problem_mark.column :][:1]
+        problem = "it is indented with a tab" if character == "\t" else f"nothing can start with {character!r}"
+    return _Refused(min(found, text.rstrip().count("\n")), f"is not YAML: {problem}")

@@ -16,6 +16,7 @@ from oomwatch.records.errors import UserError
 # The comments at a document's start. Helm names the template there.
 _HEADER = re.compile(r"(?:%.*\n)*(?:---[ \t]*)?((?:[ \t]*(?:#.*)?\r?\n)*)")
 _RUN = re.compile(r"\boomwatch\s+run\b")
+_NO_IMAGE = f"these pods start only on a node that has the image {sidecar.DEFAULT_IMAGE}. Name yours with --image"
 _MOVED = "a pod with a new account loses the pull secrets and cloud identity of `default`. --keep-account keeps them"
 _BOUND_DEFAULT = (
     "every pod with the account `default` may now read the specs and logs of its namespace's pods."
@@ -58,7 +59,7 @@ class _Injection:
     added: dict[int, list[Mapping]] = field(default_factory=dict)
     # The kind, namespace and name of each object so far.
     known: set[tuple[str, ...]] = field(default_factory=set)
-    sidecars: int = 0
+    added_sidecar: bool = False
     moved_account: bool = False
     bound_default: bool = False
 
@@ -91,8 +92,7 @@ class _Injection:
             advice = ". If one does, name its container with --container" if pods else ""
             notes.append(f"found no pod that runs vLLM{advice}")
         notes += [_MOVED] * self.moved_account + [_BOUND_DEFAULT] * self.bound_default
-        if self.sidecars and self.options.image == sidecar.DEFAULT_IMAGE:
-            notes.append(f"no pod starts on a node without the image {sidecar.DEFAULT_IMAGE}. Name yours with --image")
+        notes += [_NO_IMAGE] * (self.added_sidecar and self.options.image == sidecar.DEFAULT_IMAGE)
         return [f"warning: {note}" for note in notes]
 
     def _reason_to_skip(self, pod: Pod) -> str | None:
@@ -120,7 +120,7 @@ class _Injection:
         keep_default = options.keep_account or ("ServiceAccount", pod.namespace, "default") in self.known
         account = settle_account(pod, keep_default)
         is_new = account == name_for(pod)
-        self.sidecars += 1
+        self.added_sidecar = True
         self.moved_account |= is_new
         self.bound_default |= account == "default"
         what = "the sidecar and the probe" if options.probe else "the sidecar"

@@ -71,7 +71,8 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for 
     ("text", "message"),
     [
         ("spec:\n  a: 1\n b: 2\n", "line 7, is not YAML"),
-        ("spec:\n\ta: 1\n", "line 6, is not YAML"),
+        ("spec:\n\ta: 1\n", "line 6, is not YAML: it is indented with a tab"),
+        ("a: 1\n```\n", "line 6, is not YAML: nothing can start with '`'"),
         ('a: "open\nb: 1\nc: 2\n', "line 5, is not YAML"),
         ("a: [1, 2\nb: 1\nc: 2\n", "line 5, is not YAML"),
         ("a: 1\nno colon\nb: 1\n", "line 6, is not YAML"),

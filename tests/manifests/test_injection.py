@@ -1,7 +1,11 @@
+import contextlib
+import copy
 import json
 
 import pytest
 import yaml
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
 from oomwatch.manifests import sidecar
 from oomwatch.manifests.documents import read_documents
@@ -272,7 +276,7 @@ FROM_MAP = {"valueFrom": {"configMapKeyRef": {"name": "a", "key": "b"}}}
 
 
 @pytest.mark.parametrize(
-    ("given", "expected"),
+    ("own", "expected"),
     [
         ([], [("PYTHONPATH", "/opt/oomwatch-probe:$(PYTHONPATH)")]),
         ([{"name": "PYTHONPATH"}], [("PYTHONPATH", "/opt/oomwatch-probe")]),
@@ -286,8 +290,8 @@ FROM_MAP = {"valueFrom": {"configMapKeyRef": {"name": "a", "key": "b"}}}
         ),
     ],
 )
-def test_the_probe_adds_to_vllms_own_variables(given, expected):
-    spec = only_spec(deployment({"name": "proxy", "image": "envoy"}, SERVER | {"env": given}), probe=True)
+def test_the_probe_adds_to_vllms_own_variables(own, expected):
+    spec = only_spec(deployment({"name": "proxy", "image": "envoy"}, SERVER | {"env": own}), probe=True)
     proxy, vllm = spec["containers"]
     found = variables(vllm)
     assert found.pop(oomwatch_probe.SOCKET_VARIABLE) == variables(watcher(spec))[oomwatch_probe.SOCKET_VARIABLE]
@@ -317,3 +321,20 @@ def test_null_lists_are_filled_and_other_shapes_are_refused():
     assert len(only_spec(deployment(volumes=None, initContainers=None))["volumes"]) == 2
     with pytest.raises(UserError, match=r"^in.yaml, line 1, Deployment llm: `volumes` must be a list$"):
         injected(deployment(volumes={"name": "a"}))
+
+
+def places(value):
+    for key in list(value) if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ():
+        yield value, key
+        yield from places(value[key])
+
+
+@settings(max_examples=150, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+@given(st.data())
+def test_an_object_of_any_shape_is_refused_or_done_in_one_pass(data):
+    own = copy.deepcopy(data.draw(st.sampled_from([each for each, _ in EVERY_KIND.values()])))
+    holder, key = data.draw(st.sampled_from(list(places(own))))
+    holder[key] = data.draw(st.sampled_from([None, "", 1, [], {}, [None], [{}], {"name": []}]))
+    with contextlib.suppress(UserError):
+        text, _ = run(json.dumps(own), probe=True)
+        assert run(text, probe=True)[0] == text
