@@ -188,6 +188,10 @@ class StallWatch:
             return False
         if signs.compiler or (self._silent_since is not None and any(each.role == "server" for each in signs.busy)):
             return True
+        has_requests = self._progress.abandoned or any(halt.running or halt.waiting for halt in halts)
+        # Without requests, a worker may also be writing a profile or loading weights.
+        if signs.computing and not gpu_busy and self._silent_since is None and not has_requests:
+            return True
         engines = [engine for halt in halts if (engine := self._progress.engines.get(halt.engine or 0))]
         is_first_request = any(engine.metrics.prompt_tokens == 0 for engine in engines)
         may_be_on_cpu = launch.platform is None and not gpus_seen

@@ -166,6 +166,13 @@ def test_an_engine_that_froze_while_idle_shows_by_its_process_its_notice_or_its_
     assert left.second(60).warning is None
 
 
+def test_a_worker_that_is_busy_on_the_cpu_alone_may_be_compiling():
+    idle, loaded = Server().decoding().finish().log(started()), Server().decoding()
+    idle.busy = loaded.busy = {12, 13}
+    assert idle.second(60).log(notice(120)).second(5).warned_at is None
+    assert "may be compiling a kernel" in loaded.second(62).warning
+
+
 def test_streams_that_are_refused_at_once_and_clients_that_seldom_leave_are_no_stall():
     server = Server().decoding().finish().second(10)
     for _ in range(9):
