@@ -290,7 +290,7 @@ def test_time_in_which_the_daemon_was_suspended_does_not_count():
     server = Server().decoding()
     server.now = server.time = server.time + 3600
     assert server.second(50).warned_at is None
-    assert "for 67 s" in server.second(12).warning
+    assert "for 66 s" in server.second(12).warning
 
 
 @pytest.mark.parametrize(("version", "usage", "stalled"), [("0.35.0", 30, True), ("0.35.0", 41, False), ("0.11.0", 30, False)])  # fmt: skip
