@@ -1,7 +1,8 @@
 """What the watched server is meant to do and to have. The alerts compare that with what is."""
 
 from oomwatch.engine.budget import budget_rules
-from oomwatch.engine.flags import effective_bool, effective_float
+from oomwatch.engine.flags import effective_float
+from oomwatch.engine.replica import replica_of
 from oomwatch.records.launch import Launch
 from oomwatch.tracking.lifecycle import Lifecycle
 
@@ -9,7 +10,7 @@ from oomwatch.tracking.lifecycle import Lifecycle
 def should_serve(lifecycle: Lifecycle, launch: Launch, failed: bool) -> bool:
     """Return whether it is a fault if nothing serves. `failed`: the latest run ended in a fatal incident."""
     server_run = lifecycle.server_run
-    if effective_bool(launch, "--headless"):
+    if (replica := replica_of(launch)) and replica.headless:
         # Its leader serves.
         return False
     if server_run.ending:
