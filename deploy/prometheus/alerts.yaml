@@ -117,7 +117,7 @@ groups:
           report_url: *report
           runbook_url: docs/runbook.md#oomwatchkvexhaustion
 
-      # Low headroom is left out: it is a standing property of the flags, and holds under steady use.
+      # Low headroom is left out: it follows from the flags, and holds under steady use. A filling cache is harmless.
       - alert: OomwatchForecast
         expr: oomwatch_warning{kind=~"gpu_creep|host_creep|neighbour_growing|kv_filling"} == 1
         for: 2m
@@ -155,8 +155,8 @@ groups:
           runbook_url: docs/runbook.md#oomwatchstalefiles
 
       # Another container's memory often shows as unattributed. Only a GPU that vLLM is known to use counts.
-      # Sharing is no fault. So the neighbour must be a leftover, take of vLLM's budget, fill the GPU, or keep growing.
-      # Growth must show in three spans in a row, which a second server's start doesn't last for.
+      # Sharing is no fault. So the neighbour must be a leftover, cut into vLLM's budget, fill the GPU, or grow.
+      # Growth must show in three spans in a row. A second server's start is shorter than that.
       - alert: OomwatchGpuNeighbour
         expr: |
           sum without (owner) (oomwatch_gpu_memory_owner_bytes{owner!="vllm"}) > 2 ^ 30
