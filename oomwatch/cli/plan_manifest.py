@@ -76,7 +76,8 @@ def _launch(pod: Pod, container: Container, documents: list[Document]) -> tuple[
     for name, value in container.env.items():
         env[name] = expand_variables(value, env)
     words = [expand_known(expand_variables(word, env), env) for word in container.argv]
-    launch = None if is_kserve_server(container.image, words) else parse_command(redact_argv(words))
+    is_kserve = is_kserve_server(container.image, container.command, container.args)
+    launch = None if is_kserve else parse_command(redact_argv(words))
     if launch is None or not (launch.model or launch.flags):
         raise UserError(f"{pod.title} doesn't hold vLLM's command line. Give the command itself, after --")
     notes = [f"Planned for {pod.title}."]

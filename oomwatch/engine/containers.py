@@ -29,7 +29,7 @@ _LAUNCHER = re.compile(
 )
 _RAY_APPLICATION = re.compile(r"vllm|ray\.(serve|data)\.llm|\bllm_configs\b", re.IGNORECASE)
 # KServe's server for Hugging Face models, which embeds vLLM.
-_KSERVE_SERVER, KSERVE_PORT = "huggingfaceserver", 8080
+_KSERVE_SERVER, _KSERVE_PORT = "huggingfaceserver", 8080
 
 
 def starts_vllm(script: str) -> bool:
@@ -51,7 +51,7 @@ def holds_vllm(image: str) -> bool:
 def runs_vllm(image: str, command: list[str], args: list[str], has_gpu: bool, has_vllm: bool) -> bool:
     """`has_vllm` says that the image is known to hold vLLM."""
     words = command + args
-    if starts_vllm(join_words(words)) or is_kserve_server(image, words):
+    if starts_vllm(join_words(words)) or is_kserve_server(image, command, args):
         return True
     if not command and _takes_server_arguments(image, args, has_gpu, has_vllm):
         return True
@@ -63,9 +63,9 @@ def runs_vllm(image: str, command: list[str], args: list[str], has_gpu: bool, ha
     return not words or any(not _CLIENT.search(each) for each in launchers)
 
 
-def is_kserve_server(image: str, words: list[str]) -> bool:
-    text = " ".join(words)
-    is_server = _KSERVE_SERVER in _image_name(image) or f"-m {_KSERVE_SERVER}" in text
+def is_kserve_server(image: str, command: list[str], args: list[str]) -> bool:
+    text = " ".join(command + args)
+    is_server = (not command and _KSERVE_SERVER in _image_name(image)) or f"-m {_KSERVE_SERVER}" in text
     return is_server and re.search(r"--backend[= ]+huggingface", text) is None
 
 
@@ -86,13 +86,15 @@ def expand_variables(text: str, env: dict[str, str]) -> str:
     return re.sub(r"\$\$|\$\(([^)]+)\)", lambda match: env.get(match[1], match[0]) if match[1] else "$", text)
 
 
-def local_port(image: str, words: list[str]) -> int | None:
+def local_port(image: str, command: list[str], args: list[str]) -> int | None:
     """Return the port at which the server answers on loopback, if the command tells."""
-    if is_kserve_server(image, words):
-        given = re.search(r"--http_port[= ]+([0-9]{1,5})\b", " ".join(words))
-        return int(given[1]) if given else KSERVE_PORT
-    launch = parse_container(words)
-    if launch is None or {"--headless", "--uds", "--ssl-keyfile"} & launch.flags.keys():
+    text = " ".join(command + args)
+    if is_kserve_server(image, command, args):
+        given = re.search(r"--http_port[= ]+([0-9]{1,5})\b", text)
+        return int(given[1]) if given else _KSERVE_PORT
+    launch = parse_container(server_command(command, args))
+    # One script may start the leader or a headless worker, by the pod's rank.
+    if launch is None or "--headless" in text or {"--uds", "--ssl-keyfile"} & launch.flags.keys():
         return None
     if launch.flags.get("--host", "0.0.0.0") not in ("0.0.0.0", "127.0.0.1", "localhost"):
         return None

@@ -79,7 +79,8 @@ class _Injection:
             else:
                 accounts.append(self._add_sidecar(pod))
         if accounts:
-            new = [each for each in rbac_for(pods, accounts, self.options.events) if _identity(each) not in self.known]
+            rbac = rbac_for(pods[0], accounts, self.options.events)
+            new = [each for each in rbac if _identity(each) not in self.known]
             self.known.update(map(_identity, new))
             self._put_before(pods[0], new)
 

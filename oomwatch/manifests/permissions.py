@@ -30,16 +30,17 @@ def settle_account(pod: Pod, keep_default: bool) -> str:
     is_ordered = not _ORDERED.isdisjoint(mapping_at(pod.owner, "metadata", "annotations"))
     if not template.uses_token and (keep_default or is_ordered or is_true(spec.get("automountServiceAccountToken"))):
         return "default"
+    if template.uses_token:
+        spec.setdefault("automountServiceAccountToken", True)
     # The API server copies one spelling to the other. Only with both does `kubectl apply` remove the account again.
     spec["serviceAccountName"] = spec["serviceAccount"] = name_for(pod)
     return name_for(pod)
 
 
-def rbac_for(pods: list[Pod], accounts: list[str], events: bool) -> list[Mapping]:
-    """`pods` are those of one object."""
-    name = name_for(pods[0])
-    metadata: Mapping = {"name": name, **({"namespace": pods[0].namespace} if pods[0].namespace else {})}
+def rbac_for(pod: Pod, accounts: list[str], events: bool) -> list[Mapping]:
+    """`accounts` are those of all the pods of this pod's object."""
+    name = name_for(pod)
+    metadata: Mapping = {"name": name, **({"namespace": pod.namespace} if pod.namespace else {})}
     metadata["labels"] = {"app.kubernetes.io/name": sidecar.NAME}
-    mounts_token = any(pod.template.uses_token for pod in pods)
-    made = [sidecar.service_account(metadata, mounts_token)] if name in accounts else []
+    made = [sidecar.service_account(metadata)] if name in accounts else []
     return made + sidecar.role_and_binding(metadata, list(dict.fromkeys(accounts)), events)

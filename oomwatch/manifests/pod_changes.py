@@ -24,12 +24,12 @@ def own_container(pod: Pod, name: str) -> Mapping | None:
 def add_sidecar(pod: Pod, image: str, events: bool) -> list[str]:
     """Change the pod, and return what the user must know."""
     vllm, spec, cautions = pod.containers[0], _editable_spec(pod), list(pod.template.cautions)
-    on_host, words = is_true(spec.get("hostNetwork")), vllm.command + vllm.args
-    vllm_port = local_port(vllm.image, words if is_kserve_server(vllm.image, words) else vllm.argv)
+    on_host, program = is_true(spec.get("hostNetwork")), (vllm.image, vllm.command, vllm.args)
+    vllm_port = None if pod.template.follows_leader else local_port(*program)
     port = _free_port(pod, vllm_port if on_host else None)
     added = sidecar.container(image, variable("OOMWATCH_KUBERNETES_CONTAINER", vllm.name), port)
     # The daemon finds the server among the processes, unless there are several or it has another name.
-    if vllm_port and (on_host or len(pod.containers) > 1 or is_kserve_server(vllm.image, words)):
+    if vllm_port and (on_host or len(pod.containers) > 1 or is_kserve_server(*program)):
         added["env"].append(variable("OOMWATCH_VLLM_URL", f"http://127.0.0.1:{vllm_port}"))
     if pod.kind in _NAMELESS_OWNERS:
         added["env"].append(variable("OOMWATCH_WORKLOAD", pod.name))

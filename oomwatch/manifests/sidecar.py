@@ -103,13 +103,8 @@ def events_rule() -> Mapping:
     return _rule(["events"], "create")
 
 
-def service_account(metadata: Mapping, mounts_token: bool = False) -> Mapping:
-    return {
-        "apiVersion": "v1",
-        "kind": "ServiceAccount",
-        "metadata": metadata,
-        "automountServiceAccountToken": mounts_token,
-    }
+def service_account(metadata: Mapping) -> Mapping:
+    return {"apiVersion": "v1", "kind": "ServiceAccount", "metadata": metadata, "automountServiceAccountToken": False}
 
 
 def role_and_binding(metadata: Mapping, accounts: list[str], events: bool = False) -> list[Mapping]:

@@ -186,6 +186,12 @@ def test_processes_are_shared_unless_the_pod_has_the_hosts(host_pid, shares):
         ({"args": ["m", "--port=$(PORT)"]}, {"hostNetwork": True}, 9877, None),
         ({"args": ["m", "--headless"]}, {"hostNetwork": True}, 9877, None),
         ({"command": ["sh", "-c", "ray start --block"], "args": []}, {"hostNetwork": True}, 9877, None),
+        (
+            {"command": ["sh", "-c"], "args": ["vllm serve m || vllm serve --headless"]},
+            {"hostNetwork": True},
+            9877,
+            None,
+        ),
         ({"image": "kserve/huggingfaceserver", "args": []}, {}, 9877, 8080),
     ],
 )
@@ -258,11 +264,12 @@ def test_no_two_workloads_share_an_rbac_object_and_each_is_in_its_workloads_name
     assert len(name) == 50
 
 
-def test_rays_autoscaler_keeps_its_token():
+@pytest.mark.parametrize("keep", [False, True])
+def test_only_the_pod_of_rays_autoscaler_mounts_its_token(keep):
     cluster = ray_cluster(SERVER, SERVER) | {"enableInTreeAutoscaling": True}
-    objects, _ = injected(made("ray.io/v1", "RayCluster", cluster), keep_account=True)
-    assert accounts(objects) == ["oomwatch-raycluster-llm", "default"]
-    assert objects[0]["automountServiceAccountToken"] is True
+    objects, _ = injected(made("ray.io/v1", "RayCluster", cluster), keep_account=keep)
+    assert accounts(objects) == ["oomwatch-raycluster-llm", "default"][: 1 + keep]
+    assert [spec.get("automountServiceAccountToken") for spec in pod_specs(objects)] == [True, None]
 
 
 def test_events_need_their_option():

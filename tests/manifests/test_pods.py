@@ -73,6 +73,7 @@ def test_a_container_that_runs_vllm_is_found_in_any_place(container):
         {"image": "lmsysorg/sglang", "command": ["python3", "-m", "sglang.launch_server", "--model", "m"], **GPU},
         {"image": "text-generation-inference", "args": ["--model-id", "m", "--revision", "main"], **GPU},
         {"image": "kserve/huggingfaceserver:v0.15", "args": ["--backend=huggingface"], **GPU},
+        shell("hf download m", "kserve/huggingfaceserver:v0.15"),
         shell("hf download Qwen/Qwen3-8B", **GPU),
         shell("until curl vllm:8000/health; do echo waiting for vllm serve; done", "curl"),
         shell("# vllm serve m\nsleep 1"),
