@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from oomwatch.advice.incident import advise
 from oomwatch.causes.gaps import common_gaps
+from oomwatch.causes.other_nodes import add_node, without_this_node
 from oomwatch.causes.rules import judge
 from oomwatch.causes.sentences import quoted
 from oomwatch.causes.stall import after_stall
@@ -52,7 +53,7 @@ def diagnose(case: Case) -> Incident:
 
 
 def diagnose_or_raise(case: Case) -> Incident:
-    ctx = failure_context(case)
+    ctx = failure_context(without_this_node(case))
     verdict = judge(ctx)
     phase = verdict.phase or ctx.point.phase
     implied: Stage | None = "weights" if verdict.cause == "weights_too_large" else None
@@ -72,6 +73,7 @@ def diagnose_or_raise(case: Case) -> Incident:
     incident.not_observed = _present(verdict.gaps) + common_gaps(ctx, incident.fixes)
     if verdict.cause == "other_process":
         incident.evidence += _process_evidence(ctx)
+    add_node(incident, case)
     return after_stall(incident, case.stall) if case.stall else incident
 
 

@@ -14,6 +14,7 @@ from oomwatch.causes import (
     max_model_len,
     neighbours,
     other_endings,
+    other_nodes,
     profile,
     serving,
     shared_memory,
@@ -27,6 +28,7 @@ from oomwatch.causes.verdict import Verdict
 from oomwatch.memory.failure_context import FailureContext
 
 _RULES: tuple[Callable[[FailureContext], Verdict | None], ...] = (
+    other_nodes.passed_on,
     # What had taken the memory comes before the work that happened to find it gone.
     wake_up.wake_up,
     neighbours.neighbour,
@@ -57,6 +59,7 @@ _RULES: tuple[Callable[[FailureContext], Verdict | None], ...] = (
     serving.prefill,
     serving.decode,
     fragmentation.fragmentation,
+    other_nodes.lost_node,
     other_endings.killed,
     other_endings.probe_kill,
     other_endings.not_memory,

@@ -16,7 +16,7 @@ from oomwatch.records.units import format_bytes
 from oomwatch.report.render import render_explanation
 from oomwatch.report.safe import printable
 from oomwatch.sources.model_files import local_shape
-from oomwatch.tracking.explanation import explain_runs
+from oomwatch.tracking.replica_logs import explain_nodes
 
 _SHOWN_FROM_BYTES = 8 * 2**20
 _REDRAW_SECONDS = 0.2
@@ -60,7 +60,7 @@ def command(files: tuple[str, ...], format_: str) -> None:
         runs, notes = read_runs(list(files or ["-"]), progress)
     finally:
         progress.wipe()
-    explanation = explain_runs(runs, local_shape)
+    explanation = explain_nodes(runs, local_shape)
     explanation.notes[:0] = notes
     _add_replays([report.incident for report in explanation.reports], files)
     write_result(render_explanation(explanation, format_, wants_color()))

@@ -19,6 +19,7 @@ _PYTHON = re.compile(r"(?:python|pypy)[\d.]*t?", re.IGNORECASE)
 _SERVER_MODULE = re.compile(r"vllm\.entrypoints\.(?:\w+\.)*(?:api_server|grpc_server)(?:\.\w+)?")
 # The prefix is VLLM unless VLLM_PROCESS_NAME_PREFIX says otherwise.
 _TITLE = re.compile(r"(\S+?)::(DPEngineCore|EngineCore|Worker|APIServer|DPCoordinator)(_\w+)?")
+_RAY_ENGINE = re.compile(r"ray::\w{0,20}EngineCoreActor")
 _SHARD = re.compile(r"_[TP]P\d")
 
 
@@ -64,6 +65,8 @@ def titled_role(argv: Sequence[str]) -> Role | None:
     title = argv[0].strip() if argv else ""
     if title.startswith("ray::RayWorker"):
         return "worker"
+    if _RAY_ENGINE.match(title):
+        return "engine"
     match = _TITLE.fullmatch(title)
     if match is None or match[1] == "ray":
         return "helper" if title.startswith("VLLM::") else None

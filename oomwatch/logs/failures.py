@@ -10,6 +10,7 @@ from oomwatch.engine.logs.dump import Dump
 from oomwatch.engine.logs.errors import Error
 from oomwatch.engine.logs.line import Line
 from oomwatch.engine.logs.run_lines import holds
+from oomwatch.engine.replica import is_headless
 from oomwatch.logs.failure_builder import FailureBuilder, LoggedError, RootCauseRank
 from oomwatch.logs.run_builder import RunBuilder
 from oomwatch.logs.traces import OpenTraces, Trace
@@ -343,7 +344,9 @@ class FailureWatch:
         """A script serves without saying so, and a paste may leave out the hours between its start and its error."""
         pool_sized = self._run.stage in ("kv_alloc", "graph_capture", "warmup")
         long_ago = (elapsed(self._run_builder.stage_clock, line.clock) or 0) > _LONGEST_WARM_UP_SECONDS
-        return self._run_builder.engine_ready or (pool_sized and long_ago)
+        # A headless node may print nothing after its warm-up.
+        may_be_ready = self._run.stage == "warmup" and is_headless(self._run.launch)
+        return self._run_builder.engine_ready or may_be_ready or (pool_sized and long_ago)
 
     def _lacks_an_error(self) -> bool:
         """In a whole log, a failure with no error is a death. In a fragment, the error is elsewhere."""

@@ -236,11 +236,12 @@ class LogParser:
 
     def _end_at(self, line: Line) -> None:
         reader = self._reader
-        by_an_error = reader.failures.failed and not reader.starts.begins_another(line)
+        by_a_node = reader.nodes.begins_another(line)
+        by_an_error = reader.failures.failed and not by_a_node and not reader.starts.begins_another(line)
         reader.failures.finish()
         last, gap = reader.last_line, elapsed(reader.run_builder.clock, line.clock)
         soon = last and last.source == line.source and 0 < (gap or 0) < _RESTART_SECONDS
-        if soon and reader.run.is_server and not reader.failures.failed:
+        if soon and reader.run.is_server and not reader.failures.failed and not by_a_node:
             reader.failures.note_end(line, "It started again with no error and no shutdown before this line")
         if by_an_error:
             self._pastes.give_command(self.run.launch)

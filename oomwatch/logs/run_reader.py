@@ -15,6 +15,7 @@ from oomwatch.logs.episodes import LazyLine, PoolReading
 from oomwatch.logs.failures import ONE_FAILURE_SECONDS, FailureWatch
 from oomwatch.logs.keys import FailureKeys
 from oomwatch.logs.logged_errors import LoggedErrors
+from oomwatch.logs.nodes import NodeWatch
 from oomwatch.logs.run_builder import RunBuilder
 from oomwatch.logs.starts import StartWatch
 from oomwatch.logs.traces import OpenTraces
@@ -40,6 +41,7 @@ class RunReader:
         self.run = self.run_builder.run
         self.failures = FailureWatch(self.run_builder, self.traces)
         self.starts = StartWatch(self.run_builder, self.failures)
+        self.nodes = NodeWatch(self.run_builder, self.failures)
         self._on_reading, self._preemptions = on_reading, 0
         self._errors, self.client_text = LoggedErrors(self.traces), ClientText(self.traces)
         self._row_above = ""
@@ -47,6 +49,9 @@ class RunReader:
         self.last_line: Line | None = None
 
     def read(self, line: Line) -> Outcome:
+        if self.nodes.begins_another(line):
+            return Outcome.NEXT_RUN
+        is_ready = self.nodes.read(line)
         if line.writer == run_lines.V0_WRITER:
             self.run.launch.engine = "V0"
         elif line.writer.startswith(run_lines.V1_WRITERS):
@@ -57,6 +62,8 @@ class RunReader:
         elif outcome is Outcome.RECOGNISED and not line.bare:
             self._errors.interrupt()
         if outcome is not Outcome.NEXT_RUN:
+            if is_ready and not self.failures.failed:
+                self.on_work(lambda: line)
             self.last_line = line
             self.run_builder.clock = line.clock if line.stamp else self.run_builder.clock
         return outcome

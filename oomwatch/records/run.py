@@ -67,6 +67,8 @@ class Run:
     # The line of `termination`, or else the next start of a server that never stopped. It is a failure only if
     # tracking judges so.
     end: Failure | None = None
+    # The line that shows its group's leader to be gone. It is a failure only on a node that isn't the leader.
+    lost_leader: Failure | None = None
 
     @property
     def stopping(self) -> bool:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from oomwatch.causes.stall import stall_warning
+from oomwatch.engine.replica import replica_of
 from oomwatch.logs.episodes import PoolReading
 from oomwatch.memory.ledger import build_ledger
 from oomwatch.records import observation as seen
@@ -132,6 +133,7 @@ class LiveAnalysis:
         batch = Batch()
         self._log.advance(now, self.settling, final)
         self._lifecycle.advance(now)
+        self._lifecycle.follow_headless_load(now, lambda: [gpu.status(now).state for gpu in self._gpus.all()])
         self._follow_lifecycle(now)
         server_run = self._server_run
         self._stalls.advance(now, server_run, [gpu.status(now).state for gpu in self._gpus.all()])
@@ -139,7 +141,7 @@ class LiveAnalysis:
         if self._outside is None and server_run.serving.probed:
             paint_probed(self._track, server_run, int(now if final else now - REPORT_LAG_SECONDS), now)
         unobserved = server_run.serving.is_blind(now) and now - (server_run.served_at or 0) > BLIND_SECONDS
-        if self._outside is None and unobserved:
+        if self._outside is None and (unobserved or server_run.is_headless):
             server_run.serving.pass_blindly(now)
         self._collect_incidents(now, final, batch)
 
@@ -203,6 +205,7 @@ class LiveAnalysis:
             restarts=self._lifecycle.restarts,
             warnings=warnings,
             probe=self._probe.status(),
+            replica=replica_of(launch),
             should_serve=should_serve(self._lifecycle, launch, self.failed),
         )
 

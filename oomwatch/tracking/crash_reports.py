@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 from oomwatch.engine.logs.lifecycle_lines import ends_process
+from oomwatch.logs.nodes import JOINT_STOP_SECONDS
 from oomwatch.records.failure import Failure
 from oomwatch.records.incident import Event, Gap, Incident
 from oomwatch.records.units import counted
@@ -138,6 +139,8 @@ def _due(crash: Crash, pod_watched: bool) -> float:
     if crash.judged_at is not None:
         return crash.judged_at + (REVISION_PAUSE_SECONDS if crash.incident else SILENT_SETTLE_SECONDS)
     ending, logged = crash.ending, None if crash.server_run.historical else crash.server_run.logged_failure
+    if logged and logged is crash.server_run.lost_leader:
+        return ending.time + JOINT_STOP_SECONDS
     if pod_watched and not ending.termination and (logged is None or logged.kind == "process_died"):
         return ending.time + TERMINATION_WAIT_SECONDS
     return ending.time + (LOGGED_SETTLE_SECONDS if logged else SILENT_SETTLE_SECONDS)

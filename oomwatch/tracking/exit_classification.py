@@ -56,6 +56,9 @@ def failure_of(server_run: ServerRun, ending: Ending) -> Failure | None:
     failure.end = failure.time
     if failure.serving is None and not end:
         failure.serving = _was_serving(server_run)
+    if server_run.is_headless and server_run.served_at is not None:
+        # Its log may still stand at a stage of the start.
+        failure.serving, failure.stage = True, None
     return failure
 
 
@@ -155,6 +158,9 @@ def _died_silently(server_run: ServerRun, ending: Ending) -> bool:
     if server_run.scrape is None:
         # An application may drop its engine, and end, without a word. A server says that it stops.
         if server_run.run is None or not ending.server_exited or status is not None:
+            return False
+        if server_run.is_headless:
+            # It says nothing when it is stopped, either.
             return False
         return server_run.is_api_server or (server_run.run.serving is False and server_run.run.stage != "warmup")
     if not (ending.server_exited or ending.gone):

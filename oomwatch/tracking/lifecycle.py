@@ -3,11 +3,13 @@
 Any source may be missing, and they report one event in no fixed order.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from oomwatch.engine.processes import as_typed
 from oomwatch.records.incident import Event
 from oomwatch.records.launch import Launch
+from oomwatch.records.machine import GpuState
 from oomwatch.records.observation import PodSurvey, ProcessExit, ProcessSurvey, Scrape, ScrapeFailed, Termination
 from oomwatch.records.probe import ProbeOom, ProbeStart, ProbeSteps, Worker
 from oomwatch.records.run import Run
@@ -143,9 +145,10 @@ class Lifecycle:
         probe.add(report)
         if probe is server_run.probe and not server_run.ending:
             # A server's load lasts until its port opens. A job has no port.
+            has_port = server_run.is_api_server or (server_run.run and server_run.run.is_server)
             if not isinstance(report, ProbeStart):
                 self._serve(report.start if isinstance(report, ProbeSteps) else time)
-            elif not server_run.is_api_server and not (server_run.run and server_run.run.is_server):
+            elif server_run.is_headless or not has_port:
                 self._serve(time)
             server_run.running = server_run.engine_seen = True
         return probe is server_run.probe
@@ -155,6 +158,13 @@ class Lifecycle:
         server_run = self.server_run
         if server_run.pid is None and server_run.scrape is None and server_run.probe.died_of_oom(now):
             self._end(server_run, now).gone = True
+
+    def follow_headless_load(self, now: float, gpus: Callable[[], list[GpuState]]) -> None:
+        server_run, run = self.server_run, self.server_run.run
+        if server_run.served_at is None and server_run.running and not server_run.ending and server_run.is_headless:
+            is_over = server_run.headless_load.is_over(now, server_run.launch(), run.stage if run else None, gpus())
+            if is_over or (run and run.serving):
+                self._serve(now)
 
     def on_live_log(self, time: float, runs: list[Run]) -> None:
         for run in filter(_has_content, runs):
@@ -166,7 +176,7 @@ class Lifecycle:
             if server_run.run is not run:
                 continue
             server_run.running |= run.serving is False
-            if run.fatal_failure:
+            if server_run.logged_failure:
                 self._end(server_run, time)
             elif server_run.ending and server_run.ending.is_only_logged and not run.stopping:
                 self._revive(server_run.ending)

@@ -8,6 +8,7 @@ from oomwatch.engine.command import parse_command
 from oomwatch.engine.flags import effective_int
 from oomwatch.engine.metrics import flags_in_effect, pinned_pool_bytes, pool_tokens
 from oomwatch.engine.redaction import memory_env, redact_argv
+from oomwatch.engine.replica import is_headless, replica_of
 from oomwatch.logs.pastes import add_command
 from oomwatch.records.case import Case
 from oomwatch.records.failure import Failure
@@ -17,6 +18,7 @@ from oomwatch.records.observation import ProcessExit, Scrape, Termination
 from oomwatch.records.run import Run
 from oomwatch.records.vocabulary import Phase, Stage
 from oomwatch.tracking.forecasts import Forecaster
+from oomwatch.tracking.headless import HeadlessLoad
 from oomwatch.tracking.probed_failure import key_of
 from oomwatch.tracking.probed_run import ProbedRun
 from oomwatch.tracking.serving import Serving
@@ -24,7 +26,7 @@ from oomwatch.tracking.work import Pool
 
 # A load that shows no progress for this long is more likely on another port, or has died unseen.
 LONGEST_SILENT_LOAD_SECONDS = 3600
-# An application that embeds vLLM may never say that its load is over.
+# A headless node, or an application that embeds vLLM, may never say that its load is over.
 LONGEST_WARM_UP_SECONDS = 300
 # A stop signal explains an end this long after it. One that was ignored, as under nohup, must not explain all.
 LONGEST_STOP_SECONDS = 600
@@ -65,6 +67,7 @@ class ServerRun:
     last_good: Launch | None = None
     forecaster: Forecaster = field(default_factory=Forecaster)
     probe: ProbedRun = field(default_factory=ProbedRun)
+    headless_load: HeadlessLoad = field(default_factory=HeadlessLoad)
     # Over before anything watched it: known from a saved log, the backlog or Kubernetes alone.
     historical: bool = False
     pid: int | None = None
@@ -96,6 +99,12 @@ class ServerRun:
         return self.scrape is not None or bool(self.command and self.command.argv)
 
     @property
+    def is_headless(self) -> bool:
+        """It works for another node's API server, and no URL was given that answers for it."""
+        launches = (self.command, self.run.launch if self.run else None)
+        return self.scrape is None and any(launch and is_headless(launch) for launch in launches)
+
+    @property
     def began_to_load(self) -> bool:
         return self.engine_seen or bool(self.run and (self.run.stage or self.run.serving))
 
@@ -122,7 +131,13 @@ class ServerRun:
 
     @property
     def logged_failure(self) -> Failure | None:
-        return self.run.fatal_failure if self.run else None
+        return (self.run.fatal_failure or self.lost_leader) if self.run else None
+
+    @property
+    def lost_leader(self) -> Failure | None:
+        """On the leader the same line only follows from the end of its own first rank."""
+        replica = replica_of(self.launch()) if self.run and self.run.lost_leader else None
+        return self.run.lost_leader if self.run and replica and (replica.node_rank or replica.headless) else None
 
     def phase_outside_serving(self, now: float) -> Phase | None:
         """None while it serves."""
@@ -135,17 +150,19 @@ class ServerRun:
         if not self.running:
             return "down" if refused else "unknown"
         logged_serving = self.run.serving if self.run else None
-        if (logged_serving is False or (refused and not logged_serving)) and self._may_still_load(now):
+        has_no_port = refused or self.is_headless
+        if (logged_serving is False or (has_no_port and not logged_serving)) and self._may_still_load(now):
             self.loading_at = now
             return "load"
         return "unknown"
 
     def _may_still_load(self, now: float) -> bool:
         if self.run is None or self.run.stage is None:
-            return now - self.began < LONGEST_SILENT_LOAD_SECONDS
+            return now - self.began < (LONGEST_WARM_UP_SECONDS if self.is_headless else LONGEST_SILENT_LOAD_SECONDS)
         if self.stage is None or self.stage[0] != self.run.stage:
             self.stage = (self.run.stage, now)
         may_be_over = self.run.stage == "warmup" and not self.is_api_server
+        may_be_over |= self.run.stage not in ("init", "weights") and self.is_headless
         return now - self.stage[1] < (LONGEST_WARM_UP_SECONDS if may_be_over else LONGEST_SILENT_LOAD_SECONDS)
 
     def launch(self) -> Launch:

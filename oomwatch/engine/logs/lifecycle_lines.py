@@ -99,7 +99,7 @@ is_prose = finder(
 is_consequence = finder(
     r"Connection (?:reset|closed|refused)|Broken ?[Pp]ipe|EOFError|Cancelled|cancelled|TimeoutError|timed out|ZMQError"
     r"|collective operation timeout|Event loop is closed|SystemExit|Executor failed|recvValue"
-    r"|Task finished unexpectedly",
+    r"|Task finished unexpectedly|remote process exit|ncclRemoteError",
     within=400,
 )
 _REQUEST_ERROR = re.compile(

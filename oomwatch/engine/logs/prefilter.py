@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from io import BytesIO
 from itertools import accumulate
 
-from oomwatch.engine.logs import dump, errors, lifecycle_lines, startup, stats, waits
+from oomwatch.engine.logs import dump, errors, lifecycle_lines, node_lines, startup, stats, waits
 
 # Lines that are in no table: tracebacks and other errors, the driver's and sleep mode's, pastes, oomwatch's own output.
 _OTHER_MARKS = (
@@ -27,7 +27,8 @@ def _needles(*tables: Iterable[str]) -> list[tuple[bytes, bytes]]:
 
 # Every line that a reader must see holds one of these, or closely follows a line that does.
 _TABLES = (startup.START_MARKS, lifecycle_lines.SIGN_MARKS, errors.DEATH_MARKS, stats.WARNING_MARKS, dump.DUMP_MARKS)
-_AS_PRINTED, _SQUEEZED = _needles(*_TABLES, waits.WAIT_MARKS, _OTHER_MARKS.split("|")), _needles(errors.ERROR_WORDS)
+_AS_PRINTED = _needles(*_TABLES, node_lines.NODE_MARKS, waits.WAIT_MARKS, _OTHER_MARKS.split("|"))
+_SQUEEZED = _needles(errors.ERROR_WORDS)
 
 
 def notable_starts(block: bytes) -> list[int]:
