@@ -17,6 +17,7 @@ OTHER_LOGS = Gap(
     "What happened on the other nodes",
     "give every node's log to one `oomwatch explain`, or every sidecar's to one `oomwatch report --from`",
 )
+LEADERS_FATE = "The leader failed, was stopped, or can't be reached: look at its log or its oomwatch report."
 _LOOK = "The log or the oomwatch report there tells whether memory ran out."
 
 
@@ -30,7 +31,7 @@ def lost_node(ctx: FailureContext) -> Verdict | None:
         headline = "Lost the leader"
         summary = [
             f"This node lost its connection to the leader{f' at {where.address}' if where.address else ''}.",
-            "The leader failed, was stopped, or can't be reached: look at its log or its oomwatch report.",
+            LEADERS_FATE,
             "vLLM doesn't connect again, and keeps its GPU memory until you restart it.",
         ]
     elif node_lines.lost_peer(error):

@@ -81,9 +81,9 @@ def _explained(path: str) -> list[PostMortem]:
     # `report` imports this module too, and starts sooner without the analysis.
     from oomwatch.cli.log_input import read_runs
     from oomwatch.sources.model_files import local_shape
-    from oomwatch.tracking.explanation import explain_runs
+    from oomwatch.tracking.replica_logs import explain_nodes
 
-    return explain_runs(read_runs([path])[0], local_shape).reports
+    return explain_nodes(read_runs([path])[0], local_shape).reports
 
 
 def find_report(archive: Store | SavedReports, place: str, name: str) -> PostMortem:

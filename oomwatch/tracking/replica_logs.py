@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from oomwatch.causes.other_nodes import OTHER_LOGS
+from oomwatch.causes.other_nodes import LEADERS_FATE, OTHER_LOGS
 from oomwatch.engine.logs.clock import clock_of, elapsed
 from oomwatch.engine.replica import HEADLESS, NODE_RANK, is_headless, leader_address, replica_of
 from oomwatch.records.incident import Event, Incident
@@ -72,9 +72,8 @@ def _join(first: Incident, others: list[Incident], leaders: list[Run]) -> None:
     if others and not first.elsewhere:
         first.summary += " The other nodes' logs show what followed from it." * all(each.elsewhere for each in others)
     if first.elsewhere and first.elsewhere.nodes == (0,) and (reason := _stop_before(first, leaders)):
-        first.summary = (
-            f"The leader's log shows no failure, but a stop: {reason[0].lower()}{reason[1:]}. {first.summary}"
-        )
+        stop = f"The leader's log shows no failure. How it ended: {reason[0].lower()}{reason[1:]}."
+        first.summary = first.summary.replace(LEADERS_FATE, stop)
         first.not_observed = [gap for gap in first.not_observed if gap != OTHER_LOGS]
 
 

@@ -118,7 +118,7 @@ def test_a_healthy_replica_has_no_incident(together):
 def test_a_worker_that_outlives_its_stopped_leader_says_so():
     [incident] = incidents(leader() + logs.SHUTDOWN, worker() + store_lost() + leaving(200))
     assert incident.elsewhere == Elsewhere((0,), address="head")
-    assert incident.summary.startswith("The leader's log shows no failure, but a stop")
+    assert "How it ended: asked to stop." in incident.summary and "The leader failed" not in incident.summary
 
 
 @pytest.mark.parametrize(

@@ -62,6 +62,8 @@ class MetricsSource:
             raise Unavailable("looking for vLLM's process", state="waiting", retry_seconds=0.1)
         if self._given is None and self._target.has_no_port:
             self._forget_server()
+            # A refusal from before that was known says nothing.
+            emit(ScrapeFailed(self._clock(), refused=False))
             raise Unavailable(NO_PORT, "For the phases and the KV pool, see oomwatch on the leader.", "off")
         now = self._clock()
         if now >= self._next_scrape():

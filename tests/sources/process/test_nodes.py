@@ -56,4 +56,4 @@ def test_only_a_given_url_is_scraped(monkeypatch):
     monkeypatch.setattr(MetricsSource, "_get", lambda *_: pytest.fail("it asked a port"))
     with pytest.raises(Unavailable) as trouble:
         MetricsSource(None, target, lambda: 0).poll(seen.append)
-    assert (trouble.value.state, len(seen)) == ("off", 1) and "no API server" in trouble.value.reason
+    assert (trouble.value.state, seen[-1].refused) == ("off", False) and "no API server" in trouble.value.reason
