@@ -17,6 +17,8 @@ Age = Literal["repeated", "seen", "old", "new"]
 WAIT_SECONDS = 1.0
 # A line takes less than this from vLLM to us, and is less than this out of order.
 LAG_SECONDS = 3.0
+# A writer's first lines are looked for in so much of each end of what was read.
+KEPT_BYTES, FIRST_LINES = 64 * 1024, 4
 
 
 class Mark(NamedTuple):
@@ -43,6 +45,7 @@ class History:
         self._read = Mark()
         self._started, self._was_live = now, False
         self._first_stamped: bytes | None = None
+        self._head = self._tail = b""
         self.begin_replay(now)
 
     @property
@@ -57,7 +60,7 @@ class History:
     def begin_replay(self, now: float) -> None:
         """A new writer has come."""
         self._replaying, self._began, self._waited = True, now, 0.0
-        self._here, self._exact = Mark(), False
+        self._here, self._exact, self._has_stamps = Mark(), False, False
 
     def note_wait(self, seconds: float) -> None:
         """The pipe was empty for so long. A writer may be slow to begin, so only a wait after a line counts."""
@@ -67,12 +70,24 @@ class History:
 
     def sort(self, block: bytes, now: float) -> list[tuple[Age, bytes]]:
         """Split whole lines into stretches of one age."""
-        groups = itertools.groupby(block.split(b"\n")[:-1], lambda line: self._age(line, now))
-        return [(age, b"\n".join(lines) + b"\n") for age, lines in groups]
+        lines = block.split(b"\n")[:-1]
+        if lines and not self._here.lines and not self._are_known(lines, now):
+            # This writer goes on where the last one stopped, unless its first stamp says otherwise.
+            self._here = self._read
+        self._head += block[: KEPT_BYTES - len(self._head)]
+        self._tail = (self._tail + block)[-KEPT_BYTES:]
+        groups = itertools.groupby(lines, lambda line: self._age(line, now))
+        return [(age, b"\n".join(group) + b"\n") for age, group in groups]
+
+    def _are_known(self, lines: list[bytes], now: float) -> bool:
+        """One line without a stamp says too little: every traceback begins alike."""
+        first = b"\n".join(lines[: 1 if stamp_of(lines[0], now) else FIRST_LINES])
+        return first in self._head or first in self._tail
 
     def _age(self, line: bytes, now: float) -> Age:
         stamp = stamp_of(line, now)
-        if stamp and (stamp.exact or not self._exact):
+        # The journal and Docker stamp every line. Among vLLM's own stamps, one with a zone is some library's.
+        if stamp and (not stamp.exact or self._exact or not self._has_stamps):
             self._follow(stamp, line, now)
         here = self._here = Mark(self._here.time, self._here.lines + 1)
         if self._replaying and here <= self._read:
@@ -85,7 +100,7 @@ class History:
         return "new"
 
     def _follow(self, stamp: Stamp, line: bytes, now: float) -> None:
-        if self._starts_over(stamp, line, now):
+        if self._has_stamps and self._starts_over(stamp, line, now):
             self.begin_replay(now)
         self._first_stamped = self._first_stamped or line
         if stamp.exact:
@@ -93,11 +108,13 @@ class History:
             is_new = stamp.time >= self._began or (is_recent and stamp.time > self._read.time)
         else:
             is_unread = stamp.time > max(self._read, self._seen).time
-            is_new = not self._here.time and is_unread and stamp.is_near(now, LAG_SECONDS)
+            is_new = not self._has_stamps and is_unread and stamp.is_near(now, LAG_SECONDS)
         self._replaying &= not is_new
-        if stamp.time > self._here.time or stamp.exact != self._exact:
+        is_first = not self._has_stamps or stamp.exact != self._exact
+        if stamp.time > self._here.time or (is_first and stamp.time < self._here.time):
             self._waited = max(0, self._waited - abs(stamp.time - self._here.time) / 2)
-            self._here, self._exact = Mark(stamp.time), stamp.exact
+            self._here = Mark(stamp.time)
+        self._exact, self._has_stamps = stamp.exact, True
 
     def _starts_over(self, stamp: Stamp, line: bytes, now: float) -> bool:
         """A loop around `docker logs -f` keeps the pipe open, and replays at every turn."""

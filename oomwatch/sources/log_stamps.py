@@ -47,7 +47,8 @@ def stamp_of(line: bytes, now: float) -> Stamp | None:
         return Stamp(float(unix[1]), True)
     if short := _SHORT.match(head):
         return _without_year(f"{_MONTHS.index(short[1]) + 1:02}-{int(short[2]):02} {short[3]}", int(now // 86400))
-    own = VLLM_PREFIX.search(head) if ".py:" in head else None
+    # journalctl indents the later lines of one message.
+    own = VLLM_PREFIX.search(head) if ".py:" in head and not head.startswith(" ") else None
     return _without_year(own[2], int(now // 86400)) if own else None
 
 

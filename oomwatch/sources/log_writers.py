@@ -7,6 +7,7 @@ import stat
 import subprocess
 import threading
 import time
+from dataclasses import replace
 
 from oomwatch.sources.log_pipe import POLL_SECONDS
 from oomwatch.sources.source import Unavailable
@@ -38,7 +39,7 @@ class NamedPipe:
         self._path = path
         self._descriptor: int | None = None
         remedy = f"Send vLLM's log there, as in: docker logs -f -t NAME >{path} 2>&1"
-        self._no_writer = Unavailable(f"nothing writes to {path}", remedy, "waiting", 0)
+        self._no_writer = Unavailable(f"nothing has been written to {path}", remedy, "waiting", 0)
         self._trouble: Unavailable | None = self._no_writer
 
     def open(self, read_until: float | None) -> int:
@@ -58,7 +59,8 @@ class NamedPipe:
                 self._trouble = Unavailable(f"{self._path} is no longer a pipe", "Restart oomwatch.", retry_seconds=0)
                 time.sleep(POLL_SECONDS)
             elif select.select([descriptor], [], [], POLL_SECONDS)[0]:
-                self._trouble = None
+                reason = f"the program that wrote to {self._path} has ended"
+                self._trouble, self._no_writer = None, replace(self._no_writer, reason=reason, state="down")
                 return descriptor
 
     def trouble(self, has_lines: bool) -> Unavailable | None:

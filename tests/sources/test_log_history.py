@@ -140,6 +140,31 @@ def test_a_second_replay_gives_only_what_was_missed(layout, new_writer):
     assert sort(history, log(layout, 600, 60, -10, -20), NOW + 30) == ["repeated"] * 3 + ["new"]
 
 
+@pytest.mark.parametrize(
+    "lines", [b"Traceback (most recent call last):\nMemoryError\n", bare(NOW, "more").encode() + b"\n"]
+)
+def test_a_later_writer_that_replays_nothing_loses_nothing(lines):
+    history = History(None, NOW)
+    sort(history, log(bare, 0, 0))
+    for age in ("new", "repeated"):
+        history.begin_replay(NOW + 30)
+        assert set(sort(history, lines, NOW + 30)) == {age}
+
+
+def test_a_librarys_own_stamps_do_not_keep_a_bare_log_old():
+    history, library = History(None, NOW), log(EXACT["docker"], 500)
+    assert set(sort(history, library + log(bare, 400) + library)) == {"old"}
+    history.note_wait(5)
+    assert sort(history, log(bare, -5), NOW + 5) == ["new"]
+
+
+def test_a_replay_may_begin_anywhere():
+    history, whole = History(None, NOW), log(bare, *range(5000, 0, -1))
+    sort(history, whole)
+    history.begin_replay(NOW)
+    assert set(sort(history, log(bare, *range(2500, 0, -1)))) == {"repeated"}
+
+
 def test_a_clock_that_is_set_back_loses_no_line():
     docker, history = EXACT["docker"], History(None, NOW)
     assert sort(history, log(docker, 0)) + sort(history, log(docker, 3600, 3599), NOW - 3599) == ["new"] * 3

@@ -55,8 +55,8 @@ def test_a_named_pipe_that_comes_late_gets_one_writer_after_another(tmp_path, ma
     path, lines = tmp_path / "pipe", b""
     reader = Reader(path)
     os.mkfifo(path)
-    for text in ("one", "two"):
-        reader.until(lambda: reader.trouble and "nothing writes" in reader.trouble.reason)
+    for text, reason in (("one", "nothing has been written"), ("two", "has ended")):
+        reader.until(lambda reason=reason: reader.trouble and reason in reader.trouble.reason)
         if made_anew:
             os.mkfifo(tmp_path / "new")
             os.replace(tmp_path / "new", path)
