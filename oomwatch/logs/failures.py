@@ -19,6 +19,9 @@ from oomwatch.records.failure import Evidence, FailedStep, Failure, FailureKind,
 # The errors of one failure follow each other more closely than this. Timeouts in other ranks may not.
 ONE_FAILURE_SECONDS = 60
 _LONGEST_WARM_UP_SECONDS = 1800
+# A headless node may print no line when it is ready. With its pool sized and no new stage for this long, it may serve.
+# That is a guess, and an early one costs little: a traceback still shows a failure to be of the start.
+HEADLESS_QUIET_SECONDS = 30
 ANSWERS_THAT_PROVE_LIFE = 10
 # For so long after an error, answers may be of streams that were already open.
 _OPEN_STREAMS_SECONDS = 5
@@ -343,10 +346,9 @@ class FailureWatch:
     def _may_have_served(self, line: Line) -> bool:
         """A script serves without saying so, and a paste may leave out the hours between its start and its error."""
         pool_sized = self._run.stage in ("kv_alloc", "graph_capture", "warmup")
-        long_ago = (elapsed(self._run_builder.stage_clock, line.clock) or 0) > _LONGEST_WARM_UP_SECONDS
-        # A headless node may print nothing after its warm-up.
-        may_be_ready = self._run.stage == "warmup" and is_headless(self._run.launch)
-        return self._run_builder.engine_ready or may_be_ready or (pool_sized and long_ago)
+        patience = HEADLESS_QUIET_SECONDS if is_headless(self._run.launch) else _LONGEST_WARM_UP_SECONDS
+        long_ago = (elapsed(self._run_builder.stage_clock, line.clock) or 0) > patience
+        return self._run_builder.engine_ready or (pool_sized and long_ago)
 
     def _lacks_an_error(self) -> bool:
         """In a whole log, a failure with no error is a death. In a fragment, the error is elsewhere."""

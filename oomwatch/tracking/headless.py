@@ -3,13 +3,11 @@
 from dataclasses import dataclass
 
 from oomwatch.engine.flags import effective_bool, effective_float
+from oomwatch.logs.failures import HEADLESS_QUIET_SECONDS
 from oomwatch.records.launch import Launch
 from oomwatch.records.machine import GpuState
 from oomwatch.records.vocabulary import Stage
 
-# With the pool allocated and nothing new in the log for this long, it counts as ready. That is a guess, and an early
-# one costs little: the phase is then `unknown`, and a traceback still shows a failure to be of the start.
-QUIET_SECONDS = 30
 # The pool fills the budget but for the activations' peak and a margin.
 _FULL_SHARE = 0.8
 _USUAL_UTILIZATION = 0.9
@@ -22,14 +20,13 @@ class HeadlessLoad:
     _since: float = 0
 
     def is_over(self, now: float, launch: Launch, stage: Stage | None, gpus: list[GpuState]) -> bool:
-        # The pool may be given back for sleep.
-        last_steps = (
-            self._progress[1] or stage == "warmup" or (stage not in ("init", "weights") and _holds_pool(launch, gpus))
-        )
-        last_steps |= stage == "kv_alloc" and bool(effective_bool(launch, "--enforce-eager"))
+        nothing_left = stage == "warmup" or (stage == "kv_alloc" and bool(effective_bool(launch, "--enforce-eager")))
+        has_pool = stage not in ("init", "weights") and _holds_pool(launch, gpus)
+        # Once so, it stays so: a server that is put to sleep gives its pool back.
+        last_steps = self._progress[1] or nothing_left or has_pool
         if (stage, last_steps) != self._progress:
             self._progress, self._since = (stage, last_steps), now
-        return last_steps and now - self._since >= QUIET_SECONDS
+        return last_steps and now - self._since >= HEADLESS_QUIET_SECONDS
 
 
 def _holds_pool(launch: Launch, gpus: list[GpuState]) -> bool:

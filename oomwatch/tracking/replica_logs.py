@@ -26,7 +26,10 @@ def explain_nodes(runs: list[Run], shape_of: ShapeOf) -> Explanation:
         replica = replica_of(run.launch)
         by_node.setdefault(replica if replica and (replica.node_rank or replica.headless) else None, []).append(run)
     if len(by_node) < 2:
-        return explain_runs(runs, shape_of)
+        alone = explain_runs(runs, shape_of)
+        if is_headless(alone.launch) and not alone.served and not alone.reports:
+            alone.notes.append("A headless node may print no line when it is ready. Add the leader's log.")
+        return alone
     nodes = [explain_runs(by_node[node], shape_of) for node in sorted(by_node, key=bool)]
     reports = {id(report.incident): (node, report) for node in nodes for report in node.reports}
     groups = group_by_failure(report.incident for _, report in reports.values())

@@ -148,3 +148,9 @@ def test_headless_engines_that_end_unasked_have_died(version, said, causes):
 def test_a_worker_that_is_started_again_keeps_its_first_failure_apart():
     first, second = incidents(worker_start() + died(10) + worker(30) + rank_crash(1, 300))
     assert (first.cause, first.phase, second.cause) == ("killed", "load", "prefill_activations")
+
+
+def test_a_workers_log_that_ends_at_the_pool_may_be_of_a_node_that_serves():
+    log = worker_start() + logs.sized()
+    assert "Add the leader's log" in explained(log).notes[-1]
+    assert [incidents(log + died(second))[0].phase for second in (30, 300)] == ["load", "unknown"]
