@@ -1,11 +1,13 @@
 """`host_memory`: host RAM, or its limit."""
 
+from oomwatch.causes.host_sentences import growth_before, largest_process, stale_gap, stale_text
 from oomwatch.causes.sentences import needed_and_free
 from oomwatch.causes.verdict import Verdict
 from oomwatch.engine import signs
 from oomwatch.memory.failure_context import FailureContext
 from oomwatch.memory.shortage import Shortage
 from oomwatch.records.incident import Gap
+from oomwatch.records.machine import HostState
 from oomwatch.records.units import format_bytes
 from oomwatch.records.vocabulary import Confidence
 
@@ -34,16 +36,20 @@ def host_memory(ctx: FailureContext) -> Verdict | None:
     shortages += [Shortage("requests")] * (ctx.point.serving is not False)
     unseen = Gap("The host's memory limit", "add the output of `kubectl describe pod` or `dmesg` to the log")
     offloaded = [f"{flag} keeps {format_bytes(size)} there." for flag, size in ctx.offloaded_bytes.items()]
-    gaps = [None if ctx.host_limit or ctx.case.host else unseen]
-    return Verdict("host_memory", confidence, [sentence, _use(ctx), *offloaded], shortages, gaps, HOST_HEADLINE)
+    host = ctx.case.host
+    gaps = [None if ctx.host_limit or host else unseen, stale_gap(host)]
+    whose = growth_before(ctx, "host") or growth_before(ctx, "shm") or largest_process(host)
+    summary = [sentence, _use(ctx), whose, *offloaded, stale_text(host)]
+    return Verdict("host_memory", confidence, summary, shortages, gaps, HOST_HEADLINE)
 
 
 def at_host_limit(ctx: FailureContext) -> bool:
     host = ctx.case.host
     if host is None:
         return False
-    # The cgroup's own figure includes page cache, which the kernel gives back.
-    at_limit = host.cgroup_limit_bytes and (host.tree_bytes or 0) > 0.9 * host.cgroup_limit_bytes
+    # The cgroup's working set includes page cache, which the kernel gives back.
+    held = host.cgroup_unreclaimable_bytes or host.tree_bytes or 0
+    at_limit = host.cgroup_limit_bytes and held > 0.9 * host.cgroup_limit_bytes
     exhausted = host.total_bytes and host.available_bytes is not None and host.available_bytes < 0.02 * host.total_bytes
     return bool(at_limit or exhausted)
 
@@ -99,8 +105,9 @@ def _is_about_swap(ctx: FailureContext) -> bool:
 
 
 def _use(ctx: FailureContext) -> str | None:
-    host, limit = ctx.case.host, ctx.host_limit
-    used = ctx.failure.figures.host_used_bytes or (host.tree_bytes or host.cgroup_used_bytes if host else None)
+    host, limit = ctx.case.host or HostState(), ctx.host_limit
+    measured = (limit and host.cgroup_unreclaimable_bytes) or host.tree_bytes or host.cgroup_used_bytes
+    used = ctx.failure.figures.host_used_bytes or measured
     if used and limit:
         return f"{format_bytes(used)} were in use, of {format_bytes(limit)}."
     if used or limit:

@@ -1,6 +1,7 @@
 """`memory_leak`: use crept up under steady work until it ran out. Only a timeline can show that."""
 
 from oomwatch.causes.host import HOST_HEADLINE, host_memory
+from oomwatch.causes.host_sentences import growth_text, may_leak, stale_text
 from oomwatch.causes.verdict import Verdict
 from oomwatch.memory.failure_context import FailureContext
 from oomwatch.memory.shortage import Shortage
@@ -12,7 +13,7 @@ _SMALLEST_LEAK_BYTES = 256 * MIB
 
 def memory_leak(ctx: FailureContext) -> Verdict | None:
     on_gpu = ctx.failure.kind == "gpu_allocation" and not ctx.on_cpu
-    trends = [trend for trend in ctx.case.trends if trend.what == ("gpu" if on_gpu else "host")]
+    trends = [trend for trend in ctx.case.trends if trend.what == ("gpu" if on_gpu else "host") and may_leak(trend)]
     if not trends or ctx.point.serving is False or not (on_gpu or host_memory(ctx)):
         return None
     trend = max(trends, key=lambda trend: trend.bytes_per_second * trend.over_seconds)
@@ -26,4 +27,5 @@ def memory_leak(ctx: FailureContext) -> Verdict | None:
     )
     shortages = [Shortage("leak"), *([Shortage("serving"), Shortage("fragments")] if on_gpu else [Shortage("host")])]
     gap = Gap("What leaks", "turn off LoRA loading, structured output and multimodal caching in turn, and compare")
-    return Verdict("memory_leak", "medium", [summary], shortages, [gap], None if on_gpu else HOST_HEADLINE)
+    whose = [] if on_gpu else [growth_text(trend), stale_text(ctx.case.host)]
+    return Verdict("memory_leak", "medium", [summary, *whose], shortages, [gap], None if on_gpu else HOST_HEADLINE)

@@ -26,6 +26,7 @@ _FIGURES = {
     b"gpu_prefix_cache_queries_total": "prefix_queries",
     b"prefix_cache_hits_total": "prefix_hits",
     b"gpu_prefix_cache_hits_total": "prefix_hits",
+    b"mm_cache_queries_total": "media_cache_queries",
     b"num_preemptions_total": "preemptions",
     b"request_success_total": "finished_requests",
     b"time_to_first_token_seconds_count": "first_tokens",

@@ -11,16 +11,43 @@ from oomwatch.records.shape import ModelShape
 from oomwatch.records.stall import Stall
 from oomwatch.records.vocabulary import Phase
 
+# `shm` is the use of /dev/shm. `outside` is what vLLM's cgroup holds beside vLLM's processes.
+GrowthKind = Literal["anonymous", "shared", "shm", "outside"]
+
+
+@dataclass(frozen=True, slots=True)
+class HostCache:
+    """Host memory that vLLM fills up to a set size. Each process that has an anonymous one has its own."""
+
+    name: str
+    flag: str
+    size_bytes: int
+    kind: Literal["anonymous", "shared"]
+
+
+@dataclass(frozen=True, slots=True)
+class Growth:
+    """One part of a rise in host memory."""
+
+    kind: GrowthKind
+    process: str | None
+    held_bytes: int
+    # The cache that accounts for it, and what that can still take.
+    cache: HostCache | None = None
+    unfilled_bytes: int = 0
+
 
 @dataclass(frozen=True, slots=True)
 class Trend:
     """Use that has kept rising under steady work. A staircase that levelled off is no trend."""
 
-    what: Literal["gpu", "host", "neighbour"]
+    what: Literal["gpu", "host", "shm", "neighbour"]
     bytes_per_second: float
     over_seconds: float
     gpu: int | None = None
     seconds_to_limit: float | None = None
+    # For the host and /dev/shm: what grew, the most first.
+    growth: tuple[Growth, ...] = ()
 
 
 @dataclass(slots=True)

@@ -55,6 +55,8 @@ class EngineMetrics:
     # The count and the sum of `time_to_first_token_seconds`.
     first_tokens: float | None = None
     first_token_seconds: float | None = None
+    # Images, audio and video that were looked up in the multimodal processor cache.
+    media_cache_queries: float | None = None
     # Those of `waiting` that wait for something other than room, such as a KV transfer. Older releases lack it.
     deferred: int | None = None
 

@@ -35,7 +35,16 @@ SourceName = Literal["nvml", "vllm_metrics", "log", "process", "kubernetes", "pr
 Basis = Literal["measured", "estimated"]
 # Where data came from: a watched server or its log, the demo's default story, or any other run on the simulated GPU.
 Provenance = Literal["real", "replay", "simulated"]
-WarningKind = Literal["low_headroom", "neighbour_growing", "gpu_creep", "host_creep", "kv_filling", "stalled"]
+WarningKind = Literal[
+    "low_headroom",
+    "neighbour_growing",
+    "gpu_creep",
+    "host_creep",
+    "kv_filling",
+    "stalled",
+    "cache_filling",
+    "stale_files",
+]
 
 PHASES: tuple[Phase, ...] = get_args(Phase)
 STAGES: tuple[Stage, ...] = get_args(Stage)

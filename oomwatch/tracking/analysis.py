@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from oomwatch.causes.stall import stall_warning
+from oomwatch.engine.host_caches import host_caches
 from oomwatch.engine.replica import replica_of
 from oomwatch.logs.episodes import PoolReading
 from oomwatch.memory.ledger import build_ledger
@@ -13,7 +14,7 @@ from oomwatch.records.batch import Batch
 from oomwatch.records.incident import Event, Forecast
 from oomwatch.records.launch import Launch, StartupMemory
 from oomwatch.records.ledger import Ledger
-from oomwatch.records.machine import HostState, Workload
+from oomwatch.records.machine import Workload
 from oomwatch.records.postmortem import PostMortem
 from oomwatch.records.probe import ProbeOom, ProbeStart, ProbeSteps
 from oomwatch.records.snapshot import Snapshot
@@ -23,9 +24,10 @@ from oomwatch.records.vocabulary import Confidence, Phase, Stage
 from oomwatch.tracking.attribution import LONGEST_STEP_SECONDS, serving_phase
 from oomwatch.tracking.crash_reports import Crash
 from oomwatch.tracking.expectations import budget_bytes, should_serve
-from oomwatch.tracking.forecasts import host_use
 from oomwatch.tracking.gpus import TRACE_SECONDS, Gpus
 from oomwatch.tracking.headroom_warnings import headroom_warnings
+from oomwatch.tracking.host_creep import host_use
+from oomwatch.tracking.host_warnings import stale_warnings
 from oomwatch.tracking.levels import HostLevel, PoolLevel
 from oomwatch.tracking.lifecycle import Lifecycle
 from oomwatch.tracking.log_feed import LogFeed
@@ -173,10 +175,10 @@ class LiveAnalysis:
         ledger = self._ledger(launch, now)
         phase, stage = self._phase(now)
         latest = server_run.serving.intervals[-1] if server_run.serving.intervals and self._outside is None else None
-        warnings = []
+        warnings = stale_warnings(host)
         if not server_run.ending:
             generating = phase in ("decode", "kv_growth") or bool(latest and latest.work.generated_tokens)
-            warnings = server_run.forecaster.warnings(now, [status.state for status in statuses], host, generating)
+            warnings += server_run.forecaster.warnings(now, [status.state for status in statuses], generating)
         if self._outside is None:
             warnings += self._warn_of_headroom(launch, ledger, now)
         warnings = [*filter(None, [self.stall_warning]), *warnings]
@@ -227,7 +229,9 @@ class LiveAnalysis:
         server_run.forecaster.add(now, served_seconds, states, host, self._workload(now), workers)
         if now - self._creep_sought_at >= CREEP_SEARCH_SECONDS:
             self._creep_sought_at = now
-            for trend in server_run.forecaster.trends(now, states, host):
+            launch = server_run.launch()
+            server_run.forecaster.host.caches = host_caches(launch, server_run.scrape, self._shape_of(launch.model))
+            for trend in server_run.forecaster.gpu_trends(now, states):
                 if trend.what == "gpu" and trend.gpu in gpus:
                     gpus[trend.gpu].note_creep(since=now - trend.over_seconds)
 
@@ -316,7 +320,8 @@ class LiveAnalysis:
         # A server that slept gave its memory back on purpose, so an earlier, fuller reading isn't the failure's.
         asleep = bool(serving.intervals) and serving.intervals[-1].work.asleep
         gpus, host = self._gpus.tightest_first(time, latest=asleep), self._host.fullest_before(time)
-        trends = server_run.forecaster.trends(time, [gpu.state for gpu in gpus], host or HostState())
+        trends = server_run.forecaster.gpu_trends(time, [gpu.state for gpu in gpus])
+        trends += server_run.forecaster.host.before(time)
         return StateAtFailure(gpus, self._gpus.machine, host, workload, phase, trends)
 
     def _ledger(self, launch: Launch, now: float) -> Ledger:

@@ -5,8 +5,10 @@ from collections import defaultdict, deque
 from oomwatch.records.case import Trend
 from oomwatch.records.incident import Forecast
 from oomwatch.records.machine import GpuState, HostState, Workload
-from oomwatch.records.units import format_bytes, format_duration
+from oomwatch.records.units import format_duration
 from oomwatch.tracking.held_memory import HeldMemory
+from oomwatch.tracking.host_creep import HostCreep
+from oomwatch.tracking.host_warnings import LEAK_ADVICE, creep_warning, pace_text
 from oomwatch.tracking.neighbour_growth import NeighbourGrowth, neighbour_bytes
 from oomwatch.tracking.probed_run import WorkerRun
 from oomwatch.tracking.trends import Series
@@ -22,14 +24,6 @@ POOL_NEW_HIGH = 0.05
 POOL_WARNING_HOLD_SECONDS = 30
 
 
-def host_use(host: HostState) -> tuple[int | None, int | None]:
-    """vLLM's host memory and the limit on it."""
-    if host.cgroup_used_bytes is not None and host.cgroup_limit_bytes is not None:
-        return host.cgroup_used_bytes, host.cgroup_limit_bytes
-    # Without a limit, the cgroup may be a whole login session's.
-    return host.tree_bytes, host.cgroup_limit_bytes or host.total_bytes
-
-
 class Forecaster:
     """The warnings of one server run."""
 
@@ -38,7 +32,7 @@ class Forecaster:
         self._neighbours: defaultdict[int, NeighbourGrowth] = defaultdict(NeighbourGrowth)
         # Of the GPUs with the probe.
         self._held: dict[int, HeldMemory] = {}
-        self._host = Series()
+        self.host = HostCreep()
         self._pool: deque[tuple[float, float]] = deque(maxlen=4 * POOL_WINDOW_SECONDS)
         # By minute, the pool's highest use.
         self._pool_highs: dict[int, float] = {}
@@ -64,21 +58,24 @@ class Forecaster:
                 own = self._held[gpu.gpu].read(now, own, workers[gpu.gpu])
             if warm and own is not None:
                 self._own[gpu.gpu].add(now, own, running)
-        if warm and (used := host_use(host)[0]) is not None:
-            self._host.add(now, used, running)
+        if warm:
+            self.host.add(now, host, running)
+        elif served_seconds > 0:
+            self.host.warm_up(host)
         if work.kv_usage is not None:
             self._add_pool(now, work.kv_usage)
 
-    def trends(self, now: float, gpus: list[GpuState], host: HostState) -> list[Trend]:
+    def gpu_trends(self, now: float, gpus: list[GpuState]) -> list[Trend]:
         found = []
         for gpu, room in (dict.fromkeys(self._held) | {gpu.gpu: _gpu_room(gpu) for gpu in gpus}).items():
             spare = self._held[gpu].spare_bytes if gpu in self._held else 0
             found.append(self._neighbours[gpu].trend(gpu, now, room))
             found.append(self._own[gpu].trend("gpu", gpu, now, None if room is None else room + spare))
-        return list(filter(None, [*found, self._host.trend("host", None, now, _host_room(host))]))
+        return list(filter(None, found))
 
-    def warnings(self, now: float, gpus: list[GpuState], host: HostState, generating: bool) -> list[Forecast]:
-        found = [_warning(trend, probed=trend.gpu in self._held) for trend in self.trends(now, gpus, host)]
+    def warnings(self, now: float, gpus: list[GpuState], generating: bool) -> list[Forecast]:
+        found = [_warning(trend, probed=trend.gpu in self._held) for trend in self.gpu_trends(now, gpus)]
+        found += [creep_warning(self.host.present)] if self.host.present else []
         held = self._pool_warning if now - self._pool_warned_at < POOL_WARNING_HOLD_SECONDS else None
         return [*found, held] if held and generating else found
 
@@ -111,23 +108,12 @@ def _gpu_room(gpu: GpuState) -> int | None:
     return None if gpu.total_bytes is None or gpu.used_bytes is None else gpu.total_bytes - gpu.used_bytes
 
 
-def _host_room(host: HostState) -> int | None:
-    used, limit = host_use(host)
-    rooms = [host.available_bytes, None if used is None or limit is None else limit - used]
-    return min((room for room in rooms if room is not None), default=None)
-
-
 def _warning(trend: Trend, probed: bool) -> Forecast:
-    pace = f"{format_bytes(trend.bytes_per_second * 60)} a minute for {format_duration(trend.over_seconds)}"
-    if trend.seconds_to_limit is not None:
-        pace += f"; at this rate memory runs out in {format_duration(trend.seconds_to_limit)}"
+    pace = pace_text(trend)
     if trend.what == "neighbour":
         summary = f"Other processes on GPU {trend.gpu} have grown by {pace}."
         advice = "Move them off this GPU, or cap them: they take the room that vLLM's peaks need."
         return Forecast("neighbour_growing", summary, advice, trend.gpu, trend.seconds_to_limit)
-    advice = "Plan a restart before memory runs out. If use grows again under the same work, try a newer vLLM."
-    if trend.what == "gpu":
-        what = "The memory that stays allocated between steps on" if probed else "Use of"
-        summary = f"{what} GPU {trend.gpu} has grown by {pace}."
-        return Forecast("gpu_creep", summary, advice, trend.gpu, trend.seconds_to_limit)
-    return Forecast("host_creep", f"vLLM's host memory has grown by {pace}.", advice, None, trend.seconds_to_limit)
+    what = "The memory that stays allocated between steps on" if probed else "Use of"
+    summary = f"{what} GPU {trend.gpu} has grown by {pace}."
+    return Forecast("gpu_creep", summary, LEAK_ADVICE, trend.gpu, trend.seconds_to_limit)

@@ -7,12 +7,14 @@ from oomwatch.records.machine import HostState
 from oomwatch.records.timeline import Peak
 from oomwatch.records.units import MIB
 from oomwatch.records.vocabulary import Confidence, Phase, Stage
-from oomwatch.tracking.forecasts import host_use
+from oomwatch.tracking.host_creep import host_use
 from oomwatch.tracking.phases import PhaseTrack
 from oomwatch.tracking.rises import Rise, RiseFinder
 from oomwatch.tracking.window import WindowMaximum
 
 HOST_STALE_SECONDS = 5
+# A killed process takes seconds to free tens of GiB, and its exit shows only after that.
+DYING_SECONDS = 15
 
 
 class PoolLevel:
@@ -51,7 +53,7 @@ class HostLevel:
         self.window = WindowMaximum()
         self._finder = RiseFinder(least_rise=256 * MIB, rest_seconds=3, longest_seconds=30)
         self._rises: list[Rise | None] = []
-        self._readings: deque[tuple[float, HostState]] = deque(maxlen=12)
+        self._readings: deque[tuple[float, HostState]] = deque(maxlen=2 * DYING_SECONDS)
         # From the pod, for when the cgroup can't be read.
         self.limit: int | None = None
 
@@ -70,9 +72,12 @@ class HostLevel:
         return next(recent, HostState(cgroup_limit_bytes=self.limit))
 
     def fullest_before(self, time: float) -> HostState | None:
-        recent = [host for at, host in reversed(self._readings) if time - HOST_STALE_SECONDS < at <= time]
-        unread = HostState(cgroup_limit_bytes=self.limit) if self.limit else None
-        return max(recent, key=lambda host: host_use(host)[0] or 0, default=unread)
+        recent = [host for at, host in reversed(self._readings) if time - DYING_SECONDS < at <= time]
+        if not recent:
+            return HostState(cgroup_limit_bytes=self.limit) if self.limit else None
+        # /dev/shm has a limit of its own, and may have been fullest at another moment.
+        shm_bytes = max((host.shm_used_bytes for host in recent if host.shm_used_bytes is not None), default=None)
+        return replace(max(recent, key=lambda host: host_use(host)[0] or 0), shm_used_bytes=shm_bytes)
 
     def collect(self, now: float, track: PhaseTrack) -> list[Peak]:
         rises, self._rises = [*self._rises, self._finder.settle(now)], []

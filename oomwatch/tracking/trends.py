@@ -41,7 +41,7 @@ class Series:
 
     def trend(
         self,
-        what: Literal["gpu", "host", "neighbour"],
+        what: Literal["gpu", "host", "shm", "neighbour"],
         gpu: int | None,
         now: float,
         room: float | None,

@@ -2,7 +2,7 @@ import pytest
 
 from oomwatch.records.case import Trend
 from oomwatch.records.failure import Allocation, Failure, Figures
-from oomwatch.records.machine import HostState
+from oomwatch.records.machine import HostProcess, HostState, StaleFile
 from tests.support.made_cases import advised, diagnosed, gib, launch, new_values, oom
 
 
@@ -50,6 +50,8 @@ def test_on_the_cpu_the_utilization_is_a_share_of_host_ram():
         (-9, None, "killed"),
         (137, HostState(tree_bytes=gib(15.8), cgroup_limit_bytes=gib(16)), "host_memory"),
         (137, HostState(tree_bytes=gib(4), cgroup_used_bytes=gib(16), cgroup_limit_bytes=gib(16)), "killed"),
+        (137, HostState(gib(4), gib(16), gib(16), cgroup_unreclaimable_bytes=gib(5)), "killed"),
+        (137, HostState(gib(4), gib(16), gib(16), cgroup_unreclaimable_bytes=gib(15.8)), "host_memory"),
         (-11, HostState(tree_bytes=gib(15.8), cgroup_limit_bytes=gib(16)), "killed"),
         (-7, None, "shared_memory"),
         (-7, HostState(shm_used_bytes=0, shm_total_bytes=gib(8)), "killed"),
@@ -66,6 +68,26 @@ def test_a_host_creep_is_a_leak_only_where_memory_ended_the_process():
     trends = [Trend("host", gib(4) / 86400, 86400)]
     assert diagnosed(Failure("host_oom_kill", ""), trends=trends).cause == "memory_leak"
     assert diagnosed(died(-15), trends=trends).cause == "killed"
+
+
+def test_a_kill_without_creep_names_the_largest_process():
+    host = HostState(processes=[HostProcess(9, "VLLM::Worker_TP1", gib(12), gib(30), gib(0.1))])
+    summary = diagnosed(Failure("host_oom_kill", ""), host=host).summary
+    assert "The largest process was VLLM::Worker_TP1, with 12 GiB of anonymous memory." in summary
+
+
+@pytest.mark.parametrize("kind", ["host_oom_kill", "shared_memory"])
+def test_stale_files_count_and_a_doubt_is_told(kind):
+    files = [StaleFile("/dev/shm/vllm_offload_1.mmap", gib(16))]
+    incident = diagnosed(Failure(kind, ""), host=HostState(stale_files=files, stale_bytes=gib(16)))
+    assert "An earlier vLLM left 16 GiB" in incident.summary
+    incident = diagnosed(Failure(kind, ""), host=HostState(shm_used_bytes=1, unknown={"stale_bytes": "in doubt"}))
+    assert "earlier" not in incident.summary and any("in doubt" in gap.what for gap in incident.not_observed)
+
+
+def test_a_growing_shm_is_told_where_it_ran_full():
+    incident = diagnosed(Failure("shared_memory", ""), trends=[Trend("shm", gib(1) / 1800, 1800)])
+    assert incident.cause == "shared_memory" and "Use of /dev/shm had risen by 1 GiB in 30 min." in incident.summary
 
 
 def test_nccl_can_do_without_shared_memory_and_vllms_queue_cannot():

@@ -65,6 +65,6 @@ def test_a_steady_pool_does_not_flap_and_a_real_rise_still_warns():
         steady.append(0.95 * steady[-1] + noise.gauss(0, 0.01))
     for second, usage in enumerate([0.76 + each for each in steady] + [0.8 + 0.004 * n for n in range(45)]):
         forecaster.add(second, second, [], HostState(), Workload(8, 0, usage), {})
-        warned.append(bool(forecaster.warnings(second, [], HostState(), generating=True)))
+        warned.append(bool(forecaster.warnings(second, [], generating=True)))
     assert sum(now and not before for before, now in pairwise(warned[: len(steady)])) <= 2
     assert warned[-1]

@@ -18,7 +18,7 @@ def warned(neighbour, seen_as, own=36 * GIB, seconds=3000):
         other, hidden = (size, 0) if listed else (0, size)
         gpus = [GpuState(0, "GPU-0", None, 80 * GIB, own + size, own, other, hidden, processes=listed)]
         forecaster.add(now, now, gpus, HostState(), Workload(8), {})
-        last = {warning.kind for warning in forecaster.warnings(now, gpus, HostState(), generating=True)}
+        last = {warning.kind for warning in forecaster.warnings(now, gpus, generating=True)}
         ever |= last
     return ever, last
 
