@@ -75,6 +75,7 @@ class StallWatch:
         self._read_log(now, server_run)
         if self._is_paused(server_run):
             self._progress.restart(self._clock)
+        if self._is_paused(server_run) or not serving.is_blind(now):
             self._frozen = {}
         # A server closes its port a while before it ends, and the incident still needs the stall.
         closing = serving.stall and server_run.scrape and server_run.refused_since is not None
