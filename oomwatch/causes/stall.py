@@ -101,6 +101,9 @@ def _next_step(stall: Stall) -> str:
     stacks = "Save the stack of each vLLM process with `py-spy dump --native --pid PID`."
     if stall.api_silent:
         return f"Check that its machine is up and can be reached. {stacks} Then restart vLLM."
+    if stall.on_several_nodes:
+        others = "It may wait for another node of the replica: look at oomwatch or the log on each."
+        return f"{others} If none has failed, the network may have. {stacks} Then restart all nodes."
     if signs.computing and signs.utilization and not any(signs.utilization.values()):
         return f"A busy CPU beside an idle GPU may be compiling a kernel. {stacks} If it isn't, restart vLLM."
     return f"{stacks} Then restart vLLM. Its /health doesn't notice a stall, so a liveness probe won't restart it."

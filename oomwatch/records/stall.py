@@ -53,5 +53,6 @@ class Stall:
     # Requests that have ended since the last step, so without an answer.
     abandoned: int = 0
     api_silent: bool = False
+    on_several_nodes: bool = False
     notice: WaitNotice | None = None
     signs: StallSigns = field(default_factory=StallSigns)

@@ -49,6 +49,8 @@ def figures(snapshot: Snapshot) -> list[Figure]:
     name, detail = wording.phase_name(snapshot.phase), meaning or _PHASE_MEANINGS[snapshot.phase]
     if mix := present_mix(snapshot):
         name, detail = wording.MIXED, mix.text()
+    if snapshot.phase == "unknown" and snapshot.replica and snapshot.replica.headless:
+        detail = "a headless node; its leader knows the phase"
     if stalled := stall(snapshot) is not None:
         detail = "stalled" if snapshot.phase == "unknown" else f"{detail}; one engine or more is stalled"
     if snapshot.restarts:

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from oomwatch.engine import steps
 from oomwatch.engine.logs.clock import elapsed
+from oomwatch.engine.replica import replica_of
 from oomwatch.logs.waits import LATE_SECONDS
 from oomwatch.records.run import Run, StatsLine
 from oomwatch.records.stall import Stall, WaitNotice
@@ -57,6 +58,7 @@ def stall_until(run: Run, clock: float | None) -> Stall | None:
         max([*seconds, notice.seconds + since_notice if notice else 0]),
         running=sum(last.workload.running or 0 for _, last in frozen.values()),
         waiting=sum(last.workload.waiting or 0 for _, last in frozen.values()),
+        on_several_nodes=replica_of(run.launch) is not None,
         notice=notice,
     )
     return stall if stall.seconds >= SHORTEST_REPORTED_SECONDS else None

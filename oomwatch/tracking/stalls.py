@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from oomwatch.engine import steps
+from oomwatch.engine.replica import replica_of
 from oomwatch.logs.waits import LATE_SECONDS
 from oomwatch.records.incident import Event
 from oomwatch.records.launch import Launch
@@ -138,6 +139,7 @@ class StallWatch:
             engines=sorted(engine for engine in halted if engine is not None) if some else [],
             abandoned=self._progress.abandoned,
             api_silent=self._silent_since is not None and self._clock - self._silent_since >= SHORTEST_REPORTED_SECONDS,
+            on_several_nodes=replica_of(launch) is not None,
             notice=notice,
             signs=signs,
         )

@@ -4,7 +4,7 @@ import pytest
 
 from oomwatch.records.failure import Allocation, Failure
 from oomwatch.records.machine import GpuProcess, GpuState
-from tests.support.made_cases import diagnosed, gib, launch, memory
+from tests.support.made_cases import BUSY_LOOP, MODEL_FORWARD, diagnosed, gib, launch, memory, oom
 
 TWO_NODES = "-tp 16 --nnodes 2 --master-addr head --gpu-memory-utilization 0.95"
 DEEP_EP = "-dp 8 --enable-expert-parallel --all2all-backend deepep_low_latency"
@@ -57,3 +57,10 @@ def test_what_the_profile_charges_outside_pytorch(flags, non_torch, seen, cause)
     incident = diagnosed(Failure("no_kv_blocks", ""), launch(flags), logged, **seen)
     assert incident.cause == cause
     assert ("own buffers for DeepEP" in incident.summary) == (flags == DEEP_EP and cause == "no_kv_budget")
+
+
+@pytest.mark.parametrize(("flags", "is_neighbour"), [(DEEP_EP, False), (NIXL, False), (TWO_NODES, False), ("", True)])
+def test_what_lies_outside_pytorch_when_an_error_lists_no_process(flags, is_neighbour):
+    sizes = {"requested": 2, "total": 80, "free": 1, "torch_allocated": 64, "torch_unallocated": 0.1}
+    failure = oom(BUSY_LOOP, MODEL_FORWARD, allocation=Allocation(**{f"{k}_bytes": gib(v) for k, v in sizes.items()}))
+    assert (diagnosed(failure, launch(flags)).cause == "other_process") == is_neighbour

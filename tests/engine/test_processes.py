@@ -59,6 +59,7 @@ def test_look_alikes(command):
         ("ray::RayWorkerWrapper.execute_method", "worker"),
         ("VLLM::APIServer_1", "helper"),
         ("VLLM::DPCoordinator", "helper"),
+        ("ray::DPMoEEngineCoreActor.run", "engine"),
         ("ray::Worker", None),
         ("ray::IDLE", None),
         ("grep", None),

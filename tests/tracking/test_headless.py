@@ -4,6 +4,7 @@ import pytest
 
 from oomwatch.records.observation import ScrapeFailed, StopRequest
 from oomwatch.records.units import GIB
+from oomwatch.report.status import status_text
 from tests.support import node_logs
 from tests.support.analysis import Scripted
 from tests.support.logs import logged
@@ -36,6 +37,10 @@ def test_it_leaves_load_and_claims_no_phase(polled):
     assert [span.phase for span in node.spans][-2:] == ["load", "unknown"]
     snapshot = node.second(120).snapshot()
     assert (snapshot.phase, snapshot.warnings, node.incidents, snapshot.replica.node_rank) == ("unknown", [], [], 1)
+
+
+def test_its_status_says_why_the_phase_is_unknown():
+    assert "its leader knows the phase" in status_text(ready().snapshot(), "")
 
 
 def test_the_last_line_of_a_start_ends_the_load_at_once():

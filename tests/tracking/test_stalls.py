@@ -125,6 +125,10 @@ def test_a_frozen_engine_is_stalled_after_a_minute_and_until_it_moves(visible, u
     assert len(server.spans) < 20 and not any(incident.fatal for incident in server.incidents)
 
 
+def test_a_leaders_stall_points_to_the_other_nodes():
+    assert "another node" in Server("-tp", "4", "--nnodes", "2").decoding().second(61).warning
+
+
 def test_no_second_of_a_stall_is_stored_as_decode():
     server = Server().decoding()
     frozen_at = server.time
