@@ -6,7 +6,7 @@ import httpx
 import pytest
 
 from oomwatch.records.batch import Batch
-from oomwatch.records.incident import Change, Comparison
+from oomwatch.records.incident import Change, Comparison, Forecast
 from oomwatch.records.machine import HostState, Workload
 from oomwatch.records.observation import SourceState
 from oomwatch.records.postmortem import PostMortem
@@ -93,6 +93,13 @@ def test_a_full_disk_is_a_warning_at_the_top(server):
     server.advance(0, storage=StorageState(False, 0, "No space left", "Free some"))
     text = get(server).text
     assert text.index("Nothing is being saved to disk. No space left. Free some.") < text.index("Timeline")
+
+
+def test_a_stall_comes_first_and_once(server):
+    server.advance(0, phase="unknown", warnings=[Forecast("stalled", "Stalled: <b> is stopped.", "Restart.")])
+    text = get(server).text
+    assert text.count("Stalled: <b> is stopped.") == 1
+    assert text.index("Stalled: <b> is stopped. Restart.") < text.index("Phase unknown stalled")
 
 
 def test_the_range_decides_what_is_drawn(server):
