@@ -1,7 +1,6 @@
 """From the facts of one failure to an incident with its cause and fixes."""
 
 import hashlib
-import re
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import TypeVar
@@ -14,6 +13,7 @@ from oomwatch.causes.sentences import quoted
 from oomwatch.causes.stall import after_stall
 from oomwatch.causes.verdict import Verdict
 from oomwatch.engine import releases
+from oomwatch.fleet.fingerprint import steady_words
 from oomwatch.memory.failure_context import FailureContext, failure_context
 from oomwatch.records.case import Case
 from oomwatch.records.failure import Evidence
@@ -80,8 +80,7 @@ def diagnose_or_raise(case: Case) -> Incident:
 def _incident(case: Case, cause: Cause, phase: Phase, title: str, summary: str, stage: Stage | None = None) -> Incident:
     failure = case.failure
     workload = failure.workload or Workload()
-    # Sizes, PIDs and addresses differ between repeats of one failure.
-    wording = re.sub(r"0x[0-9a-f]+|\d+", "", failure.message[:200]) if cause == "not_memory" else ""
+    wording = steady_words(failure.message) if cause == "not_memory" else ""
     explains_memory = cause not in ("not_memory", "killed")
     return Incident(
         id=_digest(failure.key),

@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+from oomwatch.fleet.workload import RANDOM_CHARACTER
 from oomwatch.records.origin import Origin
 
 _NAME = r"[a-z0-9](?:[-.a-z0-9]{0,251}[a-z0-9])?"
@@ -12,7 +13,7 @@ _KUBECTL = re.compile(rf"\[pod/(?P<pod>{_NAME})/{_NAME}\]")
 # [NAMESPACE] POD CONTAINER. Any words may look so, so the pod's name must end as a controller ends it, or the
 # container be ours.
 _STERN = re.compile(
-    rf"(?:(?P<namespace>{_NAME}) )?(?P<pod>{_NAME}(?:-\d{{1,4}}|-[b-df-hj-np-tv-xz24-9]{{5}})|{_NAME}(?= oomwatch )) "
+    rf"(?:(?P<namespace>{_NAME}) )?(?P<pod>{_NAME}(?:-\d{{1,4}}|-{RANDOM_CHARACTER}{{5}})|{_NAME}(?= oomwatch )) "
     rf"{_NAME} (?=$|[\d(\[{{A-Z])"
 )
 _JOURNAL = re.compile(

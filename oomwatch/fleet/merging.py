@@ -50,10 +50,9 @@ def name_of(incident: Incident, same_id: list[Incident]) -> str:
 
 def _may_be_one(one: Incident, other: Incident) -> bool:
     """An id is made from a log line, and pods that start together print equal lines. Older reports have no origin."""
-    pairs = [(getattr(one.origin, part), getattr(other.origin, part)) for part in ("host", "namespace", "pod", "node")]
     own, theirs = _uuids(one), _uuids(other)
     on_other_gpus = own and theirs and set(own).isdisjoint(theirs)
-    return not on_other_gpus and all(None in pair or pair[0] == pair[1] for pair in pairs)
+    return not (on_other_gpus or one.origin.contradicts(other.origin))
 
 
 def _uuids(incident: Incident) -> list[str]:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 
 # Kubernetes makes its hashes and random suffixes of these (apimachinery, util/rand).
-_RANDOM = "[bcdfghjklmnpqrstvwxz2456789]"
+RANDOM_CHARACTER = "[bcdfghjklmnpqrstvwxz2456789]"
 # A controller's label that names its object. KServe makes objects of the kinds after it, so it comes first.
 _NAME_LABELS = (
     "serving.kserve.io/inferenceservice",
@@ -16,7 +16,7 @@ _NAME_LABELS = (
 # A CronJob adds the minutes since 1970 to its name. They passed 26 million in 2019, so a date such as 20261229 is none.
 _SCHEDULED_MINUTE = r"-(?:2[6-9]|[3-9]\d)\d{6}$"
 # A hash is a 32-bit number, with one character for each decimal digit.
-_DEPLOYMENT_POD = re.compile(rf"(.+)-{_RANDOM}{{7,10}}-{_RANDOM}{{5}}")
+_DEPLOYMENT_POD = re.compile(rf"(.+)-{RANDOM_CHARACTER}{{7,10}}-{RANDOM_CHARACTER}{{5}}")
 
 
 def workload_of(labels: Mapping[str, str], owner_kind: str | None, owner: str | None) -> str | None:
@@ -30,7 +30,7 @@ def workload_of(labels: Mapping[str, str], owner_kind: str | None, owner: str | 
     if owner_kind == "RayCluster":
         # A RayService makes a new cluster at each upgrade. Only its pods have this label.
         suffix = "(?:-raycluster)?" if "ray.io/serve" in labels else "-raycluster"
-        return re.sub(rf"{suffix}-{_RANDOM}{{5}}$", "", owner)
+        return re.sub(rf"{suffix}-{RANDOM_CHARACTER}{{5}}$", "", owner)
     if owner_kind == "ReplicaSet":
         # The second is Argo Rollouts'.
         return owner.removesuffix(f"-{labels.get('pod-template-hash') or labels.get('rollouts-pod-template-hash')}")

@@ -8,6 +8,8 @@ from oomwatch.engine.logs.line import Line
 
 _DETAILS = re.compile(r"confidence: (?:high|medium|low) \| ")
 _QUOTED = re.compile(r"\d \| |^ {8} \| ")
+# Its Event, as `kubectl describe pod` and `kubectl get events` show it.
+_EVENT = re.compile(r"\bWarning +VLLM[A-Z]\w+ ")
 _MAX_LINES = 300
 
 
@@ -17,7 +19,7 @@ class OwnOutput:
 
     def holds(self, line: Line) -> bool:
         text = line.text
-        if OWN_INCIDENT in text[:400] or text.startswith("oomwatch: "):
+        if OWN_INCIDENT in text[:400] or text.startswith("oomwatch: ") or _EVENT.search(text, 0, 200):
             return True
         if _DETAILS.match(text):
             self._lines_left = _MAX_LINES

@@ -12,9 +12,11 @@ from oomwatch.engine.logs.manifest import ManifestReader
 from oomwatch.engine.logs.nvidia_smi import SmiReader
 from oomwatch.engine.logs.pasted_command import CommandReader
 from oomwatch.engine.logs.pod_description import Container, PodReader
+from oomwatch.fleet.shown_pods import ShownPods
 from oomwatch.records.launch import Launch
 from oomwatch.records.machine import GpuState, HostState
 from oomwatch.records.observation import Termination
+from oomwatch.records.origin import Origin
 from oomwatch.records.run import Run
 from oomwatch.records.units import KIB
 
@@ -25,7 +27,7 @@ _MAX_CALL_CHARACTERS = 3000
 class Pastes:
     def __init__(self) -> None:
         self._commands, self._smi, self._pod = CommandReader(), SmiReader(), PodReader()
-        self._manifest = ManifestReader()
+        self._manifest, self._shown = ManifestReader(), ShownPods()
         # The lines so far of a script's `LLM(`.
         self._call = ""
         self._script = Launch()
@@ -34,6 +36,7 @@ class Pastes:
     def read(self, line: Line) -> bool:
         """Whether the line is a paste's and nothing else."""
         text = line.text
+        self._shown.read(line)
         if line.level is None and (self._commands.continues(text) or self._manifest.read(text)):
             return True
         if self._commands.starts(text, logged=line.level is not None):
@@ -66,7 +69,10 @@ class Pastes:
         container = self._pod.container() or Container()
         host, limit = self._host, container.memory_limit_bytes
         host = replace(host or HostState(), cgroup_limit_bytes=limit) if limit else host
+        # Failures from several files may be those of several pods.
+        files = {failure.evidence[0].source for run in runs for failure in run.failures if failure.evidence}
         for run in runs:
+            run.origin = self._shown.origin() if len(files) < 2 else Origin()
             for pasted in (container.launch(), self._manifest.launch(), self._script):
                 _complete(run.launch, pasted)
             run.launch.embedded |= self._script.embedded and not (run.is_server or run.launch.argv)

@@ -14,6 +14,11 @@ class Origin:
     # What made the pod, such as a Deployment. Its name stays the same across rollouts.
     workload: str | None = None
 
+    def contradicts(self, other: "Origin") -> bool:
+        """Whether they name different places. A workload's name may be a guess, so it doesn't count."""
+        pairs = [(getattr(self, part), getattr(other, part)) for part in ("host", "namespace", "pod", "node")]
+        return any(own and theirs and own != theirs for own, theirs in pairs)
+
     def completed(self, other: "Origin") -> "Origin":
         """Return it with the other's values where it has none."""
         return Origin(*(own or theirs for own, theirs in zip(astuple(self), astuple(other), strict=True)))

@@ -7,6 +7,7 @@ from oomwatch.records.incident import Event
 from oomwatch.records.launch import Launch, StartupMemory
 from oomwatch.records.machine import GpuState, HostState, Workload
 from oomwatch.records.observation import Termination
+from oomwatch.records.origin import Origin
 from oomwatch.records.stall import WaitNotice
 from oomwatch.records.vocabulary import Stage
 
@@ -64,6 +65,7 @@ class Run:
     gpus: list[GpuState] = field(default_factory=list)
     host: HostState | None = None
     termination: Termination | None = None
+    origin: Origin = field(default_factory=Origin)
     # The line of `termination`, or else the next start of a server that never stopped. It is a failure only if
     # tracking judges so.
     end: Failure | None = None

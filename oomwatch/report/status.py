@@ -14,7 +14,12 @@ def status_text(snapshot: Snapshot, url: str, color: bool = False) -> str:
     console = Console(color)
     write_provenance(console, snapshot.provenance, snapshot.notice)
     launch = snapshot.launch
-    subject = [launch.model, launch.version and f"vLLM {launch.version}", wording.utc(snapshot.time)]
+    subject = [
+        wording.place_text(snapshot.origin),
+        launch.model,
+        launch.version and f"vLLM {launch.version}",
+        wording.utc(snapshot.time),
+    ]
     console.write(" | ".join(filter(None, subject)), "bold")
     console.gap()
     if stall := live_view.stall(snapshot):

@@ -5,12 +5,14 @@ from dataclasses import replace
 
 from oomwatch.causes.stall import stall_warning
 from oomwatch.engine.placement import gpu_count
+from oomwatch.fleet.marks import origin_in_prefix
 from oomwatch.logs.run_builder import HANDLED
 from oomwatch.memory.ledger import build_ledger
 from oomwatch.records.failure import Failure
 from oomwatch.records.incident import Incident, Repeat
 from oomwatch.records.launch import Launch
 from oomwatch.records.machine import GpuState
+from oomwatch.records.origin import Origin
 from oomwatch.records.postmortem import Explanation, PostMortem
 from oomwatch.records.run import Run
 from oomwatch.tracking.exit_classification import failure_of
@@ -39,6 +41,7 @@ def explain_runs(runs: list[Run], shape_of: ShapeOf) -> Explanation:
             at_failure = StateAtFailure(list(map(GpuInRun, _own_gpus(run, failure.gpus))), run.gpus, run.host)
             case = case_of(failure, server_run, at_failure, shape_of)
             incident = incident_of(case, events_of(server_run, failure), last_good, recovery)
+            incident.origin = _origin(run, incident)
             before = repeats.get(incident.fingerprint, Repeat(0, incident.time))
             incident.repeat.count, incident.repeat.first_time = before.count + 1, before.first_time
             repeats[incident.fingerprint] = incident.repeat
@@ -57,6 +60,13 @@ def saved_failures(run: Run) -> list[Failure]:
     """Return the failures that the run survived, and then its end, if the daemon would call that a failure."""
     end = failure_of(_server_run(run), Ending(0, termination=run.termination, gone=True))
     return [failure for failure in run.failures if not failure.fatal] + ([end] if end else [])
+
+
+def _origin(run: Run, incident: Incident) -> Origin:
+    """The prefix of the error's own line is surest. What else the input shows may be of another node of a replica."""
+    own = origin_in_prefix(incident.evidence[0].text) if incident.evidence else Origin()
+    fits = not own.contradicts(run.origin) and (own.pod or not incident.replica)
+    return own.completed(run.origin) if fits else own
 
 
 def _server_run(run: Run, last_good: Launch | None = None) -> ServerRun:

@@ -32,7 +32,7 @@ is_request = finder(
 MESSAGE_KEYS = ("log", "message", "msg", "MESSAGE", "textPayload", "line")
 # `journalctl -o json-sse` puts "data: " first.
 _OPENS_RECORD = re.compile(r'(?:^data: )?\{(?= ?")')
-_MAX_ENVELOPES = 3
+_MAX_ENVELOPES, _MAX_DEPTH = 3, 8
 # Of one stored line, such as a progress bar that was redrawn for hours.
 _MAX_PARTS = 2000
 _MAX_REMEMBERED = 1000
@@ -59,7 +59,10 @@ class EnvelopeDecoder:
     def _open(self, text: str, depth: int) -> list[Line]:
         text = text.rstrip("\r")
         if labels := _LABELS.match(text):
-            text = labels[1] + text[labels.end() :]
+            lines = self._open(labels[1] + text[labels.end() :], depth + 1) if depth < _MAX_DEPTH else []
+            for line in lines:
+                line.envelope = labels[0]
+            return lines
         if cri := _CRI.match(text):
             whole = self._join(cri[2], text[cri.end() :], cri[3] == "F")
             return [] if whole is None else self._inside(whole, cri[1], depth)
@@ -89,7 +92,7 @@ class EnvelopeDecoder:
         parts = message.split("\n")
         if is_request(parts[0]):
             del parts[1:]
-        lines = [line for part in parts for line in self._open(part, depth + 1)] if depth < 8 else []
+        lines = [line for part in parts for line in self._open(part, depth + 1)] if depth < _MAX_DEPTH else []
         for line in lines:
             line.prefix = prefix + line.prefix
         return lines
@@ -113,6 +116,7 @@ class EnvelopeDecoder:
         lines = self._inside(f"{message}\n{trace}" if trace else message, prefix, depth)
         stamp = STAMP.search(time)
         for line in lines:
+            line.envelope = record
             if level and line.stamp is None:
                 line.level, line.stamp = level, stamp[0] if stamp else None
                 line.origin = _text(record, "filename", "pathname", "name")[-200:]

@@ -24,6 +24,7 @@ _STARTS_A_LINE = re.compile(
     r"""\s*(?:$|File\ "|Traceback\ \(|[|+│╭╰][-=─ ]|(?:data:\ )?\{\ ?"[\w@]+"\ ?:.*\}$)
     |\{"(?:log|asctime|time|message)|\$\ |vllm\ serve[ ]|usage:\ \D|\^C|[\w./-]+:\ (?:error:|line\ \d+:)[ ]
     |\ {2,}(?:-\ |[\w.-]+:(?:\ |$))  # YAML
+    |[A-Z][A-Za-z -]{1,18}:\ {2,}\S|(?:Containers|Volumes):$  # kubectl describe
     |Killed\s*$|(?:Bus\ error|Segmentation\ fault|Illegal\ instruction|Aborted)(?:\ \(core|\s*$)
     |\[[IWE]\d{3}|(?:DEBUG|INFO|WARNING|ERROR|CRITICAL)(?::|\ \d)|(?:\w+\.){0,8}[A-Z]\w+Error:[ ]""",
     re.VERBOSE,

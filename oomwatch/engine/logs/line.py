@@ -1,6 +1,7 @@
 """One line of a log, with its prefixes taken apart."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from oomwatch.engine.logs.clock import ISO_STAMP, clock_of, unix_time
 from oomwatch.engine.redaction import redact
@@ -30,6 +31,8 @@ class Line:
     number: int | None = None
     # When a daemon read it.
     read_at: float | None = None
+    # The collector's JSON record that held it, or the labels that logcli put before it.
+    envelope: dict[str, Any] | str | None = None
 
     @property
     def bare(self) -> bool:
