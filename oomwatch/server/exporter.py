@@ -167,7 +167,7 @@ def _kv_pool(snapshot: Snapshot, metrics: _Metrics) -> None:
 
 def _host(snapshot: Snapshot, metrics: _Metrics) -> None:
     host = snapshot.host
-    metrics.add("host_memory_resident_bytes", "Resident memory of vLLM's processes.", host.tree_bytes)
+    metrics.add("host_memory_resident_bytes", "Anonymous and shared memory of vLLM's processes.", host.tree_bytes)
     metrics.add("host_memory_shared_bytes", "vLLM's shared memory, with each segment once.", host.shared_bytes)
     metrics.add("host_memory_peak_bytes", f"vLLM's greatest use of host memory {WINDOW}.", snapshot.host_peak_bytes)
     metrics.add("host_memory_cgroup_bytes", "Memory charged to vLLM's cgroup.", host.cgroup_used_bytes)
