@@ -53,7 +53,7 @@ class Monitor:
         self._began = clock.now() if began is None else began
         self._recorded_at = self._pruned_at = self._trimmed_at = self._began
         self._shape_of = functools.lru_cache(maxsize=4)(shape_of)
-        self._analysis = LiveAnalysis(self._recorded_at, self.memos, self._shape_of)
+        self._analysis = LiveAnalysis(self._recorded_at, self.memos, self._shape_of, store.starts())
         self._analysis_lock = threading.Lock()
         self.recorder = Recorder(store, announce, provenance, place.origin)
         self._stopped = self._saw_a_start = self._stalled = False

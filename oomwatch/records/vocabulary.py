@@ -42,6 +42,7 @@ WarningKind = Literal[
     "host_creep",
     "kv_filling",
     "stalled",
+    "shrunk",
     "cache_filling",
     "stale_files",
 ]

@@ -40,8 +40,10 @@ def _kind(start: Start) -> object:
 
 def _cells(start: Start) -> tuple[str, ...]:
     ledger, pool, headroom = start.ledger, _NOTHING, _NOTHING
-    if start.served and (ledger.kv_pool_bytes or ledger.kv_tokens):
-        pool = wording.size(ledger.kv_pool_bytes) if ledger.kv_pool_bytes else f"{ledger.kv_tokens:,} tokens"
+    # The ledger of a failed wake-up has no pool.
+    pool_bytes = ledger.kv_pool_bytes or start.memory.kv_pool_bytes
+    if start.served and (pool_bytes or ledger.kv_tokens):
+        pool = wording.size(pool_bytes) if pool_bytes else f"{ledger.kv_tokens:,} tokens"
     if start.served and ledger.headroom_bytes is not None:
         headroom = "about " * (ledger.basis.get("headroom_bytes") == "estimated") + wording.size(ledger.headroom_bytes)
     end = _ENDS.get(start.outcome, start.outcome)

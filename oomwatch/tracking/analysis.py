@@ -1,5 +1,6 @@
 """The live analysis as one object: `observe` what sources saw, `advance` for the records, ask for a `snapshot`."""
 
+from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import replace
 from functools import partial
@@ -18,6 +19,7 @@ from oomwatch.records.machine import Workload
 from oomwatch.records.postmortem import PostMortem
 from oomwatch.records.probe import ProbeOom, ProbeStart, ProbeSteps
 from oomwatch.records.snapshot import Snapshot
+from oomwatch.records.start import Start
 from oomwatch.records.timeline import Sample
 from oomwatch.records.units import GIB
 from oomwatch.records.vocabulary import Confidence, Phase, Stage
@@ -40,6 +42,7 @@ from oomwatch.tracking.samples import Sampler
 from oomwatch.tracking.server_run import ServerRun
 from oomwatch.tracking.serving import BLIND_SECONDS, STATS_LINE_SECONDS
 from oomwatch.tracking.stalls import StallWatch
+from oomwatch.tracking.start_history import StartHistory
 from oomwatch.tracking.state_at_failure import ShapeOf, StateAtFailure
 from oomwatch.tracking.work import Interval
 
@@ -51,7 +54,7 @@ SHOWN_BYTES = GIB // 100
 class LiveAnalysis:
     """Times only move forward. Nothing here reads a clock."""
 
-    def __init__(self, now: float, memos: SavedState, shape_of: ShapeOf) -> None:
+    def __init__(self, now: float, memos: SavedState, shape_of: ShapeOf, starts: Sequence[Start] = ()) -> None:
         self._shape_of = shape_of
         self._track = PhaseTrack()
         self._track.extend(now, "unknown")
@@ -60,6 +63,7 @@ class LiveAnalysis:
         self._log, self._sampler = LogFeed(self._lifecycle), Sampler(now)
         self._gpus, self._pool, self._host = Gpus(), PoolLevel(), HostLevel()
         self._probe = ProbeFeed(self._lifecycle, self._gpus)
+        self._starts = StartHistory(now, starts, self._gpus, shape_of)
         # The server that the GPUs' high-water marks are of.
         self._charted = self._server_run.serving
         # The present phase, unless it serves.
@@ -107,6 +111,8 @@ class LiveAnalysis:
                 return
             case seen.LogChunk():
                 readings, serving = self._log.read(observation), self._server_run.serving
+                if observation.backlog:
+                    self._starts.note_backlog(self._server_run, time)
                 if readings and serving.is_blind(time):
                     lines, limit = [each.stats for each in readings if each.stats], self._server_run.pool().max_num_seqs
                     interval = serving.add_stats(time, lines, limit, STATS_LINE_SECONDS) if lines else None
@@ -158,6 +164,7 @@ class LiveAnalysis:
         batch.samples = self._sampler.collect(now, present, gpus, self._track, intervals, probed)
         if batch.samples and not server_run.ending:
             self._forecast(now)
+        batch.starts = self._starts.advance(server_run, now, batch.peaks, final)
         batch.phases = self._track.take_changed()
         batch.memos = self._reporting.changed_memos(self._log.cursor, self._lifecycle.termination_key)
         return batch
@@ -180,7 +187,7 @@ class LiveAnalysis:
             generating = phase in ("decode", "kv_growth") or bool(latest and latest.work.generated_tokens)
             warnings += server_run.forecaster.warnings(now, [status.state for status in statuses], generating)
         if self._outside is None:
-            warnings += self._warn_of_headroom(launch, ledger, now)
+            warnings += self._warn_of_headroom(launch, ledger, now) + self._starts.warnings(server_run)
         warnings = [*filter(None, [self.stall_warning]), *warnings]
         for status in statuses:
             if latest and not latest.work.asleep:
@@ -273,6 +280,7 @@ class LiveAnalysis:
         if server_run.serving is not self._charted or (phase == "load" and self._outside == ("down", None)):
             self._charted = server_run.serving
             self._gpus.begin_run()
+        self._starts.note_phase(server_run, now)
         if phase is None:
             self._outside = None
             self._reporting.note_serving(server_run, now)
@@ -287,6 +295,7 @@ class LiveAnalysis:
             paint_probed(self._track, server_run, int(ending.time), ending.time)
         at_failure = StateAtFailure() if server_run.historical else self._at_failure(server_run, ending.time)
         self._reporting.crashes.add(Crash(server_run, ending, at_failure, reported_before))
+        self._starts.close(server_run, at_failure.gpus, ending.time, reported_before)
         if server_run.historical:
             return
         if self._outside is None:
@@ -301,9 +310,10 @@ class LiveAnalysis:
         incidents = reporting.survived_incidents(
             now, self._server_run, partial(self._at_failure, self._server_run), final
         )
+        incidents = [self._starts.annotated(incident, self._server_run, now) for incident in incidents]
         for crash in reporting.crashes.collect(now, self._log.revision, self._lifecycle.pod_watched, final):
             assert crash.incident is not None
-            incidents.append(crash.incident)
+            incidents.append(self._starts.annotated(crash.incident, crash.server_run, now))
             scraped_at, probe = crash.server_run.serving.scraped_at, crash.server_run.probe
             if not probe.survived and (oom := probe.oom_behind(crash.ending.time)):
                 self._track.paint(oom.step.time, min(oom.time, crash.ending.time), oom.step.phase)

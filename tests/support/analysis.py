@@ -36,9 +36,10 @@ UNTOUCHED = EngineMetrics(
 
 
 class Records:
-    def __init__(self, now=0.0, memos=None, shape=None):
+    def __init__(self, now=0.0, memos=None, shape=None, starts=()):
         self.now, self.memos = now, dict(memos or {})
-        self.analysis = LiveAnalysis(now, SavedState(**self.memos), lambda model: shape)
+        self.analysis = LiveAnalysis(now, SavedState(**self.memos), lambda model: shape, starts)
+        self._starts = {start.id: start for start in starts}
         self.reports, self.traces = [], []
         self._samples, self._phases, self._peaks, self._steps = {}, {}, {}, {}
 
@@ -61,6 +62,7 @@ class Records:
         self._phases.update({span.start: span for span in batch.phases})
         self._peaks.update({(peak.time, peak.memory, peak.uuid): peak for peak in batch.peaks})
         self._steps.update({(int(step.time), step.phase): step for step in batch.steps})
+        self._starts.update({start.id: start for start in batch.starts})
         self.traces += batch.traces
         self.reports += [(self.now, report.incident) for report in batch.reports]
         self.memos.update(batch.memos)
@@ -68,6 +70,10 @@ class Records:
     @property
     def samples(self):
         return [self._samples[time] for time in sorted(self._samples)]
+
+    @property
+    def starts(self):
+        return sorted(self._starts.values(), key=lambda start: start.number)
 
     @property
     def steps(self):
@@ -100,8 +106,8 @@ class Records:
 class Scripted(Records):
     """A simulated server, scripted second by second. Set an attribute to None to blind that source."""
 
-    def __init__(self, now=0.0, memos=None, shape=None):
-        super().__init__(now, memos)
+    def __init__(self, now=0.0, memos=None, shape=None, starts=()):
+        super().__init__(now, memos, starts=starts)
         self.time = now
         self.server, self.members, self.born, self.started = SERVER, [SERVER, ENGINE], now, now
         self.argv = ["vllm", "serve", "example/model"]

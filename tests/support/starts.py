@@ -16,6 +16,7 @@ def start_log(
     profile=None,
     total=24.0,
     context=0.5,
+    share=0.9,
     compiled=False,
     serves=True,
     stops=True,
@@ -36,7 +37,7 @@ def start_log(
         texts += [f"GPU KV cache size: {round(pool * 10_000):,} tokens"]
         texts += [f"Graph capturing finished in 9 secs, took {graphs} GiB"]
     if serves and profile:
-        share = flags.get("gpu_memory_utilization", 0.9)
+        share = flags.get("gpu_memory_utilization", share)
         texts.append(
             f"Free memory on device ({total - context}/{total} GiB) on startup. Desired GPU memory utilization is "
             f"({share}, {share * total:.2f} GiB). Actual usage is {weights} GiB for weight, {profile[0]} GiB for peak "
