@@ -10,6 +10,7 @@ from oomwatch.engine.command import with_changes
 from oomwatch.engine.docker_limits import MORE_RAM, MORE_SHM
 from oomwatch.engine.flags import effective_float
 from oomwatch.engine.host_buffers import WEIGHT_OFFLOAD, HostBuffer, resized
+from oomwatch.engine.host_caches import MEDIA_CACHE
 from oomwatch.engine.placement import node_gpu_count
 from oomwatch.memory.failure_context import FailureContext
 from oomwatch.memory.host import Host, buffers_of, host_needs
@@ -65,6 +66,7 @@ def more_ram(ctx: FailureContext) -> list[Fix]:
     size = limit or (ctx.case.host or HostState()).total_bytes
     return [
         *_remove_stale_files(ctx),
+        *_smaller_media_cache(ctx),
         Fix([change], why, cost),
         *_smaller_kv_buffer(launch, Host(size), failed=True),
         *weights,
@@ -105,6 +107,19 @@ def _remove_stale_files(ctx: FailureContext) -> list[Fix]:
         f" {paths}{more}; in Kubernetes, delete the pod, because a restart of its container keeps them"
     )
     return [Fix([Change("action:remove_stale_files")], why, "none, but the next crash can leave such files again")]
+
+
+def _smaller_media_cache(ctx: FailureContext) -> list[Fix]:
+    """It is a fix where memory ran out as that cache filled."""
+    parts = [part for trend in ctx.case.trends for part in trend.growth]
+    if not parts or not all(part.cache and part.cache.flag == MEDIA_CACHE for part in parts):
+        return []
+    size = max(part.cache.size_bytes for part in parts if part.cache)
+    held = min(size, *(part.cached_bytes for part in parts))
+    # Half of that, in quarters of a GiB.
+    change = Change(MEDIA_CACHE, size / GIB, math.floor(2 * held / GIB) / 4, "down")
+    why = f"the cache then stops well below the {format_bytes(held)} at which memory ran out"
+    return [Fix([change], why, "more images, audio and video are processed a second time")]
 
 
 def _smaller_kv_buffer(launch: Launch, host: Host, failed: bool = False) -> list[Fix]:

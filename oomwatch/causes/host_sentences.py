@@ -21,6 +21,11 @@ def may_leak(trend: Trend) -> bool:
     return not trend.growth or any(part.kind != "outside" and not part.cache for part in trend.growth)
 
 
+def is_in_files(trend: Trend) -> bool:
+    """Whether only /dev/shm grew, and no process's memory with it."""
+    return [part.kind for part in trend.growth] == ["shm"]
+
+
 def growth_text(trend: Trend) -> str | None:
     kinds = dict.fromkeys(part.kind for part in trend.growth if part.kind != trend.what)
     places = [_place([part for part in trend.growth if part.kind == kind]) for kind in kinds]

@@ -1,7 +1,7 @@
 """`memory_leak`: use crept up under steady work until it ran out. Only a timeline can show that."""
 
 from oomwatch.causes.host import HOST_HEADLINE, host_memory
-from oomwatch.causes.host_sentences import growth_text, may_leak, stale_text
+from oomwatch.causes.host_sentences import growth_text, is_in_files, may_leak, stale_text
 from oomwatch.causes.verdict import Verdict
 from oomwatch.memory.failure_context import FailureContext
 from oomwatch.memory.shortage import Shortage
@@ -27,5 +27,7 @@ def memory_leak(ctx: FailureContext) -> Verdict | None:
     )
     shortages = [Shortage("leak"), *([Shortage("serving"), Shortage("fragments")] if on_gpu else [Shortage("host")])]
     gap = Gap("What leaks", "turn off LoRA loading, structured output and multimodal caching in turn, and compare")
+    if is_in_files(trend):
+        gap = Gap("Who writes to /dev/shm", "run `ls -lsS /dev/shm` in vLLM's container; a restart may keep the files")
     whose = [] if on_gpu else [growth_text(trend), stale_text(ctx.case.host)]
     return Verdict("memory_leak", "medium", [summary, *whose], shortages, [gap], None if on_gpu else HOST_HEADLINE)

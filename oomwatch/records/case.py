@@ -32,8 +32,9 @@ class Growth:
     kind: GrowthKind
     process: str | None
     held_bytes: int
-    # The cache that accounts for it, and what that can still take.
+    # The cache that accounts for it, with what that holds and what it can still take.
     cache: HostCache | None = None
+    cached_bytes: int = 0
     unfilled_bytes: int = 0
 
 

@@ -329,7 +329,7 @@ class LiveAnalysis:
         phase, workload = self._phase(worked_until)[0], None if serving.is_blind(time) else serving.workload
         # A server that slept gave its memory back on purpose, so an earlier, fuller reading isn't the failure's.
         asleep = bool(serving.intervals) and serving.intervals[-1].work.asleep
-        gpus, host = self._gpus.tightest_first(time, latest=asleep), self._host.fullest_before(time)
+        gpus, host = self._gpus.tightest_first(time, latest=asleep), self._host.fullest_before(time, server_run.began)
         trends = server_run.forecaster.gpu_trends(time, [gpu.state for gpu in gpus])
         trends += server_run.forecaster.host.before(time)
         return StateAtFailure(gpus, self._gpus.machine, host, workload, phase, trends)

@@ -8,7 +8,7 @@ from oomwatch.records.machine import GpuState, HostState, Workload
 from oomwatch.records.units import format_duration
 from oomwatch.tracking.held_memory import HeldMemory
 from oomwatch.tracking.host_creep import HostCreep
-from oomwatch.tracking.host_warnings import LEAK_ADVICE, creep_warning, pace_text
+from oomwatch.tracking.host_warnings import LEAK_ADVICE, creep_warnings, pace_text
 from oomwatch.tracking.neighbour_growth import NeighbourGrowth, neighbour_bytes
 from oomwatch.tracking.probed_run import WorkerRun
 from oomwatch.tracking.trends import Series
@@ -75,7 +75,7 @@ class Forecaster:
 
     def warnings(self, now: float, gpus: list[GpuState], generating: bool) -> list[Forecast]:
         found = [_warning(trend, probed=trend.gpu in self._held) for trend in self.gpu_trends(now, gpus)]
-        found += [creep_warning(self.host.present)] if self.host.present else []
+        found += creep_warnings(self.host.present)
         held = self._pool_warning if now - self._pool_warned_at < POOL_WARNING_HOLD_SECONDS else None
         return [*found, held] if held and generating else found
 

@@ -19,7 +19,8 @@ LEAST_PART_BYTES = 32 * MIB
 NAMED_SHARE = 0.25
 # A cache counts only its tensors. The allocator needs some more.
 CACHE_OVERHEAD = 1.25
-# The most that counts as not the cache's, where oomwatch came late. A process starts with 1 to 3 GiB of its own.
+# What a process held at first sight is not the cache's, but only up to this much: oomwatch may have come late.
+# The first is twice what a worker usually holds (memory/host.py), and the second is for vLLM's queues.
 _MOST_BESIDE_CACHE = {"anonymous": 6 * GIB, "shared": GIB}
 
 # A kind of memory and its process. Without a process, it is all of that kind.
@@ -41,8 +42,8 @@ def host_use(host: HostState) -> tuple[int | None, int | None]:
 class HostCreep:
     def __init__(self) -> None:
         self.caches: list[HostCache] = []
-        # Over the shortest window that shows it, and of the memory that runs out first.
-        self.present: Trend | None = None
+        # Of the host and of /dev/shm, each over the shortest window that shows it.
+        self.present: list[Trend] = []
         self._total, self._shm = Series(), Series()
         # Half an hour and a day, as in a series.
         self._fine: deque[tuple[float, _Sizes]] = deque(maxlen=1800 // SEARCH_SECONDS + 5)
@@ -67,7 +68,7 @@ class HostCreep:
         if not self._coarse or now - self._coarse[-1][0] >= 600:
             self._coarse.append(self._fine[-1])
         found = [trends for trends in (self._search("host", now, host), self._search("shm", now, host)) if trends]
-        self.present = min((trends[0] for trends in found), key=lambda trend: trend.seconds_to_limit or 0, default=None)
+        self.present = [trends[0] for trends in found]
         if found:
             self._longest, self._longest_at = [trends[-1] for trends in found], now
 
@@ -99,28 +100,25 @@ class HostCreep:
             grown.pop(_OUTSIDE, None)
         least = max(NAMED_SHARE * max(grown.values(), default=0), LEAST_GROWTH_BYTES / 16)
         named = sorted((part for part, size in grown.items() if size >= least), key=lambda part: -grown[part])
-        latest = self._fine[-1][1]
-        mapped = any(kind == "shared" for kind, _ in named)
-        return tuple(
-            Growth(*part, latest.get(part, last[part]), *self._cache_of(part, first, latest, mapped)) for part in named
-        )
+        latest, mapped = last | self._fine[-1][1], any(kind == "shared" for kind, _ in named)
+        return tuple(self._with_cache(Growth(*part, latest[part]), first, latest, mapped) for part in named)
 
-    def _cache_of(self, part: _Part, first: _Sizes, latest: _Sizes, mapped: bool) -> tuple[HostCache | None, int]:
-        """Return the cache that has had room for this part's growth, and the room that it still has."""
-        kind, process = part
-        if kind == "anonymous" and titled_role([process or ""]) != "worker":
-            caches = [cache for cache in self.caches if cache.kind == "anonymous"]
-        elif kind in ("shared", "shm") and mapped:
-            part, caches = _ALL_SHARED, [cache for cache in self.caches if cache.kind == "shared"]
+    def _with_cache(self, growth: Growth, first: _Sizes, latest: _Sizes, mapped: bool) -> Growth:
+        """Add the cache that has had room for this growth, if there is one. `mapped`: shared memory grew too."""
+        if growth.kind == "anonymous" and titled_role([growth.process or ""]) != "worker":
+            part: _Part = ("anonymous", growth.process)
+        elif growth.kind in ("shared", "shm") and mapped:
+            part = _ALL_SHARED
         else:
-            return None, 0
+            return growth
+        caches = [cache for cache in self.caches if cache.kind == part[0]]
         size = sum(cache.size_bytes for cache in caches)
-        held = latest.get(part, 0) - min(self._at_start.get(part, 0), _MOST_BESIDE_CACHE[part[0]])
+        cached = max(0, latest.get(part, 0) - min(self._at_start.get(part, 0), _MOST_BESIDE_CACHE[part[0]]))
+        unfilled = int(CACHE_OVERHEAD * size) - cached
         # vLLM commonly touches all of a buffer at the start. What grows after that is something else.
-        was_full = part == _ALL_SHARED and first.get(part, 0) > 0.9 * size
-        if not caches or was_full or held > CACHE_OVERHEAD * size:
-            return None, 0
-        return caches[-1], max(0, size - held)
+        if unfilled <= 0 or (part == _ALL_SHARED and first.get(part, 0) > 0.9 * size):
+            return growth
+        return replace(growth, cache=caches[-1], cached_bytes=cached, unfilled_bytes=unfilled)
 
 
 def _sizes(host: HostState) -> _Sizes:

@@ -2,7 +2,7 @@
 
 import re
 
-from oomwatch.causes.host_sentences import filling_caches, growth_text, may_leak, stale_text
+from oomwatch.causes.host_sentences import filling_caches, growth_text, is_in_files, may_leak, stale_text
 from oomwatch.records.case import Trend
 from oomwatch.records.incident import Forecast
 from oomwatch.records.machine import HostState
@@ -20,7 +20,13 @@ def pace_text(trend: Trend, with_limit: bool = True) -> str:
     return pace
 
 
-def creep_warning(trend: Trend) -> Forecast:
+def creep_warnings(trends: list[Trend]) -> list[Forecast]:
+    """The most pressing one, if there is any."""
+    warnings = map(_creep_warning, trends)
+    return sorted(warnings, key=lambda each: (each.kind == "cache_filling", each.seconds_to_limit or 0))[:1]
+
+
+def _creep_warning(trend: Trend) -> Forecast:
     caches = filling_caches(trend)
     # Every process that maps a shared cache shows the same one.
     unfilled = {part.process if part.kind == "anonymous" else None: part.unfilled_bytes for part in trend.growth}
@@ -30,9 +36,9 @@ def creep_warning(trend: Trend) -> Forecast:
     if fits:
         return Forecast("cache_filling", summary, "There is room for the rest. Nothing needs to be done.")
     if caches:
-        advice = f"The rest doesn't fit. Lower {listing([cache.flag for cache in caches])}, or raise the limit."
-    elif all(part.kind == "shm" for part in trend.growth) and trend.growth:
-        advice = "No process of vLLM maps what was added. Find the files with `ls -lsS /dev/shm`."
+        advice = f"The rest may not fit. Lower {listing([cache.flag for cache in caches])}, or raise the limit."
+    elif is_in_files(trend):
+        advice = "Find the files with `ls -lsS /dev/shm`. A restart of vLLM may not remove them."
     else:
         advice = LEAK_ADVICE if may_leak(trend) else "Find what else runs in vLLM's container, and stop or cap it."
     return Forecast("host_creep", summary, advice, None, trend.seconds_to_limit)

@@ -71,8 +71,10 @@ class HostLevel:
         recent = (host for time, host in reversed(self._readings) if now - time < HOST_STALE_SECONDS)
         return next(recent, HostState(cgroup_limit_bytes=self.limit))
 
-    def fullest_before(self, time: float) -> HostState | None:
-        recent = [host for at, host in reversed(self._readings) if time - DYING_SECONDS < at <= time]
+    def fullest_before(self, time: float, run_began: float) -> HostState | None:
+        # A run that is known only by its end begins with it.
+        since = max(time - DYING_SECONDS, min(run_began, time - HOST_STALE_SECONDS))
+        recent = [host for at, host in reversed(self._readings) if since < at <= time]
         if not recent:
             return HostState(cgroup_limit_bytes=self.limit) if self.limit else None
         # /dev/shm has a limit of its own, and may have been fullest at another moment.

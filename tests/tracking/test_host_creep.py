@@ -1,14 +1,16 @@
 """Host memory that grows in a simulated server: who is named, and what is no leak."""
 
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 
+from oomwatch.engine.command import parse_command
+from oomwatch.engine.host_caches import host_caches
 from oomwatch.records.machine import HostProcess, HostState, StaleFile
-from oomwatch.records.observation import ProcessExit
+from oomwatch.records.observation import EngineMetrics, ProcessExit, Scrape
 from oomwatch.records.units import GIB, MIB
 from oomwatch.tracking.host_creep import HostCreep
+from oomwatch.tracking.host_warnings import creep_warnings
 from tests.support.analysis import ENGINE, Scripted
 
 OFFLOAD = ("--kv-offloading-size", "2")
@@ -36,9 +38,9 @@ def state(api=0, engine=0, workers=0, pinned=0, mapped=0, files=0, outside=0, ca
     )
 
 
-def grown(host, *flags, media=None):
+def grown(host, media=None):
     server = Scripted()
-    server.argv, server.host = [*server.argv, *flags], host(0)
+    server.host = host(0)
     server.serve(media_cache_queries=media)
     for second in range(460):
         server.host = host(second)
@@ -50,6 +52,17 @@ def warning_of(server):
     found = [each for each in server.snapshot().warnings if each.kind in ("host_creep", "cache_filling")]
     assert len(found) <= 1
     return found[0] if found else None
+
+
+def warning_at_once(host, *flags, media=0):
+    """The same as `warning_of(grown(...))`, without the rest of the analysis."""
+    creep, scrape = HostCreep(), Scrape(0, [EngineMetrics(media_cache_queries=media)])
+    creep.caches = host_caches(parse_command(["vllm", "serve", "example/model", *flags]), scrape, None)
+    creep.warm_up(host(0))
+    for second in range(120, 460, 2):
+        creep.add(second, host(second), 8)
+    (warning,) = creep_warnings(creep.present)
+    return warning
 
 
 def killed(server):
@@ -87,7 +100,7 @@ def test_page_cache_is_no_creep_and_no_peak():
 
 
 def test_a_small_shm_runs_out_before_the_host():
-    warning = warning_of(grown(lambda t: state(files=t, shm=1)))
+    warning = warning_at_once(lambda t: state(files=t, shm=1))
     assert warning.summary.startswith("Use of /dev/shm") and warning.seconds_to_limit == pytest.approx(570, abs=25)
 
 
@@ -107,7 +120,7 @@ def test_a_small_shm_runs_out_before_the_host():
     ],
 )
 def test_a_cache_that_fills_is_told_as_that(host, flags, media, cache):
-    warning = warning_of(grown(host, *flags, media=media))
+    warning = warning_at_once(host, *flags, media=media)
     assert warning.kind == ("cache_filling" if cache else "host_creep")
     assert cache in warning.summary and warning.seconds_to_limit is None if cache else "no leak" not in warning.summary
 
@@ -117,6 +130,20 @@ def test_a_cache_that_is_larger_than_the_room_is_no_leak_either():
     warning, incident = warning_of(server), killed(server)
     assert warning.kind == "host_creep" and "Lower --mm-processor-cache-gb" in warning.advice
     assert incident.cause == "host_memory" and "multimodal processor cache" in incident.summary
+    assert incident.fixes[0].command.endswith("--mm-processor-cache-gb 0.25")
+
+
+def test_a_buffer_that_fills_hides_no_leak():
+    assert warning_at_once(lambda t: state(mapped=t, api=2 * t, shm=4), *OFFLOAD).kind == "host_creep"
+
+
+def test_a_quick_second_failure_does_not_get_the_first_servers_memory():
+    server = Scripted().serve()
+    server.host = state(api=9000)
+    server.second().exit(status=-9).restart()
+    server.host = state()
+    incidents = server.second(8).exit(status=-9).second(15).incidents
+    assert [each.host.tree_bytes > 5 * GIB for each in incidents] == [True, False]
 
 
 def test_a_failure_gets_all_of_a_long_creep_and_none_of_an_old_one():
@@ -124,9 +151,9 @@ def test_a_failure_gets_all_of_a_long_creep_and_none_of_an_old_one():
     for second in range(0, end + 3600, 10):
         creep.add(second, state(api=min(second, end) * 2 // 3, limit=14), 8)
         if second == end:
-            seen = SimpleNamespace(present=creep.present, before=creep.before(end))
-    assert (seen.present.over_seconds, [trend.over_seconds for trend in seen.before]) == (300, [3 * 3600])
-    assert creep.present is None and creep.before(end + 3600) == []
+            seen = creep.present + creep.before(end)
+    assert [trend.over_seconds for trend in seen] == [300, 3 * 3600]
+    assert creep.present == [] and creep.before(end + 3600) == []
 
 
 def test_stale_files_warn_with_the_command_that_removes_them():
