@@ -116,14 +116,14 @@ def _saved_result(files: list[str], id: str | None, format_: str) -> str:
 
 
 def _read(files: list[str], place: str) -> list[Revision]:
-    found = [revision for file in files for revision in read_revisions(input_lines(file), file)]
-    damaged = counted(count, "damaged report") if (count := found.count(None)) else None
-    if not any(found):
-        hint = f"it holds only {damaged}" if damaged else "for a vLLM log, use `oomwatch explain`"
+    revisions, count = merge(revision for file in files for revision in read_revisions(input_lines(file), file))
+    damaged = counted(count, "damaged report")
+    if not revisions:
+        hint = f"it holds only {damaged}" if count else "for a vLLM log, use `oomwatch explain`"
         raise UserError(f"no oomwatch incident in {place}; {hint}")
-    if damaged:
+    if count:
         click.echo(f"oomwatch: skipped {damaged}; a log store may cut long lines", err=True)
-    return merge(filter(None, found))
+    return revisions
 
 
 def _add_replays(saved: SavedReports, revisions: list[Revision], files: list[str]) -> None:

@@ -15,11 +15,18 @@ class Revision:
     file: str = ""
 
 
-def merge(revisions: Iterable[Revision]) -> list[Revision]:
-    """Return them in order of first appearance. A revision keeps another's timeline and origin where it has none."""
+def merge(revisions: Iterable[Revision | None]) -> tuple[list[Revision], int]:
+    """Return them in order of first appearance, and the number of those that are None because they were damaged.
+
+    A revision keeps another's timeline and origin where it has none.
+    """
     merged: list[Revision] = []
     places: dict[str, list[int]] = {}
+    damaged = 0
     for revision in revisions:
+        if revision is None:
+            damaged += 1
+            continue
         same_id = places.setdefault(revision.report.incident.id, [])
         at = next((at for at in same_id if _may_be_one(merged[at].report.incident, revision.report.incident)), None)
         if at is None:
@@ -30,7 +37,7 @@ def merge(revisions: Iterable[Revision]) -> list[Revision]:
         newer.report.timeline = newer.report.timeline or older.report.timeline
         newer.report.incident.origin = newer.report.incident.origin.completed(older.report.incident.origin)
         merged[at] = newer
-    return merged
+    return merged, damaged
 
 
 def places_of(incident: Incident) -> list[str]:

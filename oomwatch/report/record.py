@@ -58,7 +58,7 @@ def read_revisions(lines: Iterable[str], file: str = "") -> Iterator[Revision | 
 
 def read_reports(lines: Iterable[str]) -> list[PostMortem]:
     """Each incident's latest report, in order of first appearance. What is damaged is passed over."""
-    return [revision.report for revision in merge(filter(None, read_revisions(lines)))]
+    return [revision.report for revision in merge(read_revisions(lines))[0]]
 
 
 def _thin(timeline: Timeline) -> Timeline:
