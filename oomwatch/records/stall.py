@@ -52,6 +52,7 @@ class Stall:
     engines: list[int] = field(default_factory=list)
     # Requests that have ended since the last step, so without an answer.
     abandoned: int = 0
+    # The API server has answered no scrape since the stall began.
     api_silent: bool = False
     on_several_nodes: bool = False
     notice: WaitNotice | None = None

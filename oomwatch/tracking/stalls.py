@@ -138,7 +138,7 @@ class StallWatch:
             waiting=sum(halt.waiting for halt in halts),
             engines=sorted(engine for engine in halted if engine is not None) if some else [],
             abandoned=self._progress.abandoned,
-            api_silent=self._silent_since is not None and self._clock - self._silent_since >= SHORTEST_REPORTED_SECONDS,
+            api_silent=self._silent_since is not None and self._silent_since - began <= BLIND_SECONDS,
             on_several_nodes=replica_of(launch) is not None,
             notice=notice,
             signs=signs,

@@ -19,9 +19,10 @@ from oomwatch.records.observation import (
     Xid,
 )
 from oomwatch.records.probe import ProbeStart, ProbeSteps, Worker
+from oomwatch.records.units import GIB
 from oomwatch.report.status import status_text
 from oomwatch.tracking.explanation import explain_runs
-from tests.support import vllm_log
+from tests.support import node_logs, vllm_log
 from tests.support.analysis import ENGINE, SERVER, UNTOUCHED, Scripted
 
 WORKERS = [Member(12, "VLLM::Worker_TP0", "worker"), Member(13, "VLLM::Worker_TP1", "worker")]
@@ -205,6 +206,20 @@ def test_an_api_server_that_stops_answering_unless_it_is_only_overloaded():
     for seconds in range(60, 460, 10):
         loaded.second(10).log(stats(seconds, generation=900))
     assert loaded.warned_at is None
+
+
+def test_scrapes_that_time_out_only_late_in_a_stall_are_not_its_reason():
+    server = Server().decoding().second(70)
+    server.times_out = True
+    assert "vLLM has made no progress for 100 s" in server.second(30).warning
+
+
+def test_a_headless_node_is_stalled_only_when_its_process_is_stopped():
+    node = Server("-tp", "2", "--nnodes", "2", "--node-rank", "1", "--headless")
+    node.scraped = False
+    assert node.second().log(node_logs.worker()).use(21 * GIB).second(120).warned_at is None
+    node.blocked = {13: "stopped"}
+    assert "(pid 13) is stopped" in node.second(62).warning
 
 
 def test_a_daemon_that_starts_beside_a_stopped_server():
