@@ -55,10 +55,7 @@ def command(argv: tuple[str, ...], probe: bool, **options: Any) -> None:
     except UserError as error:
         entry.warn(f"{error}; the command's output is read instead")
         settings.log = None
-    settings.chooses_port, settings.chooses_folder = (
-        bool(settings.listen) and is_default("listen"),
-        is_default("data_dir"),
-    )
+    settings.chooses_port, settings.chooses_folder = is_default("listen"), is_default("data_dir")
     # Python refuses to pass on a variable with no name.
     env = {name: value for name, value in os.environ.items() if name}
     if probe:

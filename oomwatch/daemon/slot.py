@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 
 
 def open_store(settings: Settings) -> Store:
-    """A folder's lock decides between two daemons that start together."""
+    """Return the store of the first free folder. Its lock decides between two daemons that start together."""
     if not settings.chooses_folder:
         return _open(Path(settings.data_dir), settings)
     server = identify(settings)
@@ -62,12 +62,8 @@ def identify(settings: Settings) -> slots.Slot:
     programs = [os.path.basename(word) for word in settings.command]
     where = parse_url(settings.vllm_url) if settings.vllm_url else None
     # A container's own port is not the one that it has on this machine, and a shell may have yet to fill the port in.
-    if (
-        not where
-        and launch
-        and launch.flags.get("--port", "0").isdecimal()
-        and {*programs}.isdisjoint(CONTAINER_CLIENTS)
-    ):
+    in_container = any(program in CONTAINER_CLIENTS for program in programs)
+    if launch and not (where or in_container) and launch.flags.get("--port", "0").isdecimal():
         where = address_of(launch.flags)
     label = settings.unit or (launch and launch.model) or "".join(programs[:1])
     if where:

@@ -1,4 +1,5 @@
 import json
+import os
 import socket
 import socketserver
 import threading
@@ -7,6 +8,7 @@ from contextlib import contextmanager, suppress
 import pytest
 
 from oomwatch.cli import status
+from oomwatch.store.slots import Slot, slot_folders, write_slot
 from tests.support.command_line import runner
 from tests.support.page_server import page_server
 
@@ -68,6 +70,18 @@ def test_the_address_may_be_given_in_any_usual_form(run, tmp_path, monkeypatch):
             [server.url + "/api/v1/status"],
         ):
             assert json.loads(run("status", *given, "--format", "json").out)["phase"] == "decode"
+
+
+def test_where_the_first_server_is_gone_the_next_is_shown(run, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    with page_server(tmp_path / "data") as server, socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        addresses = [f"127.0.0.1:{closed.getsockname()[1]}", server.url.replace("http://127.0.0.1", "0.0.0.0")]
+        for folder, address in zip(slot_folders(), addresses, strict=False):
+            folder.mkdir(parents=True)
+            write_slot(folder, Slot(address=address, pid=os.getpid()))
+        result = run("status")
+    assert (result.status, result.err) == (0, "") and server.url in result.out
 
 
 def test_the_token(run, tmp_path):
