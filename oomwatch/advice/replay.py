@@ -24,7 +24,8 @@ REPLAYABLE_CAUSES: tuple[Cause, ...] = (
 
 def can_replay(incident: Incident) -> bool:
     """Whether requests to a server can reproduce it. A program that embeds vLLM has no server."""
-    return incident.phase != "load" and incident.cause in REPLAYABLE_CAUSES and not incident.launch.embedded
+    is_one_server = not incident.launch.embedded and incident.replica is None
+    return incident.phase != "load" and incident.cause in REPLAYABLE_CAUSES and is_one_server
 
 
 def replay_command(incident: Incident, origin: str, data_dir: str | None = None) -> str | None:

@@ -74,7 +74,5 @@ class ProbeFindings:
     # The step with the highest peak so far, for each kind of work. A failed step is not among them.
     largest: dict[StepWork, StepReading] = field(default_factory=dict)
     oom: ProbeOom | None = None
-    # By how much the memory that stays allocated between steps has grown since the first step.
-    resident_growth_bytes: int = 0
     # The most that PyTorch had reserved, less what stays allocated now. It frees the unused part before it fails.
     cache_bytes: int = 0

@@ -150,7 +150,7 @@ class ProbedRun:
         if oom is None and not self.is_on(now):
             return None
         run = (self._workers.get(oom.worker) if oom else None) or self._worker_on(uuid)
-        return ProbeFindings(dict(run.largest), oom, run.growth_bytes, run.cache_bytes) if run else None
+        return ProbeFindings(dict(run.largest), oom, run.cache_bytes) if run else None
 
     def status(self, largest_steps: list[Step]) -> ProbeStatus | None:
         if not self._workers:

@@ -7,6 +7,7 @@ from oomwatch.advice.replay import add_replays, replay_command
 from oomwatch.engine.command import parse_script
 from oomwatch.records.launch import Launch
 from oomwatch.records.machine import GpuState
+from oomwatch.records.origin import Replica
 from tests.support import reports
 
 LEAD = "oomwatch rehearse --replay ab12 -- "
@@ -78,3 +79,8 @@ def test_an_earlier_incident_of_a_file_is_named_by_its_id():
     incidents = [reports.incident(id="first"), reports.incident(id="last"), reports.incident(phase="load")]
     add_replays(incidents, "vllm.log")
     assert [each.replay and each.replay.split()[3] for each in incidents] == ["'vllm.log#first'", "vllm.log", None]
+
+
+def test_a_replica_on_several_nodes_cant_be_rehearsed():
+    launch = parse_script("vllm serve a/b -tp 2 --nnodes 2")
+    assert command(launch) and command(launch, replica=Replica("10.0.0.1:29501", 0, 2)) is None

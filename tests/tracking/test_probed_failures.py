@@ -39,7 +39,7 @@ def test_an_oom_reaches_the_case_before_or_after_the_logs_error(cases, lag):
     server.second(3).exit(status=0).second(5)
     findings = cases[-1].probe
     assert len(server.incidents) == 1 and findings.oom == failed
-    assert (findings.largest["prefill"].working_bytes, findings.resident_growth_bytes) == (300 * MIB, 5 * MIB)
+    assert findings.largest["prefill"].working_bytes == 300 * MIB
     assert "logprobs" not in findings.largest
 
 
@@ -62,7 +62,6 @@ def test_without_a_log_the_oom_is_the_failure(cases, status, hang):
     assert (incident.fatal, incident.time, failure.kind) == (True, failed.time, "gpu_allocation")
     assert incident.cause != "killed" and "secret" not in failure.message
     assert (failure.allocation.requested_bytes, failure.allocation.free_bytes) == (4 * GIB + 1, GIB)
-    assert cases[-1].probe.resident_growth_bytes == 5 * MIB
     assert server.phase_at(failed.time - 0.1) == "prefill"
     assert "fatal" in [step.requests[0].id for step in server.steps]
 
