@@ -112,6 +112,7 @@ class StartWatch:
             run_builder.quote_figures(line)
         if "multimodal_tokens" in figures:
             run_builder.figures.multimodal_tokens = int(figures["multimodal_tokens"])
+        run.compiled |= holds(line.text, run_lines.COMPILED)
         if holds(line.text, run_lines.CPU_POOL):
             run.launch.platform = "cpu"
         run.launch.engine = run.launch.engine or startup.engine_of(line.text)

@@ -40,6 +40,8 @@ class Run:
     launch: Launch = field(default_factory=Launch)
     memory: StartupMemory = field(default_factory=StartupMemory)
     stage: Stage | None = None
+    # It compiled the model, rather than load it from the compile cache.
+    compiled: bool = False
     # It printed the API server's banner.
     is_server: bool = False
     # True once it has served; False while start-up lines are all there is; None where the log doesn't say.

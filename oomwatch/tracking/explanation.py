@@ -15,6 +15,7 @@ from oomwatch.records.machine import GpuState
 from oomwatch.records.origin import Origin
 from oomwatch.records.postmortem import Explanation, PostMortem
 from oomwatch.records.run import Run
+from oomwatch.records.start import Start
 from oomwatch.tracking.exit_classification import failure_of
 from oomwatch.tracking.gpus import GpuInRun
 from oomwatch.tracking.headroom_warnings import headroom_warnings
@@ -23,6 +24,8 @@ from oomwatch.tracking.logged_stall import stall_until
 from oomwatch.tracking.phases import PhaseTrack
 from oomwatch.tracking.server_run import Ending, ServerRun
 from oomwatch.tracking.serving import Serving
+from oomwatch.tracking.start_comparison import compare, shrinking_warnings
+from oomwatch.tracking.start_records import ended_by, shrinking_before, start_of
 from oomwatch.tracking.state_at_failure import ShapeOf, StateAtFailure, case_of, events_of, incident_of
 from oomwatch.tracking.visible_gpus import visible_gpus
 
@@ -50,6 +53,10 @@ def explain_runs(runs: list[Run], shape_of: ShapeOf) -> Explanation:
     # A command pasted at the end is no start.
     started = [run for run in runs if run.failures or run.end or run.serving is not None] or runs or [Run()]
     explanation = _last_start(started[-1], incidents, shape_of)
+    starts = _starts(runs, incidents, shape_of)
+    explanation.starts = [start for _, start in starts]
+    if starts and starts[-1][0] is started[-1] and starts[-1][1].outcome != "failed":
+        explanation.warnings += shrinking_warnings(starts[-1][1])
     for index, (run, incident) in enumerate(incidents):
         recent = index >= len(incidents) - _MAX_TIMELINES
         explanation.reports.append(PostMortem(incident, draw_timeline(run, incident) if recent else None))
@@ -71,6 +78,24 @@ def _origin(run: Run, incident: Incident) -> Origin:
 
 def _server_run(run: Run, last_good: Launch | None = None) -> ServerRun:
     return ServerRun(0, Serving(PhaseTrack()), last_good, historical=True, run=run)
+
+
+def _starts(runs: list[Run], incidents: list[tuple[Run, Incident]], shape_of: ShapeOf) -> list[tuple[Run, Start]]:
+    """Return the runs that show their start-up, each with its start. Their incidents are told what had shrunk."""
+    starts: list[tuple[Run, Start]] = []
+    for run in (run for run in runs if run.started or run.stage):
+        server_run, own = _server_run(run), [incident for owner, incident in incidents if owner is run]
+        if run is not runs[-1] or run.stopping or run.termination:
+            server_run.ending = Ending(0, termination=run.termination, gone=True)
+        start, gpu = start_of(server_run, len(starts) + 1), next(iter(_own_gpus(run, [])), None)
+        start.ledger = build_ledger(run.launch, run.memory, gpu, shape=shape_of(run.launch.model))
+        if fatal := next((incident for incident in own if incident.fatal), None):
+            start = ended_by(start, fatal)
+        start.comparison = compare(start, [earlier for _, earlier in starts])
+        for incident in own:
+            incident.comparison = shrinking_before(incident, start)
+        starts.append((run, start))
+    return starts
 
 
 def _last_start(run: Run, incidents: list[tuple[Run, Incident]], shape_of: ShapeOf) -> Explanation:

@@ -48,6 +48,8 @@ class StartHistory:
         self._starts = {start.id: start for start in sorted(stored, key=lambda start: start.number)}
         self._of_earlier_daemons = set(self._starts)
         self._resumed = bool(stored)
+        # The last daemon had no log, so nothing tells which of the backlog's starts it has recorded.
+        self._lacked_log = any(start.compiled is None for start in list(self._starts.values())[-1:])
         self._changed: dict[str, Start] = {}
         # The present run, and those that have just ended, since word of how they ended may still come.
         self._followed: list[_Followed] = []
@@ -79,8 +81,8 @@ class StartHistory:
     def annotated(self, incident: Incident, server_run: ServerRun, now: float) -> Incident:
         """Return the incident with what had shrunk before it. A fatal one becomes its start's end."""
         followed = next((each for each in self._followed if each.server_run is server_run), None)
-        if followed and incident.fatal:
-            followed.incident = incident
+        if followed and server_run.ending:
+            followed.incident = incident if incident.fatal else None
             self._update(followed, None, now)
         start = followed.start if followed else None
         return replace(incident, comparison=shrinking_before(incident, start)) if start else incident
@@ -142,7 +144,7 @@ class StartHistory:
         newest = max((start.number for start in self._starts.values()), default=0)
         start = start_of(server_run, newest + 1, gpu.state.uuid if gpu else None)
         known = followed.start or self._take_over(start, server_run)
-        if known is None and not may_be_new:
+        if known is None and (not may_be_new or (server_run.historical and self._lacked_log)):
             return
         if known:
             start = _continued(known, start, server_run.historical)
@@ -156,7 +158,8 @@ class StartHistory:
         if followed.incident:
             start = ended_by(start, followed.incident)
         earlier = [each for each in self._starts.values() if each.number < start.number and each.id != start.id]
-        start.comparison = compare(start, earlier) or start.comparison
+        if start.comparison is None or start.comparison.start_id in self._starts:
+            start.comparison = compare(start, earlier)
         followed.start = start
         self._keep(start)
 
@@ -184,7 +187,7 @@ class StartHistory:
                 same = same and start.identity.process_start_time is not None and known.outcome != "failed"
             elif same is None:
                 is_last = known.id == next(reversed(self._starts)) and known.end is None
-                same = not seen_loading and (is_last or server_run.historical) and _look_alike(known, start)
+                same = is_last and not (seen_loading or server_run.historical) and _look_alike(known, start)
             if same:
                 self._of_earlier_daemons.discard(known.id)
                 self._followed = [each for each in self._followed if not (each.start and each.start.id == known.id)]

@@ -30,7 +30,7 @@ def start_of(server_run: ServerRun, number: int, uuid: str | None = None) -> Sta
         None if ending is None or server_run.historical else ending.time,
         launch=launch,
         memory=server_run.memory(uuid),
-        compiled=False if run and run.started else None,
+        compiled=run.compiled if run and run.started else None,
         identity=identity,
     )
 

@@ -18,9 +18,10 @@ from oomwatch.records.postmortem import PostMortem
 from oomwatch.report.record import incident_line
 from oomwatch.report.render import render_report
 from oomwatch.report.terminal import brief
-from tests.support import deployed_log, logs, reports
+from tests.support import deployed_log, logs, reports, vllm_log
 from tests.support.command_line import runner
 from tests.support.logs import ACCESS, crash, logged, serving, stats
+from tests.support.starts import start_log
 
 
 @pytest.fixture
@@ -244,3 +245,21 @@ def test_progress_is_shown_only_on_a_terminal(tmp_path):
     assert "long.log: 8" in shown
     assert shown.endswith("\r\x1b[K")
     assert subprocess.run(command, capture_output=True, check=True).stderr == b""
+
+
+@pytest.mark.parametrize("format", ["text", "markdown", "html", "json"])
+def test_several_starts_are_listed_with_what_has_shrunk_in_every_format(explain, format):
+    one, two = start_log(), start_log("0.19.1", "06-01", weights=15.25, pool=5)
+    text = " ".join(explain(one + two, "--format", format).out.split())
+    assert "03-04 10:00:00" in text and "06-01 10:00:00" in text and "What grew: the weights by 1 GiB" in text
+    assert "from 0.19.0 to 0.19.1" in text
+    assert ("03-04 10:00:00" in explain(one, "--format", format).out) == (format == "json")
+
+
+def test_the_report_of_a_failure_after_an_upgrade_says_what_had_shrunk(explain):
+    log = (
+        start_log()
+        + start_log("0.19.1", "06-01", pool=5, stops=False)
+        + vllm_log.prefill_oom().replace("03-04", "06-01")
+    )
+    assert "The KV pool is 1 GiB smaller" in explain(log).out.partition("\nFix")[0]

@@ -144,6 +144,14 @@ def test_starts_that_no_daemon_saw_are_read_from_the_backlog_once():
     assert next_daemon(server, log + news).second(5).starts == server.starts
 
 
+def test_a_daemon_that_is_given_the_log_later_records_no_start_twice():
+    server = Scripted(1000).serve()
+    ids = [each.id for each in server.exit(status=0).second(8).restart().serve().starts]
+    later = next_daemon(server).log(start_log() + start_log(minute=5, stops=False), backlog=True).second(5)
+    assert [each.id for each in later.starts] == ids and len(ids) == 2
+    assert later.starts[-1].stamp == "03-04 10:05:00"
+
+
 def test_a_start_whose_end_no_daemon_saw_is_not_shown_as_serving():
     server = Scripted(1000)
     log = start(server)

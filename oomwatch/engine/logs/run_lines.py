@@ -12,6 +12,7 @@ V0_WRITER, V1_WRITERS, RAY_WRITER = "VllmWorkerProcess", ("EngineCore", "Worker"
 
 # Start-up.
 CPU_POOL = ("CPU KV cache size", "for KV cache on node", *CPU_BUDGET_SPENT)
+COMPILED = ("Compiling a graph for",)
 POOL_SIZED = ("Available KV",)
 NO_ATTENTION = ("blocks: 0, # CPU blocks: 0",)
 ENGINE_READY = ("init engine (",)

@@ -49,6 +49,7 @@ _TEMPLATES = (
     _Template("checkpoint shards", stage="weights"),
     _Template("Loading weights took", stage="weights"),
     _Template(" took ", "(?:loading model weights | model loading) took {size}", "weights_bytes", "profile"),
+    _Template("Compiling a graph for"),
     _Template("torch.compile t", stage="profile"),
     _Template("Encoder cache will be", "budget of {count} tokens", "multimodal_tokens", "profile"),
     _Template("multi-modal embeddings", r"worst case \({count} tokens", "multimodal_tokens", "profile"),
