@@ -4,7 +4,9 @@ from collections.abc import Sequence
 
 from oomwatch.engine.accounting import COMPILING_BYTES, POOL_SETTINGS, UTILIZATION, compiling_costs_pool
 from oomwatch.engine.budget import budget_rules, extensible_margin
+from oomwatch.engine.flags import effective, effective_float
 from oomwatch.records.incident import Change, Comparison, Forecast
+from oomwatch.records.launch import Launch
 from oomwatch.records.start import Start
 from oomwatch.records.units import MIB, format_bytes, listing, shortened
 from oomwatch.tracking import start_figures as figures
@@ -72,21 +74,36 @@ def _has_figures(start: Start) -> bool:
     return bool(figures.pool_bytes(start) or start.ledger.kv_tokens or start.worst_peak)
 
 
+def _changes(before: Launch, after: Launch) -> list[Change]:
+    """Where a command wasn't seen, the metrics still give the settings that size the pool."""
+    changes = changed_flags(before, after)
+    if before.flags_complete and after.flags_complete:
+        return changes
+    for flag in (UTILIZATION, *POOL_SETTINGS):
+        old, new = effective_float(before, flag), effective_float(after, flag)
+        # A pool's size is unset by default, but a utilization that isn't given is unknown.
+        is_known = new is not None and (old is not None or flag != UTILIZATION)
+        if is_known and old != new and all(change.name != flag for change in changes):
+            changes.append(Change(flag, effective(before, flag), effective(after, flag), "set"))
+    return changes
+
+
 class _Comparer:
     def __init__(self, before: Start, after: Start) -> None:
         self._before, self._after = before, after
-        self._result = Comparison(before.id, changed_flags(before.launch, after.launch))
+        self._result = Comparison(before.id, _changes(before.launch, after.launch))
         self._sentences: list[str] = []
         self._advice: list[str] = []
         self._pools = figures.pools(before, after)
         self._shares = figures.utilization(before), figures.utilization(after)
         self._rules = budget_rules(before.launch), budget_rules(after.launch)
+        self._sizes_known = bool(figures.known_total(before) and figures.known_total(after))
         upgraded = before.version and before.version != after.version
         self._last = "the last comparable start" + (f" (vLLM {before.version})" if upgraded else "")
 
     def finish(self) -> Comparison:
         before, after = self._before, self._after
-        if self._advice and not (figures.known_total(before) and figures.known_total(after)):
+        if self._advice and not self._sizes_known:
             self._sentences.append("The GPU's size wasn't seen for both starts, so this assumes the same GPU.")
         if self._advice and not (before.launch.flags_complete and after.launch.flags_complete):
             self._sentences.append("The whole command wasn't seen for both starts, so it may have changed too.")
@@ -180,7 +197,9 @@ class _Comparer:
         # A plain budget pays for nothing but the weights, the graphs, the pool and those two.
         is_plain = not any(rules.extensible or rules.other_processes_inside for rules in self._rules)
         if is_plain and {"weights_bytes", "cuda_graph_bytes"} <= changes.keys():
-            return f"By elimination, about {size} went to the activations or to memory outside PyTorch."
+            if self._sizes_known:
+                return f"By elimination, about {size} went to the activations or to memory outside PyTorch."
+            return f"About {size} may have gone to the activations or to memory outside PyTorch, or the GPU is smaller."
         return f"Where {size} of it went isn't known, because not every part was logged for both starts."
 
     def _tell_pool_growth(self, changes: dict[str, int]) -> None:
@@ -207,7 +226,7 @@ class _Comparer:
         self._sentences.append(f"{subject} can cost about 1 GiB of pool until the next restart.")
         other_growth = self._result.grown_bytes.keys() - {"activation_bytes", figures.OVERHEAD}
         changed = [change for change in self._result.changes if change.name != UTILIZATION]
-        return not changed and not other_growth and (rest is None or rest <= COMPILING_BYTES)
+        return bool(after.compiled and rest and rest <= COMPILING_BYTES and not changed and not other_growth)
 
     def _headroom_loss(self) -> tuple[int, int, str] | None:
         """Return the loss, the earlier headroom and a sentence, from the best figures that both starts have."""

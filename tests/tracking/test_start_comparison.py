@@ -89,13 +89,14 @@ def test_a_lower_utilization_does_not_hide_a_loss_beyond_it():
 
 def test_a_part_that_one_log_lacks_has_not_grown():
     comparison, warning = last({}, {"version": "0.19.1", "pool": 5, "profile": (2.0, 0.35)})
-    assert not comparison.grown_bytes and "By elimination, about 1 GiB went to the activations or" in warning
+    assert not comparison.grown_bytes and "1 GiB may have gone to the activations" in warning
+    assert "or the GPU is smaller" in warning
 
 
 def test_graphs_that_a_version_charges_to_the_pool_have_not_grown():
     same = {"gpu_memory_utilization": 0.9, "graphs": 0.9, "graph_estimate": 0.8}
     comparison, warning = last(same, same | {"version": "0.21.0", "pool": 5.2})
-    assert "now pays for the CUDA graphs (819 MiB)" in warning and "elimination" not in warning
+    assert "now pays for the CUDA graphs (819 MiB)" in warning and "activations" not in warning
     assert not comparison.grown_bytes
 
 

@@ -3,11 +3,11 @@ from dataclasses import replace
 import pytest
 
 from oomwatch.records.codec import json_bytes
-from oomwatch.records.observation import LogChunk, ScrapeFailed
+from oomwatch.records.observation import LogChunk, Scrape, ScrapeFailed
 from oomwatch.records.start import MOST_STARTS
 from oomwatch.records.units import GIB
 from tests.support import vllm_log
-from tests.support.analysis import UNTOUCHED, Records, Scripted
+from tests.support.analysis import POOL, UNTOUCHED, Records, Scripted
 from tests.support.starts import start_log
 
 
@@ -77,6 +77,31 @@ def test_headroom_is_compared_before_the_first_request(used, other, grown):
     start(server, used * GIB, minute=5)
     assert "2 GiB before the first request, down from 3 GiB" in shrunk(server)[0].summary
     assert server.starts[-1].comparison.grown_bytes == grown
+
+
+def test_on_a_known_gpu_a_loss_that_no_logged_part_explains_is_placed_by_elimination():
+    server = Scripted(1000)
+    start(server)
+    start(stop(server).restart(), 20 * GIB, version="0.19.1", minute=5, pool=5)
+    assert "By elimination, about 1 GiB went to the activations or" in shrunk(server)[0].summary
+    assert not server.starts[-1].comparison.grown_bytes
+
+
+@pytest.mark.parametrize(
+    ("setting", "told", "warns"),
+    [
+        ({"gpu_memory_utilization": "0.8"}, ". --gpu-memory-utilization went from 0.9 to 0.8", False),
+        ({"kv_cache_memory_bytes": "1000000000"}, "--kv-cache-memory-bytes asks for", False),
+        ({}, "The whole command wasn't seen", True),
+    ],
+)
+def test_the_metrics_alone_show_a_smaller_pool_and_the_setting_behind_it(setting, told, warns):
+    records, config = Records(1000), POOL | {"gpu_memory_utilization": "0.9"}
+    for started, labels in ((900, config), (1010, config | {"num_gpu_blocks": "5000"} | setting)):
+        times = range(int(records.now) + 1, int(records.now) + 10)
+        records.observe(*(Scrape(time, [UNTOUCHED], "m", "0.19.0", "V1", labels, started) for time in times))
+    summary = records.starts[-1].comparison.summary
+    assert "20% fewer tokens" in summary and told in summary and bool(shrunk(records)) == warns
 
 
 def test_the_ledger_stays_that_of_the_worst_peak_while_a_trainer_has_the_gpu():
