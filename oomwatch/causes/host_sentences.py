@@ -76,13 +76,13 @@ def stale_gap(host: HostState | None, suspected: bool = False) -> Gap | None:
 def _place(parts: list[Growth]) -> str:
     kind, held = parts[0].kind, format_bytes(parts[0].held_bytes)
     if kind == "shm":
-        return f"/dev/shm (now {held})"
+        return f"/dev/shm (about {held})"
     if kind == "outside":
-        return f"the cgroup's other processes or kernel memory (now {held}), not in vLLM's processes"
+        return f"what the cgroup holds outside the server's process tree (about {held})"
     names = [_name(part.process or "") for part in parts[:_NAMED_PROCESSES]]
     names += [f"{len(parts) - _NAMED_PROCESSES} more"] * (len(parts) > _NAMED_PROCESSES)
     largest = format_bytes(max(part.held_bytes for part in parts))
-    return f"the {kind} memory of {listing(names)} (now {held if len(parts) == 1 else f'up to {largest} each'})"
+    return f"the {kind} memory of {listing(names)} (about {largest}{' in the largest' * (len(parts) > 1)})"
 
 
 def _name(process: str) -> str:

@@ -9,6 +9,7 @@ from oomwatch.records.machine import HostState
 from oomwatch.records.units import format_bytes, format_duration, listing
 
 LEAK_ADVICE = "Plan a restart before memory runs out. If use grows again under the same work, try a newer vLLM."
+_OUTSIDE_ADVICE = "It may be Ray's workers, another program or the kernel. Run `ps aux --sort -rss` in the container."
 _NAMED_FILES = 3
 
 
@@ -40,7 +41,7 @@ def _creep_warning(trend: Trend) -> Forecast:
     elif is_in_files(trend):
         advice = "Find the files with `ls -lsS /dev/shm`. A restart of vLLM may not remove them."
     else:
-        advice = LEAK_ADVICE if may_leak(trend) else "Find what else runs in vLLM's container, and stop or cap it."
+        advice = LEAK_ADVICE if may_leak(trend) else _OUTSIDE_ADVICE
     return Forecast("host_creep", summary, advice, None, trend.seconds_to_limit)
 
 

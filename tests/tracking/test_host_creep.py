@@ -76,11 +76,11 @@ def killed(server):
 @pytest.mark.parametrize(
     ("part", "named", "advice"),
     [
-        ("api", "in the anonymous memory of the API server (now 1.", "restart"),
-        ("workers", "in the anonymous memory of VLLM::Worker_TP0 and VLLM::Worker_TP1 (now up to", "restart"),
-        ("pinned", "in the shared memory of VLLM::Worker_TP1 (now", "restart"),
-        ("files", "in /dev/shm (now", "ls -lsS /dev/shm"),
-        ("outside", "not in vLLM's processes", "what else"),
+        ("api", "in the anonymous memory of the API server (about 1.", "restart"),
+        ("workers", "in the anonymous memory of VLLM::Worker_TP0 and VLLM::Worker_TP1 (about 1.", "restart"),
+        ("pinned", "in the shared memory of VLLM::Worker_TP1 (about", "restart"),
+        ("files", "in /dev/shm (about", "ls -lsS /dev/shm"),
+        ("outside", "outside the server's process tree", "ps aux"),
     ],
 )
 def test_the_warning_and_the_report_name_what_grew(part, named, advice):
