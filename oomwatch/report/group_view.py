@@ -29,7 +29,7 @@ def groups_text(groups: list[Group], color: bool = False) -> str:
 def group_notes(groups: list[Group]) -> list[str]:
     """The groups as a report's notes."""
     notes = [
-        " ".join([f"{_headline(group)}.", *(f"{label}{': ' * bool(label)}{text}." for label, text in _rows(group))])
+        " ".join([f"{_headline(group)}.", *(f"{label}: {text}." for label, text in _rows(group))])
         for group in groups[:MAX_SHOWN_GROUPS]
     ]
     return [
@@ -62,7 +62,7 @@ def _rows(group: Group) -> list[Row]:
         since = "" if group.earlier_time is None else f", since {wording.utc(group.earlier_time)}"
         rows.append(("Before", f"{group.earlier_count:,} more that the input lacks{since}"))
     for workload in sorted(group.workloads, key=lambda each: -each.count)[:_SHOWN_WORKLOADS]:
-        fix = wording.fix_text(workload.fix) if workload.fix else "none; its report says what to collect"
+        fix = wording.fix_text(workload.fix) if workload.fix else "none; see its report"
         rows += [("Where", _where(workload)), ("Fix", fix), ("Latest", workload.latest)]
     if (more := len(group.workloads) - _SHOWN_WORKLOADS) > 0:
         rows.append(("Where", f"{more:,} more; --format json lists them all"))

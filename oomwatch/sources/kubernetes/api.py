@@ -135,7 +135,7 @@ class PodApi:
                 "Check that the account exists and that its token is a projected volume, which the kubelet renews.",
             )
         if response.status == 403:
-            how = _HOW_TO_ALLOW.get(permission, "name it in the RoleBinding of deploy/kubernetes/sidecar/rbac.yaml")
+            how = _HOW_TO_ALLOW.get(permission, "name it in the sidecar's RoleBinding")
             return Denied(
                 f"denied by the Kubernetes API: {message}",
                 f"Allow the pod's service account to {permission} in namespace {self.namespace}: {how}.",
