@@ -63,6 +63,9 @@ def not_memory(ctx: FailureContext) -> Verdict | None:
     if signs.STATES_A_SHORTAGE.search(ctx.failure.message):
         summary = f"Memory was short, but oomwatch has no rule for this error: {message}"
         return Verdict("undetermined", "low", [summary], headline="Out of memory")
+    if ctx.case.live and (stall := ctx.case.stall) and is_consequence(message):
+        summary = f"Then vLLM gave up, and nothing shows a lack of memory: {message}"
+        return Verdict("not_memory", "high" if stall.signs.stopped else "low", [summary], headline="vLLM failed")
     if doubt := _doubt(message):
         summary = f"vLLM failed, and nothing shows a lack of memory. {doubt[0]}"
         return Verdict("not_memory", "low", [summary], gaps=[doubt[1]], headline="vLLM failed")

@@ -8,6 +8,7 @@ from oomwatch.records.stall import Stall, StallSigns
 from oomwatch.records.units import counted, format_duration, listing
 
 _MOST_NAMED = 4
+_STOPPER = Gap("What stopped the process", "look for a debugger, a profiler or a script that sends SIGSTOP")
 _STACKS = Gap("Where it stood still", "during a stall, run `py-spy dump --native --pid PID` for each vLLM process")
 
 
@@ -26,7 +27,7 @@ def after_stall(incident: Incident, stall: Stall) -> Incident:
         title=f"{incident.title}, after a stall",
         summary=" ".join([first, *_signs(stall, "was", "were"), incident.summary]),
         evidence=([stall.notice.evidence] if stall.notice else []) + incident.evidence,
-        not_observed=([] if stall.signs.stopped else [_STACKS]) + incident.not_observed,
+        not_observed=[_STOPPER if stall.signs.stopped else _STACKS, *incident.not_observed],
     )
 
 

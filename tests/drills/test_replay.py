@@ -10,15 +10,17 @@ import pytest
 
 from oomwatch.engine.model_config import read_shape
 from oomwatch.sources.recording import read_recording
-from tests.drills import saved
+from tests.drills import saved, stalls
 from tests.drills.catalog import DRILLS
 from tests.support.analysis import Records
 from tests.support.truth import agreement, true_phases
 
+RECORDED = {**DRILLS, stalls.RECORDED.id: stalls.RECORDED}
+
 
 @functools.lru_cache(maxsize=1)
 def lines(name):
-    with lzma.open(saved.path_of(DRILLS[name]), "rt") as file:
+    with lzma.open(saved.path_of(RECORDED[name]), "rt") as file:
         return file.readlines()
 
 
@@ -35,7 +37,7 @@ def test_the_cause_and_phase_are_right_and_the_first_fix_is_checked(name, first_
     # A start that is refused before the weights may end between two readings of the GPU.
     if drill.verdicts != [("utilization_too_high", "load")]:
         assert ("load", "gpu") in {(peak.phase, peak.memory) for peak in records.peaks()}
-    assert records.spans[-1].phase == "down"
+    assert records.spans[-1].phase == "down" and records.stalled_at is None
     assert records.verdicts == drill.verdicts
     first = next(fix for fix in records.incidents[-1].fixes if fix.command or fix.changes[0].name == "action:free_gpu")
     assert (first.checked == "model") == drill.curable
@@ -51,8 +53,8 @@ def test_the_phases_agree_with_vllms_own_steps(name, first_poll):
 
 
 def test_every_recording_is_a_drills_and_names_no_path_of_the_machine_that_made_it():
-    assert set(saved.FOLDER.iterdir()) <= {saved.path_of(drill) for drill in DRILLS.values()}
-    for name in DRILLS:
+    assert set(saved.FOLDER.iterdir()) <= {saved.path_of(drill) for drill in RECORDED.values()}
+    for name in RECORDED:
         folders = set(re.findall(r"(?<![\w.:/<-])/(\w+)/[\w./-]*(?:python|cache|\.py)", "".join(lines(name))))
         assert folders <= {"opt", "usr", "home", "tmp"}, name
 

@@ -40,7 +40,7 @@ class Records:
         self.now, self.memos = now, dict(memos or {})
         self.analysis = LiveAnalysis(now, SavedState(**self.memos), lambda model: shape, starts)
         self._starts = {start.id: start for start in starts}
-        self.reports, self.traces = [], []
+        self.reports, self.traces, self.stalled_at = [], [], None
         self._samples, self._phases, self._peaks, self._steps = {}, {}, {}, {}
 
     def observe(self, *observations):
@@ -58,6 +58,8 @@ class Records:
         return self
 
     def keep(self, batch):
+        if self.stalled_at is None and self.analysis.stall_warning:
+            self.stalled_at = self.now
         self._samples.update({sample.time: sample for sample in batch.samples})
         self._phases.update({span.start: span for span in batch.phases})
         self._peaks.update({(peak.time, peak.memory, peak.uuid): peak for peak in batch.peaks})

@@ -33,6 +33,7 @@ def test_phases_and_incidents_are_right_whenever_the_polls_fall(name, first_poll
     found = [(span.start, span.end, span.phase) for span in records.spans]
     scores = agreement([(1, 20, "load"), *truth["phases"]], found)
     assert min(scores.values()) >= 0.9, scores
+    assert records.stalled_at is None
     assert len(records.verdicts) == len(truth["incidents"]), records.verdicts
     for (cause, phase), expected in zip(records.verdicts, truth["incidents"], strict=True):
         assert cause in expected["cause"]

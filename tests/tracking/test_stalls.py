@@ -43,7 +43,7 @@ class Server(Scripted):
         self.members, self.version, self.visible = [SERVER, ENGINE, *WORKERS], version, visible
         self.blocked, self.busy, self.utilization, self.others, self.heard = {}, set(), 0.0, [], []
         self.calls, self.times_out, self.scraped = ApiCalls(), False, True
-        self._cpu, self.warned_at = {}, None
+        self._cpu = {}
 
     def decoding(self, usage=0.3):
         self.serve().second(running=3, waiting=2, kv_usage=usage, prompt_tokens=90, prefix_queries=90)
@@ -59,11 +59,6 @@ class Server(Scripted):
     def advance_to(self, time):
         """The daemon also advances only once a second."""
         return self
-
-    def keep(self, batch):
-        super().keep(batch)
-        if self.analysis.stall_warning and self.warned_at is None:
-            self.warned_at = self.now
 
     @property
     def warning(self):
@@ -174,7 +169,7 @@ def test_an_engine_that_froze_while_idle_shows_by_its_process_its_notice_or_its_
 def test_a_worker_that_is_busy_on_the_cpu_alone_may_be_compiling():
     idle, loaded = Server().decoding().finish().log(started()), Server().decoding()
     idle.busy = loaded.busy = {12, 13}
-    assert idle.second(60).log(notice(120)).second(5).warned_at is None
+    assert idle.second(60).log(notice(120)).second(5).stalled_at is None
     assert "may be compiling a kernel" in loaded.second(62).warning
 
 
@@ -184,7 +179,7 @@ def test_streams_that_are_refused_at_once_and_clients_that_seldom_leave_are_no_s
         server.call(inference=1, inference_seconds=0.02).second(10)
     for _ in range(3):
         server.call(inference=1, inference_seconds=5).second(310)
-    assert server.warned_at is None
+    assert server.stalled_at is None
 
 
 def test_one_of_several_engines():
@@ -205,7 +200,7 @@ def test_an_api_server_that_stops_answering_unless_it_is_only_overloaded():
     loaded.log(started())
     for seconds in range(60, 460, 10):
         loaded.second(10).log(stats(seconds, generation=900))
-    assert loaded.warned_at is None
+    assert loaded.stalled_at is None
 
 
 def test_scrapes_that_time_out_only_late_in_a_stall_are_not_its_reason():
@@ -217,7 +212,7 @@ def test_scrapes_that_time_out_only_late_in_a_stall_are_not_its_reason():
 def test_a_headless_node_is_stalled_only_when_its_process_is_stopped():
     node = Server("-tp", "2", "--nnodes", "2", "--node-rank", "1", "--headless")
     node.scraped = False
-    assert node.second().log(node_logs.worker()).use(21 * GIB).second(120).warned_at is None
+    assert node.second().log(node_logs.worker()).use(21 * GIB).second(120).stalled_at is None
     node.blocked = {13: "stopped"}
     assert "(pid 13) is stopped" in node.second(62).warning
 
@@ -232,7 +227,7 @@ def test_a_long_prefill_is_no_stall():
     server = Server().decoding().finish().second(running=1, tokens_held=10, prefix_queries=99_000)
     for chunk in range(1, 10):
         server.second(45, tokens_held=chunk * 8192)
-    assert server.warned_at is None and server.snapshot().phase == "prefill"
+    assert server.stalled_at is None and server.snapshot().phase == "prefill"
     assert server.second(20).warning
 
 
@@ -249,7 +244,7 @@ def test_what_may_be_one_long_step_gets_five_minutes(slow):
         server.log(vllm_log.lines("Automatically detected platform cpu.") + started().replace("=cuda", "=cpu"))
     if slow == "compiler":
         server.members = [*server.members, Member(20, "cicc", "helper")]
-    assert server.second(295).warned_at is None
+    assert server.second(295).stalled_at is None
     assert ("cicc (pid 20) is compiling a kernel" in server.second(10).warning) == (slow == "compiler")
 
 
@@ -266,7 +261,7 @@ def test_an_old_releases_gauges_may_outlive_aborted_requests(version, aborted, s
     server = Server(version=version).call(inference=40).decoding()
     server.busy = {12, 13}
     server.call(inference=aborted, inference_seconds=99).second(400)
-    assert bool(server.warned_at) == stalled
+    assert bool(server.stalled_at) == stalled
     server.utilization = 1.0
     assert server.second(2).warning
 
@@ -284,31 +279,31 @@ def test_an_old_releases_gauges_may_outlive_aborted_requests(version, aborted, s
 def test_requests_that_wait_for_a_wake_up_or_a_transfer_are_no_stall(flags, gauges, stalled):
     server = Server(*flags).decoding().finish()
     server.metrics = replace(server.metrics, waiting=2, **gauges)
-    assert bool(server.second(90).warned_at) == stalled
+    assert bool(server.second(90).stalled_at) == stalled
 
 
 def test_a_paused_engine_is_not_stalled():
     by_route, by_log = Server().decoding(), Server().decoding().log(started())
     by_route.call(pauses=2).second(generation_tokens=3).second(90)
     by_log.log(vllm_log.lines("setting pause state to PAUSED_ALL")).second(90)
-    assert by_route.warned_at is by_log.warned_at is None
+    assert by_route.stalled_at is by_log.stalled_at is None
     by_route.call(resumes=1)
     by_log.log(vllm_log.lines("setting pause state to UNPAUSED"))
     for server in (by_route, by_log):
-        assert server.second(5).warned_at is None
+        assert server.second(5).stalled_at is None
         assert server.second(57).warning
 
 
 def test_a_start_that_waits_for_its_workers_is_no_stall():
     server = Server().second().log(vllm_log.start_up().replace("0.11.0", "0.35.0"))
     server.second(60).log(notice(60)).second(60).log(notice(120) + vllm_log.ready(clock=at(121)))
-    assert server.serve().second(30).warned_at is None
+    assert server.serve().second(30).stalled_at is None
 
 
 def test_time_in_which_the_daemon_was_suspended_does_not_count():
     server = Server().decoding()
     server.now = server.time = server.time + 3600
-    assert server.second(50).warned_at is None
+    assert server.second(50).stalled_at is None
     assert "for 66 s" in server.second(12).warning
 
 
@@ -334,6 +329,7 @@ def test_the_incident_of_vllms_time_out_tells_of_the_stall_live_and_from_the_log
         assert incident.cause == "not_memory" and incident.title.endswith("after a stall")
         assert incident.summary.startswith("A stall came first: vLLM made no progress for 5 min, with 3 requests")
         assert "10:04:58" in incident.evidence[0].text
+    assert (live.confidence, [gap.what for gap in live.not_observed]) == ("high", ["What stopped the process"])
     assert "(pid 13) was stopped" in live.summary and server.warning is None
     assert [warning.kind for warning in explain("".join(lines)).warnings] == ["stalled"]
 
