@@ -17,7 +17,9 @@ from tests.support.analysis import Records
 @functools.cache
 def recording():
     with lzma.open(saved.path_of(stalls.RECORDED), "rt") as file:
-        return read_recording(file, first_poll=0.3)
+        observations = read_recording(file, first_poll=0.3)
+    # A daemon that has only the metrics goes on asking, and needs that to tell an end from a hiccup.
+    return observations + [ScrapeFailed(observations[-1].time + second, refused=True) for second in range(1, 15)]
 
 
 def spells(marks):
