@@ -1,5 +1,7 @@
 """A failure in a replica on several nodes: whether it began on this node, and if not, where it can have begun."""
 
+from dataclasses import replace
+
 from oomwatch.causes.sentences import needed_and_free, quoted
 from oomwatch.causes.verdict import Verdict
 from oomwatch.engine.flags import effective
@@ -64,7 +66,9 @@ def passed_on(ctx: FailureContext) -> Verdict | None:
 
 
 def without_this_node(case: Case) -> Case:
-    """Return the case without this machine's readings, where its error was raised on another."""
+    """Return the case without this machine's readings, where they may not be of the process that failed."""
+    if _lost_ray_worker(case):
+        return replace(case, host=None)
     if (where := _raised_at(case)) is None:
         return case
     # Ray forwards a worker's whole log, so its failure is judged like one in a saved log.
@@ -83,6 +87,9 @@ def add_node(incident: Incident, case: Case) -> None:
         place = "one of " * (len(where.nodes) > 1) + _places(where) or f"the node at {where.address}"
         incident.title += f", on {f'node {where.nodes[0]}' if len(where.nodes) == 1 else 'another node'}"
         incident.summary = f"This error was raised on {place}. {incident.summary}"
+    elif replica and _lost_ray_worker(case):
+        here = None
+        incident.summary += " It was a worker of Ray's, and may have been on any node of the replica."
     elif replica and incident.cause == "killed" and not case.log_followed:
         incident.summary += " A failure on another node of the replica can end it too."
         incident.not_observed.append(OTHER_LOGS)
@@ -97,6 +104,9 @@ def _error_of_loss(case: Case) -> str | None:
     failure = case.failure
     if failure.kind not in ("other_error", "process_died"):
         return None
+    if (signs := case.stall and case.stall.signs) and (signs.stopped or signs.uninterruptible or signs.xids):
+        # The rank that didn't answer is here.
+        return None
     texts = [failure.message]
     if failure.kind == "process_died" and failure.evidence:
         # NCCL's watchdog ends its own process after its error.
@@ -109,6 +119,11 @@ def _error_of_loss(case: Case) -> str | None:
         return error
     only_wrapper = failure.kind == "process_died" and read_sign(failure.message) == "engine_failed"
     return failure.message if only_wrapper and engine_count(case.launch) > 1 else None
+
+
+def _lost_ray_worker(case: Case) -> bool:
+    died = case.failure.kind == "process_died" and node_lines.ray_worker_died(case.failure.message)
+    return died and replica_of(case.launch) is not None
 
 
 def _suspects(case: Case, replica: Replica, error: str) -> Elsewhere:

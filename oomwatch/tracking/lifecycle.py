@@ -145,10 +145,9 @@ class Lifecycle:
         probe.add(report)
         if probe is server_run.probe and not server_run.ending:
             # A server's load lasts until its port opens. A job has no port.
-            has_port = server_run.is_api_server or (server_run.run and server_run.run.is_server)
             if not isinstance(report, ProbeStart):
                 self._serve(report.start if isinstance(report, ProbeSteps) else time)
-            elif server_run.is_headless or not has_port:
+            elif not server_run.is_api_server and not (server_run.run and server_run.run.is_server):
                 self._serve(time)
             server_run.running = server_run.engine_seen = True
         return probe is server_run.probe
@@ -163,7 +162,7 @@ class Lifecycle:
         server_run, run = self.server_run, self.server_run.run
         if server_run.served_at is None and server_run.running and not server_run.ending and server_run.is_headless:
             is_over = server_run.headless_load.is_over(now, server_run.launch(), run.stage if run else None, gpus())
-            if is_over or (run and run.serving):
+            if is_over or (run and run.serving and not server_run.just_became_ready(now)):
                 self._serve(now)
 
     def on_live_log(self, time: float, runs: list[Run]) -> None:
@@ -180,7 +179,7 @@ class Lifecycle:
                 self._end(server_run, time)
             elif server_run.ending and server_run.ending.is_only_logged and not run.stopping:
                 self._revive(server_run.ending)
-            elif run.serving and not server_run.ending:
+            elif run.serving and not server_run.ending and not server_run.just_became_ready(time):
                 self._serve(time)
 
     def _run_for(self, run: Run, time: float) -> ServerRun:

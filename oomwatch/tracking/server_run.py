@@ -28,6 +28,7 @@ from oomwatch.tracking.work import Pool
 LONGEST_SILENT_LOAD_SECONDS = 3600
 # A headless node, or an application that embeds vLLM, may never say that its load is over.
 LONGEST_WARM_UP_SECONDS = 300
+READY_LAG_SECONDS = 2
 # A stop signal explains an end this long after it. One that was ignored, as under nohup, must not explain all.
 LONGEST_STOP_SECONDS = 600
 # A signal to the whole group may end a worker a moment before word of it arrives.
@@ -149,12 +150,17 @@ class ServerRun:
         refused = self.refused_since is not None
         if not self.running:
             return "down" if refused else "unknown"
-        logged_serving = self.run.serving if self.run else None
+        logged_serving = self.run.serving and not self.just_became_ready(now) if self.run else None
         has_no_port = refused or self.is_headless
         if (logged_serving is False or (has_no_port and not logged_serving)) and self._may_still_load(now):
             self.loading_at = now
             return "load"
         return "unknown"
+
+    def just_became_ready(self, now: float) -> bool:
+        """A headless node's last line comes with its pool, whose rise the GPU shows a moment later."""
+        said_at = self.run.served.time if self.run and self.run.served and self.is_headless else None
+        return said_at is not None and now - said_at < READY_LAG_SECONDS
 
     def _may_still_load(self, now: float) -> bool:
         if self.run is None or self.run.stage is None:

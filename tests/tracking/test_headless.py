@@ -2,7 +2,9 @@
 
 import pytest
 
+from oomwatch.records.launch import StartupMemory
 from oomwatch.records.observation import ScrapeFailed, StopRequest
+from oomwatch.records.probe import ProbeStart, Worker
 from oomwatch.records.units import GIB
 from oomwatch.report.status import status_text
 from tests.support import node_logs
@@ -43,10 +45,16 @@ def test_its_status_says_why_the_phase_is_unknown():
     assert "its leader knows the phase" in status_text(ready().snapshot(), "")
 
 
-def test_the_last_line_of_a_start_ends_the_load_at_once():
+def test_the_last_line_of_a_start_ends_the_load():
     node = Headless().second().log(node_logs.worker()).second()
     assert node.phase == "load"
-    assert node.log(logged("Extended KV cache to 100 blocks (5.00 GiB).", 40)).second().phase == "unknown"
+    assert node.log(logged("Extended KV cache to 100 blocks (5.00 GiB).", 40)).second(4).phase == "unknown"
+
+
+def test_the_probes_greeting_comes_before_the_pool_is_full():
+    node = Headless().second().log(node_logs.worker())
+    node.observe(ProbeStart(node.time, Worker(60, rank=1), StartupMemory()))
+    assert node.second(3).phase == "load"
 
 
 def test_without_a_log_the_pool_ends_the_load():

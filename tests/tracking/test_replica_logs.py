@@ -154,3 +154,11 @@ def test_a_workers_log_that_ends_at_the_pool_may_be_of_a_node_that_serves():
     log = worker_start() + logs.sized()
     assert "Add the leader's log" in explained(log).notes[-1]
     assert [incidents(log + died(second))[0].phase for second in (30, 300)] == ["load", "unknown"]
+
+
+def test_a_leader_whose_own_engines_said_nothing_has_lost_another_nodes():
+    flags = "'data_parallel_size': 4, 'data_parallel_size_local': 2"
+    error = logs.traceback("vllm/v1/engine/async_llm.py:output_handler", logs.ENGINE_DEAD)
+    log = logs.serving(arguments=flags) + logged(f"AsyncLLM output_handler failed.\n{error}", 100, logs.API, "ERROR")
+    [incident] = incidents(log)
+    assert (incident.cause, incident.elsewhere) == ("not_memory", Elsewhere((1,), (2, 3)))

@@ -40,6 +40,7 @@ waited_in_vain = finder(
 )
 # The engine repeats the error of a worker that answered with one. A worker logs its own error first.
 is_passed_on = finder(r"Worker failed with error '", within=100)
+ray_worker_died = finder(r"worker died or was killed|(?:ActorDied|RayActor|WorkerCrashed)Error")
 _PEER = re.compile(r"by peer \[([\w.:]{2,45})\]|Read error \[([\w.:]{2,45})\]")
 # Ray names the address only in the lines of a worker that isn't on the driver's node.
 _RAY_NODE = re.compile(r"\((?:RayWorker\w{0,20}|\w{0,20}EngineCoreActor) pid=\d+, ip=([\w.:]{2,45})\)")
