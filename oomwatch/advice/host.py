@@ -1,7 +1,6 @@
 """Fixes for host RAM and /dev/shm, and what any other fix needs of them."""
 
 import math
-import shlex
 from dataclasses import replace
 
 from oomwatch.advice.wording import clauses
@@ -11,6 +10,7 @@ from oomwatch.engine.docker_limits import MORE_RAM, MORE_SHM
 from oomwatch.engine.flags import effective_float
 from oomwatch.engine.host_buffers import WEIGHT_OFFLOAD, HostBuffer, resized
 from oomwatch.engine.host_caches import MEDIA_CACHE
+from oomwatch.engine.host_files import removal_text
 from oomwatch.engine.placement import node_gpu_count
 from oomwatch.memory.failure_context import FailureContext
 from oomwatch.memory.host import Host, buffers_of, host_needs
@@ -19,8 +19,6 @@ from oomwatch.records.launch import Launch
 from oomwatch.records.machine import HostState
 from oomwatch.records.plan import HostNeeds
 from oomwatch.records.units import GIB, format_bytes
-
-_NAMED_FILES = 3
 
 
 def with_host(fix: Fix, launch: Launch, host: Host) -> Fix:
@@ -100,11 +98,9 @@ def _remove_stale_files(ctx: FailureContext) -> list[Fix]:
     needs = host_needs(ctx.launch, Host(ctx.host_limit, host.shm_total_bytes))
     if held < max(GIB // 2, needs.least_shm_bytes // 10) or needs.shm_short_bytes or needs.ram_short_bytes:
         return []
-    paths = shlex.join(file.path for file in host.stale_files[:_NAMED_FILES])
-    more = " and the others like them" * (len(host.stale_files) > _NAMED_FILES)
     why = (
-        f"frees the {format_bytes(held)} that an earlier vLLM left in /dev/shm: remove"
-        f" {paths}{more}; in Kubernetes, delete the pod, because a restart of its container keeps them"
+        f"frees the {format_bytes(held)} that an earlier vLLM left in /dev/shm: where vLLM runs,"
+        f" {removal_text(host.stale_files)}; in Kubernetes, delete the pod, because a container's restart keeps them"
     )
     return [Fix([Change("action:remove_stale_files")], why, "none, but the next crash can leave such files again")]
 

@@ -1,8 +1,7 @@
 """Warnings about host memory and /dev/shm."""
 
-import re
-
 from oomwatch.causes.host_sentences import filling_caches, growth_text, is_in_files, may_leak, stale_text
+from oomwatch.engine.host_files import removal_text
 from oomwatch.records.case import Trend
 from oomwatch.records.incident import Forecast
 from oomwatch.records.machine import HostState
@@ -10,7 +9,6 @@ from oomwatch.records.units import format_bytes, format_duration, listing
 
 LEAK_ADVICE = "Plan a restart before memory runs out. If use grows again under the same work, try a newer vLLM."
 _OUTSIDE_ADVICE = "It may be Ray's workers, another program or the kernel. Run `ps aux --sort -rss` in the container."
-_NAMED_FILES = 3
 
 
 def pace_text(trend: Trend, with_limit: bool = True) -> str:
@@ -48,10 +46,5 @@ def _creep_warning(trend: Trend) -> Forecast:
 def stale_warnings(host: HostState) -> list[Forecast]:
     if not (summary := stale_text(host)):
         return []
-    # The segments of one region differ only in a last number.
-    paths = [file.path for file in host.stale_files]
-    stems = {re.sub(r"\.\d+$", "", path): None for path in paths}
-    patterns = [stem + "*" * any(path.startswith(f"{stem}.") for path in paths) for stem in stems]
-    more = " The JSON status lists more." * (len(patterns) > _NAMED_FILES)
     advice = "They hold RAM, and the next start may not fit beside them. Remove them where vLLM runs:"
-    return [Forecast("stale_files", summary, f"{advice} `rm {' '.join(patterns[:_NAMED_FILES])}`.{more}")]
+    return [Forecast("stale_files", summary, f"{advice} {removal_text(host.stale_files)}.")]
