@@ -8,6 +8,7 @@ from oomwatch.records.launch import Launch
 from oomwatch.records.origin import Replica
 
 NODE_RANK, NODES, HEADLESS = "--node-rank", "--nnodes", "--headless"
+FIRST_ENGINE, LOCAL_ENGINES = "--data-parallel-start-rank", "--data-parallel-size-local"
 MASTER = ("--master-addr", "--master-port")
 DATA_PARALLEL_MASTER = ("--data-parallel-address", "--data-parallel-rpc-port")
 # Those of ParallelConfig in vllm/config/parallel.py.
@@ -81,8 +82,8 @@ def _given_int(launch: Launch, flag: str, default: int | None) -> int | None:
 
 def _place_by_engines(launch: Launch) -> tuple[int | None, int | None]:
     """Return the node's rank and the number of nodes, taking every node to hold as many engines as this one."""
-    size, local = engine_count(launch), effective_int(launch, "--data-parallel-size-local")
-    first = _given_int(launch, "--data-parallel-start-rank", default=0)
+    size, local = engine_count(launch), effective_int(launch, LOCAL_ENGINES)
+    first = _given_int(launch, FIRST_ENGINE, default=0)
     if local is None or first is None or effective(launch, "--data-parallel-rank"):
         return effective_int(launch, NODE_RANK), None
     if first == 0:
@@ -92,6 +93,6 @@ def _place_by_engines(launch: Launch) -> tuple[int | None, int | None]:
 
 
 def _shares_its_engines(launch: Launch) -> bool:
-    local = effective_int(launch, "--data-parallel-size-local")
+    local = effective_int(launch, LOCAL_ENGINES)
     one_of_many = effective(launch, "--data-parallel-rank") and effective(launch, DATA_PARALLEL_MASTER[0])
     return bool(one_of_many) or (local is not None and local < engine_count(launch))

@@ -6,7 +6,8 @@ from oomwatch.engine.logs.clock import clock_of, elapsed
 from oomwatch.engine.logs.lifecycle_lines import ASKED_TO_STOP
 from oomwatch.engine.logs.line import Line
 from oomwatch.engine.logs.run_lines import holds
-from oomwatch.engine.replica import HEADLESS, NODE_RANK
+from oomwatch.engine.replica import FIRST_ENGINE, HEADLESS, LOCAL_ENGINES, NODE_RANK
+from oomwatch.engine.steps import engine_named_in
 from oomwatch.engine.version import parse_version
 from oomwatch.logs.failures import FailureWatch
 from oomwatch.logs.run_builder import RunBuilder
@@ -48,6 +49,10 @@ class NodeWatch:
         self._source = self._source or line.source
         if line.stamp and (elapsed(self._latest_clock, line.clock) or 0) >= 0:
             self._latest_clock = line.clock
+        resolved = self._run.launch.resolved
+        if LOCAL_ENGINES in resolved and (engine := engine_named_in(line.writer)) is not None:
+            # Only the names of its engines tell where a node's share begins.
+            resolved[FIRST_ENGINE] = str(min(engine, int(resolved.get(FIRST_ENGINE, engine))))
         if not node_lines.could_be_of_node(line.text):
             return False
         if shown := node_lines.read_node(line.text):

@@ -4,7 +4,15 @@ from dataclasses import replace
 
 from oomwatch.causes.other_nodes import LEADERS_FATE, OTHER_LOGS
 from oomwatch.engine.logs.clock import clock_of, elapsed
-from oomwatch.engine.replica import HEADLESS, NODE_RANK, is_headless, leader_address, replica_of
+from oomwatch.engine.replica import (
+    FIRST_ENGINE,
+    HEADLESS,
+    LOCAL_ENGINES,
+    NODE_RANK,
+    is_headless,
+    leader_address,
+    replica_of,
+)
 from oomwatch.records.incident import Event, Incident
 from oomwatch.records.postmortem import Explanation
 from oomwatch.records.run import Run
@@ -12,8 +20,7 @@ from oomwatch.tracking.explanation import explain_runs
 from oomwatch.tracking.replica_groups import LONGEST_WAIT_SECONDS, group_by_failure
 from oomwatch.tracking.state_at_failure import ShapeOf
 
-_FIRST_ENGINE = "--data-parallel-start-rank"
-_ONLY_THE_LEADERS = ("--api-server-count", "--data-parallel-size-local", _FIRST_ENGINE, NODE_RANK)
+_ONLY_THE_LEADERS = ("--api-server-count", LOCAL_ENGINES, FIRST_ENGINE, NODE_RANK)
 
 
 def explain_nodes(runs: list[Run], shape_of: ShapeOf) -> Explanation:
@@ -59,7 +66,7 @@ def _complete(run: Run, leader: Run) -> None:
     launch.model, launch.architecture = launch.model or known.model, launch.architecture or known.architecture
     failure, seen = run.fatal_failure, leader.fatal_failure
     # A node with engines of its own has batches of its own.
-    if failure and seen and failure.kind == "gpu_allocation" and "--data-parallel-size-local" not in launch.resolved:
+    if failure and seen and failure.kind == "gpu_allocation" and LOCAL_ENGINES not in launch.resolved:
         seconds = elapsed(clock_of(failure.stamp), clock_of(seen.stamp))
         if seen.step and seconds is not None and abs(seconds) <= LONGEST_WAIT_SECONDS:
             failure.step, failure.workload = seen.step, seen.workload

@@ -45,7 +45,7 @@ def assert_one_story(story, by_node, log_texts):
     [[told, *_]] = group_by_failure(incidents)
     assert told.elsewhere is None or len(incidents) == 1
     [report] = explain_nodes(logs.read(*log_texts)[0], lambda model: None).reports
-    assert (report.incident.cause, report.incident.replica.id) == (told.cause, told.replica.id)
+    assert (report.incident.cause, report.incident.replica) == (told.cause, told.replica)
 
 
 def assert_recording_tells(story, nodes):

@@ -52,7 +52,7 @@ def read_node(text: str) -> dict[str, str]:
         return {replica.NODE_RANK: match[1]}
     if match := _HEADLESS.search(text, 0, 600):
         master = replica.DATA_PARALLEL_MASTER if match["engines"] else replica.MASTER
-        engines = {"--data-parallel-size-local": match["engines"]} if match["engines"] else {}
+        engines = {replica.LOCAL_ENGINES: match["engines"]} if match["engines"] else {}
         return {replica.HEADLESS: "true", **dict(zip(master, match.group("host", "port"), strict=True)), **engines}
     return {}
 
