@@ -7,9 +7,10 @@ proves nothing.
 import re
 
 from oomwatch.engine.command import MAX_COMMAND_CHARACTERS, parse_container
+from oomwatch.engine.container_variables import Variables, server_words
 from oomwatch.engine.flag_table import LIFETIMES
 from oomwatch.engine.flags import canonical, parse_int
-from oomwatch.engine.invocation import find_invocation
+from oomwatch.engine.invocation import COMMON_FLAGS, find_invocation
 from oomwatch.engine.processes import DEFAULT_PORT
 from oomwatch.engine.shell import join_words
 
@@ -19,7 +20,8 @@ _WITH_VLLM = re.compile(r"vllm|llm-d-(cuda|rocm|xpu|cpu|aws)|ray-llm")
 _CLIENT = re.compile(r"router|operator|proxy|gateway|exporter|download|client|bench|\bsim(ulator)?\b")
 # An engine without a server, or a server in a form that `find_invocation` can't read, such as under `eval`.
 _ENGINE = re.compile(
-    r"\bvllm\s+(serve|run-batch|bench\s+(throughput|latency|startup))\b|\bfrom\s+vllm\s+import\b|\s-m\s+dynamo\.vllm\b"
+    r"\bvllm\s+(serve|run-batch|bench\s+(throughput|latency|startup))\b|\bfrom\s+vllm\s+import\b"
+    r"|\s-m\s+(dynamo\.vllm|vllm\.entrypoints\.[\w.]*_server)\b"
 )
 # A comment, or a command that only names vLLM.
 _MENTION = re.compile(r"(?<![\w$])#.*|\b(echo|printf|p?grep|pkill)\b[^;&|\n]*")
@@ -28,6 +30,8 @@ _LAUNCHER = re.compile(
     r"\bray\s+start\b|(?<![\w-])[\w-]+\.(?:sh|py)\b|/entrypoint\b|\bpython[\d.]*\s+-m\s+(?!pip\b|http\.|vllm\.)[\w.]+"
 )
 _RAY_APPLICATION = re.compile(r"vllm|ray\.(serve|data)\.llm|\bllm_configs\b", re.IGNORECASE)
+# Speech, embedding and llama.cpp servers take these as well.
+_GENERIC_FLAGS = {*COMMON_FLAGS, "--model", "--revision", "--device"}
 # KServe's server for Hugging Face models, which embeds vLLM.
 _KSERVE_SERVER, _KSERVE_PORT = "huggingfaceserver", 8080
 
@@ -81,18 +85,13 @@ def server_command(command: list[str], args: list[str]) -> list[str]:
     return ["vllm", "serve", *args[args[:1] == ["serve"] :]]
 
 
-def expand_variables(text: str, env: dict[str, str]) -> str:
-    """As the kubelet does: `$(NAME)` is replaced where NAME is known, and `$$` is a dollar."""
-    return re.sub(r"\$\$|\$\(([^)]+)\)", lambda match: env.get(match[1], match[0]) if match[1] else "$", text)
-
-
-def local_port(image: str, command: list[str], args: list[str]) -> int | None:
+def local_port(image: str, command: list[str], args: list[str], variables: Variables) -> int | None:
     """Return the port at which the server answers on loopback, if the command tells."""
     text = " ".join(command + args)
     if is_kserve_server(image, command, args):
         given = re.search(r"--http_port[= ]+([0-9]{1,5})\b", text)
         return int(given[1]) if given else _KSERVE_PORT
-    launch = parse_container(server_command(command, args))
+    launch = parse_container(server_words(server_command(command, args), variables) or [])
     # One script may start the leader or a headless worker, by the pod's rank.
     if launch is None or "--headless" in text or {"--uds", "--ssl-keyfile"} & launch.flags.keys():
         return None
@@ -117,4 +116,5 @@ def _takes_server_arguments(image: str, args: list[str], has_gpu: bool, has_vllm
         return has_gpu and has_vllm and "".join(args[:1]).startswith("--")
     # Other servers share a few of vLLM's flags, but each has its own as well.
     flags = {canonical(word.partition("=")[0]) for word in args if word.startswith("--")}
-    return has_vllm or (has_gpu and flags <= LIFETIMES.keys() and not re.search("sglang|sim", _image_name(image)))
+    are_vllms = flags <= LIFETIMES.keys() and not flags <= _GENERIC_FLAGS
+    return has_vllm or (has_gpu and are_vllms and not re.search("sglang|sim", _image_name(image)))

@@ -12,10 +12,12 @@ from oomwatch.engine.shell import Word, is_assignment, split_commands
 _MODULE = re.compile(r"vllm\.entrypoints\.[\w.]+|(?:.*/)?vllm/entrypoints/[\w/]+\.py")
 _SHELLS = ("sh", "bash", "dash", "ash", "zsh")
 _CONTAINER_TOOLS = ("docker", "podman", "nerdctl", "container")  # the last as in `docker container run`
-_CONTAINER_SWITCHES = re.compile(r"-[ditPq]+|--(rm|init|privileged|detach|interactive|tty|read-only|publish-all)|.*=.*")
+_CONTAINER_SWITCHES = re.compile(
+    r"-[ditPq]+|-m[0-9].*|--(rm|init|privileged|detach|interactive|tty|read-only|publish-all)|.*=.*"
+)
 _PROGRAM = re.compile(r".*\.(py|sh)|(.*/)?s?bin/.*")
 # Other servers take these too.
-_COMMON_FLAGS = ("--host", "--port", "--config", "--api-key", "--dtype", "--seed", "--trust-remote-code")
+COMMON_FLAGS = ("--host", "--port", "--config", "--api-key", "--dtype", "--seed", "--trust-remote-code")
 
 
 @dataclass(slots=True)
@@ -117,7 +119,7 @@ def _are_bare_arguments(words: list[Word]) -> bool:
     if not _could_be_arguments(words) or not (words[0].text.startswith("--") or "/" in words[0].text):
         return False
     flags = {canonical(word.text.partition("=")[0]) for word in words if word.text.startswith("-")}
-    telling = any(flag in LIFETIMES and flag not in _COMMON_FLAGS for flag in flags)
+    telling = any(flag in LIFETIMES and flag not in COMMON_FLAGS for flag in flags)
     if words[0].text.startswith("--"):
         return telling
     # The first word could as well be a program that embeds vLLM, and those name their model with a flag.

@@ -67,6 +67,9 @@ GRAPHS_VARY_BY_CARD = Span(before=(0, 17, 0))
 # Where it is used, the second runner then charges nothing for graphs.
 MAY_NOT_CHARGE_GRAPHS = Span((0, 22, 0), (0, 29, 0))
 
+# It takes Ray unasked where one node has too few GPUs. vllm-project/vllm#25775 ended that.
+FALLS_BACK_TO_RAY = Span(before=(0, 11, 1))
+
 # Host memory. The first two came with vllm-project/vllm#50094 and #50358.
 OFFLOADS_KV_TO_SHM = CHECKS_SHM = Span((0, 27, 0))
 LMCACHE_IN_ITS_OWN_SERVER = Span((0, 23, 0))

@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import dataclass
 
 # `$(...)` with one more level of brackets inside, `${...}`, and backticks.
@@ -82,11 +82,6 @@ def expansions(typed: str) -> set[str]:
     pieces = list(_PIECE.finditer(typed))
     pieces += [inner for piece in pieces if piece[0][0] == '"' for inner in _IN_DOUBLE_QUOTES.finditer(piece[0])]
     return {piece[1] for piece in pieces if piece[1]}
-
-
-def expand_known(text: str, env: Mapping[str, str]) -> str:
-    """Return the text with the value of each `$NAME` and `${NAME}` that `env` has."""
-    return re.sub(r"\$(?:(\w+)|\{(\w+)(?::?-[^{}]*)?\})", lambda name: env.get(name[1] or name[2], name[0]), text)
 
 
 def quote(text: str, live: Collection[str] = ()) -> str:

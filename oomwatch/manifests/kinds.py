@@ -29,6 +29,8 @@ class Template:
     is_ray_node: bool = False
     # It runs vLLM if the object's first pod does.
     follows_leader: bool = False
+    # The variables that a controller sets in its containers.
+    variables: dict[str, str] = field(default_factory=dict)
     # The account that a controller gives the pod. It must stay.
     account: str | None = None
     # The pod's own containers call the Kubernetes API.
@@ -98,7 +100,11 @@ def templates_of(owner: Mapping) -> list[Template]:
     """Return the pods of an object that isn't KServe's."""
     group, kind = group_of(owner), text_at(owner, "kind")
     if paths := _TEMPLATES.get((group, kind)):
-        return [each for role, path in paths.items() for each in _template(role, _follow(owner, path))]
+        templates = [each for role, path in paths.items() for each in _template(role, _follow(owner, path))]
+        if kind == "LeaderWorkerSet":
+            for template in templates:
+                template.variables["LWS_GROUP_SIZE"] = text_at(owner, "spec", "leaderWorkerTemplate", "size") or "1"
+        return templates
     if group == "ray.io" and kind in _RAY_CLUSTERS:
         return list(_ray_templates(owner, _follow(owner, _RAY_CLUSTERS[kind])))
     obstacle = f"inject doesn't know the kind {kind} of {text_at(owner, 'apiVersion') or 'no apiVersion'}"

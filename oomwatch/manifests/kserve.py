@@ -8,6 +8,8 @@ from oomwatch.manifests.values import Mapping, at, is_true, mapping_at, mappings
 
 GROUP = "serving.kserve.io"
 RUNTIMES = ("ServingRuntime", "ClusterServingRuntime")
+# Where KServe puts the model that an object names.
+MODEL_FOLDER = "/mnt/models"
 
 _MODEL_CONTAINER, _WORKER_CONTAINER, _LLM_CONTAINER = "kserve-container", "worker-container", "main"
 _MODE = "serving.kserve.io/deploymentMode"
@@ -28,6 +30,12 @@ def templates_of(owner: Mapping, runtimes: list[Mapping]) -> list[Template]:
         parts = {key: mapping_at(spec, key) for key in ("template", "worker")}
     obstacle = _IN_RUNTIME if kind in RUNTIMES else _IN_CONFIG
     return [Template(role, part, (), (), obstacle=obstacle) for role, part in parts.items() if at(part, "containers")]
+
+
+def hub_model(owner: Mapping) -> str | None:
+    """Return the name of the object's model, if that comes from Hugging Face and no revision is named."""
+    uri = text_at(owner, "spec", "predictor", "model", "storageUri") or text_at(owner, "spec", "model", "uri")
+    return uri.removeprefix("hf://") if uri.startswith("hf://") and ":" not in uri[5:] else None
 
 
 def _predictor(owner: Mapping, runtimes: list[Mapping]) -> Iterator[Template]:

@@ -25,7 +25,7 @@ def add_sidecar(pod: Pod, image: str, events: bool) -> list[str]:
     """Change the pod, and return what the user must know."""
     vllm, spec, cautions = pod.containers[0], _editable_spec(pod), list(pod.template.cautions)
     on_host, program = is_true(spec.get("hostNetwork")), (vllm.image, vllm.command, vllm.args)
-    vllm_port = None if pod.template.follows_leader else local_port(*program)
+    vllm_port = None if pod.template.follows_leader else local_port(*program, vllm.variables)
     port = _free_port(pod, vllm_port if on_host else None)
     added = sidecar.container(image, variable("OOMWATCH_KUBERNETES_CONTAINER", vllm.name), port)
     # The daemon finds the server among the processes, unless there are several or it has another name.

@@ -7,7 +7,7 @@ import yaml
 
 from oomwatch.records.units import GIB, MIB
 from tests.cli import test_plan
-from tests.support.manifests import SERVER, deployment, leader_worker_set, made
+from tests.support.manifests import SERVER, deployment, inference_service, leader_worker_set, made, runtime
 
 run, plan = test_plan.run, test_plan.plan
 ON_A10 = ("--gpu-memory", "A10")
@@ -128,3 +128,104 @@ def test_what_holds_no_command_is_refused(run):
     assert "doesn't hold vLLM's command line" in run(*ON_A10, saved(deployment(server(command=["/go.sh"])))).refusal()
     Path("app.yaml").write_text("kind: Deployment\nspec:\n\ttemplate: {}\n")
     assert "app.yaml, line 3" in run(*ON_A10, "app.yaml").refusal()
+
+
+def script(text, **more):
+    return server(text, command=["sh", "-c"], **more)
+
+
+def config_map(namespace="", **data):
+    return made("v1", "ConfigMap", None, namespace=namespace) | {"data": data}
+
+
+FROM_MAP = {"envFrom": [{"configMapRef": {"name": "llm"}}]}
+FROM_KEY = {"env": [{"name": "N", "valueFrom": {"configMapKeyRef": {"name": "llm", "key": "N"}}}]}
+
+
+@pytest.mark.parametrize(
+    "container",
+    [
+        server("qwen", "--max-model-len", "$(N)", **FROM_MAP),
+        server("qwen", "--max-model-len", "$(N)", **FROM_KEY),
+        server(
+            "--max-model-len=2048",
+            command=["/s/go"],
+            volumeMounts=[{"name": "s", "mountPath": "/s/go", "subPath": "go"}],
+        ),
+    ],
+)
+def test_values_come_from_the_config_map_of_the_pods_namespace(plan, container):
+    app = deployment(container, metadata={"namespace": "a"}, volumes=[{"name": "s", "configMap": {"name": "llm"}}])
+    maps = config_map("a", N="2048", go='vllm serve qwen "$@"'), config_map("b", N="99", go="")
+    assert plan(*ON_A10, saved(app, *maps))["max_model_len"] == 2048
+
+
+@pytest.mark.parametrize(
+    ("container", "words"),
+    [
+        (server("qwen", "--quantization", "$(N)", **FROM_KEY), "can't tell the value of ${N}"),
+        (script("vllm serve qwen $MORE", **FROM_MAP), "can't tell the value of $MORE"),
+        (script('MORE=(--max-model-len 9)\nvllm serve qwen "${MORE[@]}"'), "can't tell the value of ${MORE[@]}"),
+        (server("qwen", "--max-model-len", "$N", env=[{"name": "N", "value": "9"}]), "Write it as $(N)"),
+        (server("--model", "$(MODEL)"), "which model ${MODEL} is"),
+    ],
+)
+def test_an_unknown_value_gives_no_plan(run, container, words):
+    assert words in run(*ON_A10, saved(deployment(container))).refusal()
+
+
+def test_what_changes_no_plan_may_be_unknown(plan):
+    answer = plan(*ON_A10, saved(deployment(script("vllm serve qwen $NEVER_SET --port $PORT --api-key $KEY"))))
+    assert answer["fits"] and any("left out" in note for note in answer["notes"])
+
+
+@pytest.mark.parametrize(
+    ("container", "is_lost"),
+    [
+        (script("vllm serve qwen\n  --max-model-len 9"), True),
+        (server("vllm serve qwen", "--max-model-len", "9", command=["sh", "-c"]), True),
+        (script("hf download qwen \\\n  --revision main\nvllm serve qwen"), False),
+    ],
+)
+def test_a_flag_that_the_shell_drops_is_named(plan, container, is_lost):
+    assert any("doesn't get" in note for note in plan(*ON_A10, saved(deployment(container)))["notes"]) == is_lost
+
+
+@pytest.mark.parametrize("format", ["text", "json"])
+def test_a_variables_secret_is_not_printed(run, format):
+    container = script("wget http://store/$PASS/a; vllm serve llama", env=[{"name": "PASS", "value": "hunter2"}])
+    result = run(*ON_A10, "--format", format, saved(deployment(container)))
+    assert "$PASS" in result.out and "hunter2" not in result.out
+
+
+def test_an_old_release_spreads_over_a_replica_with_ray_unasked(plan):
+    def answer(version):
+        node = script("./ray.sh; vllm serve qwen -pp 2", image=f"vllm/vllm-openai:v{version}")
+        return plan(*ON_A10, saved(leader_worker_set(node, node)))
+
+    assert answer("0.10.2")["fits"] is not False
+    new = answer("0.19.0")
+    assert new["fits"] is False and any("--distributed-executor-backend ray" in note for note in new["notes"])
+
+
+def test_a_part_of_a_card_is_not_planned_as_the_card(run):
+    container = server("qwen", resources={"limits": {"nvidia.com/mig-1g.10gb": 1}})
+    app = deployment(container, nodeSelector={"nvidia.com/gpu.product": "NVIDIA-H100-80GB-HBM3"})
+    assert "a part of a card" in run(saved(app)).refusal()
+
+
+def test_an_inference_service_is_planned_with_its_runtime_and_its_stored_model(run, plan):
+    service = inference_service(model={"runtime": "own", "storageUri": "hf://llama", "args": ["--port=80"]})
+    answer = plan(*ON_A10, saved(runtime(server("--model=/mnt/models", command=["vllm", "serve"])), service))
+    assert answer["fixes"][0]["container"]["args"][:2] == ["--port=80", "--max-model-len"]
+    service["spec"]["predictor"]["model"]["runtime"] = "vllm"
+    assert "Add its runtime" in run(*ON_A10, saved(service)).refusal()
+
+
+def test_a_config_of_vllm_may_have_the_word_kind(plan):
+    Path("config.yaml").write_text("# the small kind\nmodel: qwen\n")
+    assert plan(*ON_A10, "config.yaml")["fits"]
+
+
+def test_options_after_the_file_are_pointed_out(run):
+    assert "options before it" in run(saved(deployment(server("qwen"))), *ON_A10).refusal()

@@ -184,6 +184,7 @@ def test_processes_are_shared_unless_the_pod_has_the_hosts(host_pid, shares):
         ({}, {"hostNetwork": True}, 9877, 8000),
         ({"args": ["m", "--port=8010"]}, {"hostNetwork": True}, 9887, 8010),
         ({"args": ["m", "--port=$(PORT)"]}, {"hostNetwork": True}, 9877, None),
+        ({"args": ["m", "--port=$(P)"], "env": [{"name": "P", "value": "8001"}]}, {"hostNetwork": True}, 9878, 8001),
         ({"args": ["m", "--headless"]}, {"hostNetwork": True}, 9877, None),
         ({"command": ["sh", "-c", "ray start --block"], "args": []}, {"hostNetwork": True}, 9877, None),
         (

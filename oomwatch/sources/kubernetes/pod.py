@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from oomwatch.engine.command import container_command
-from oomwatch.engine.containers import expand_variables
+from oomwatch.engine.container_variables import expand_variables
 from oomwatch.engine.logs.pod_description import parse_quantity
 from oomwatch.fleet.workload import workload_of
 from oomwatch.records.launch import ContainerCommand
