@@ -21,6 +21,7 @@ _ON_BY_DEFAULT = ("--enable-chunked-prefill", "--enable-prefix-caching", "--asyn
 # The first release in which a switch has a `--no-` form. The others got theirs by 0.9.0.
 _NEGATED_SINCE = {"--enable-prefix-caching": (0, 6, 5), "--enable-chunked-prefill": (0, 8, 5)}
 _NEGATED_SINCE |= {"--use-tqdm-on-load": (0, 8, 0)}
+_MOST_BRANCHES = 8
 _FLAG_NAME = re.compile(r"--[a-z0-9][a-z0-9.-]*")
 # What stands before a secret: its flag, variable or key, and perhaps earlier values of the same flag.
 _SECRET_NAME = re.compile(rf"([A-Za-z][\w-]*)(?:[\s\\'\"=:\[,]|{REDACTED})+$")
@@ -37,13 +38,15 @@ def corrected_command(launch: Launch, changes: list[Change]) -> str | None:
     if launch.embedded and not launch.argv:
         return _keyword_arguments(typable) if typable else None
     script = _changed_script(launch, typable)
-    raised = script and with_limits(script, changes)
+    raised = script and with_limits(script, changes, _more_gpus(launch, typable))
     return raised if typable or raised != script else None
 
 
 def corrected_container(launch: Launch, changes: list[Change]) -> ContainerCommand | None:
     """Return what these changes make different in a Kubernetes container. None where it doesn't name vLLM's flags."""
     command, args = (launch.container.command or [], launch.container.args or []) if launch.container else ([], [])
+    program = ["vllm", "serve"] if not command and _are_own_arguments(launch, args) else []
+    command = command or program
     script, changes = join_words([*command, *args]), _typable(changes)
     found = find_invocation(script) if changes and len(script) <= MAX_COMMAND_CHARACTERS else None
     if found is None or any(_cannot_unset(found.levels()[-1], launch, change) for change in changes):
@@ -58,12 +61,11 @@ def corrected_container(launch: Launch, changes: list[Change]) -> ContainerComma
     new_command, new_args = (words[:split], args) if words[split:] == args else (command, words[len(command) :])
     if [*new_command, *new_args] != words:
         new_command, new_args = words, []
-    gpus = node_gpu_count(with_changes(launch, changes))
     return ContainerCommand(
         new_command if new_command != command else None,
         new_args if new_args != args else None,
         {change.name[4:]: None if change.to is None else _env_value(change) for change in variables},
-        gpus if gpus > node_gpu_count(launch) else None,
+        _more_gpus(launch, changes),
     )
 
 
@@ -94,6 +96,20 @@ def serve_command(launch: Launch) -> tuple[str, str] | None:
 def variables_to_set(command: str) -> list[str]:
     """Return the variables without which the shell refuses to run a corrected command."""
     return list(dict.fromkeys(re.findall(r"\$\{(\w+):\?\}", command)))
+
+
+def _more_gpus(launch: Launch, changes: list[Change]) -> int | None:
+    """Return how many GPUs a node needs after the changes, if that is more than before."""
+    gpus = node_gpu_count(with_changes(launch, changes))
+    return gpus if gpus > node_gpu_count(launch) else None
+
+
+def _are_own_arguments(launch: Launch, args: list[str]) -> bool:
+    """Whether the image hands these words to the server as they are."""
+    if not args or not (args[0] == launch.model or args[0].startswith(("--", "$("))):
+        return False
+    flags = {each.flag for each in read_arguments([Word(word, 0, 0) for word in args])}
+    return flags <= {"--model", *launch.flags}
 
 
 def _typable(changes: list[Change]) -> list[Change]:
@@ -226,8 +242,25 @@ def _edit(script: str, found: Invocation, launch: Launch, changes: list[Change])
     if found.inner and inner_changes:
         word, inner = found.inner
         live = expansions(script[word.start : word.end])
-        edits.append(Edit(word.start, word.end, quote(_edit(word.text, inner, launch, inner_changes), live)))
+        edits.append(Edit(word.start, word.end, quote(_edit_branches(word.text, inner, launch, inner_changes), live)))
     return apply_edits(script, edits)
+
+
+def _edit_branches(script: str, found: Invocation, launch: Launch, changes: list[Change]) -> str:
+    """A script may start the same model in several places, as for a leader and for its workers."""
+    done, model = "", _model_of(found)
+    for _ in range(_MOST_BRANCHES):
+        end = found.command[-1].end
+        done += _edit(script[:end], found, launch, changes) if _model_of(found) == model else script[:end]
+        script, changes = script[end:], [change for change in changes if not change.name.startswith("env:")]
+        if (following := find_invocation(script, depth=1)) is None:
+            break
+        found = following
+    return done + script
+
+
+def _model_of(found: Invocation) -> list[str]:
+    return [each.value for each in read_arguments(found.levels()[-1].arguments) if each.flag == "--model"]
 
 
 def _flag_edits(script: str, found: Invocation, launch: Launch, change: Change) -> list[Edit]:

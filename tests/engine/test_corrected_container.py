@@ -4,7 +4,7 @@ import yaml
 from oomwatch.engine.command import container_command
 from oomwatch.engine.corrected_command import corrected_container
 from oomwatch.records.incident import Change
-from oomwatch.records.launch import Launch
+from oomwatch.records.launch import ContainerCommand, Launch
 from oomwatch.records.observation import PodSurvey
 from oomwatch.records.postmortem import PostMortem
 from oomwatch.report.container import container_yaml
@@ -40,6 +40,16 @@ def pasted(command, args, *changes):
             {"args": ["if x; then\n  y\nfi\nvllm serve '$(M)' \\\n  --max-model-len 4096 # long\n"]},
         ),
         (["/start.sh"], [], None),
+        (
+            ["sh", "-c"],
+            ["if a; then vllm serve m >log; else vllm serve m --headless; fi & vllm serve other"],
+            {
+                "args": [
+                    "if a; then vllm serve m --max-model-len 4096 >log;"
+                    " else vllm serve m --headless --max-model-len 4096; fi & vllm serve other"
+                ]
+            },
+        ),
     ],
 )
 def test_only_the_flag_changes(command, args, expected):
@@ -51,6 +61,16 @@ def test_any_word_survives_in_printable_lines(word):
     container = corrected_container(Launch(container=container_command(SERVE, ["m", word])), [SHORTER])
     lines = container_yaml(container)
     assert all(map(str.isprintable, lines)) and yaml.safe_load("\n".join(lines))["args"][1] == word
+
+
+@pytest.mark.parametrize(
+    ("args", "are_vllms"),
+    [(["--config", "a.yaml"], True), (["qwen"], True), (["$(MODEL)"], True), (["start"], False), (["--own"], False)],
+)
+def test_args_without_a_command_change_only_if_vllm_got_them(args, are_vllms):
+    launch = Launch(model="qwen", flags={"--config": "a.yaml"}, container=container_command([], args))
+    expected = ContainerCommand(None, [*args, "--max-model-len", "4096"])
+    assert corrected_container(launch, [SHORTER]) == (expected if are_vllms else None)
 
 
 def test_a_variable_goes_to_env_unless_the_script_sets_it():

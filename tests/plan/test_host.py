@@ -66,6 +66,7 @@ def test_what_sets_nothing_aside(flags):
         ("--ipc host --memory=512m", 512 * MIB, None),
         ("-v /dev/shm:/dev/shm", None, None),
         ("--shm-size $SIZE", None, None),
+        ("-m16g --tmpfs /dev/shm:rw,size=1g", 16 * GIB, GIB),
     ],
 )
 def test_dockers_limits(options, ram, shm):
@@ -106,12 +107,24 @@ def test_a_larger_dev_shm_comes_with_the_ram_to_hold_it():
         ("", "--shm-size=21g "),
         ("-m 8g --shm-size=1g --rm ", "--memory=26g --shm-size=21g --rm "),
         ("--ipc=host ", None),
+        ("-m8g --memory-swap 10g --ipc=host ", "--memory=26g --memory-swap=28g --ipc=host "),
+        ("-m=8g --memory-swap -1 --ipc=host ", "--memory=26g --memory-swap -1 --ipc=host "),
+        ("--tmpfs /dev/shm:size=1g,rw ", "--tmpfs=/dev/shm:size=21g,rw "),
     ],
 )
 def test_a_docker_command_gets_the_larger_limits(before, after):
     command = "docker run {}vllm/vllm-openai org/model".format
     changes = [Change(MORE_SHM, to="21GiB"), Change(MORE_RAM, to="26GiB")]
     assert corrected_command(parse_script(command(before)), changes) == (after and command(after))
+
+
+@pytest.mark.parametrize(
+    ("before", "after"), [(" 1", "=2"), (" device=0", "=2"), (" all", " all"), (""" '"device=2,3"'""",) * 2]
+)
+def test_a_docker_command_gets_the_gpus_that_a_fix_needs(before, after):
+    command = "docker run --gpus{} vllm/vllm-openai org/model -tp {}".format
+    changes = [Change("--tensor-parallel-size", 1, 2, "up")]
+    assert corrected_command(parse_script(command(before, 1)), changes) == command(after, 2)
 
 
 def test_a_fix_for_the_gpu_names_what_it_needs_of_the_host():
