@@ -119,7 +119,8 @@ class CrashReports:
         events = [Event(describe_exit(exit), exit.time) for exit in exits if exit.member.role == "server"]
         case = case_of(failure, server_run, crash.at_failure, self._shape_of)
         server_run.note_reported(case)
-        incident = incident_of(case, events_of(server_run, failure, events), server_run.last_good, crash.recovery)
+        recovery = crash.recovery or server_run.outage.recovery
+        incident = incident_of(case, events_of(server_run, failure, events), server_run.last_good, recovery)
         if server_run.historical and crash.incident is None:
             crash.left_out, self._left_out = self._left_out, 0
         if crash.left_out:

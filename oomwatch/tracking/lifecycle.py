@@ -15,7 +15,7 @@ from oomwatch.records.probe import ProbeOom, ProbeStart, ProbeSteps, Worker
 from oomwatch.records.run import Run
 from oomwatch.tracking.phases import PhaseTrack
 from oomwatch.tracking.probed_run import SILENT_SECONDS, ProbedRun
-from oomwatch.tracking.server_run import Ending, ServerRun, read_command
+from oomwatch.tracking.server_run import Ending, Outage, ServerRun, read_command
 from oomwatch.tracking.serving import Serving
 
 # How long a closed port may be a hiccup, where no process is in view.
@@ -35,6 +35,7 @@ class Lifecycle:
         self._previous: ServerRun | None = None
         self._latest_run: Run | None = None
         self._buried_run: Run | None = None
+        self._outage = Outage()
         self._ended: list[ServerRun] = []
         # When the present run's process, container or port was first seen.
         self._alive_since: float | None = None
@@ -198,6 +199,8 @@ class Lifecycle:
         """Old lines may be of earlier processes, so they never end the present run."""
         for run in filter(_has_content, runs):
             self._latest_run = run
+            if run.served and run is not self._buried_run:
+                self._outage.recovery, self._outage = run.served, Outage()
             self.server_run.may_have_failed_earlier = run.fatal_failure is not None
             if run is runs[-1] and not run.stopping and not run.fatal_failure:
                 self.server_run.run = run
@@ -206,7 +209,7 @@ class Lifecycle:
                 self.server_run.run = None
             if run is not self._buried_run:
                 self._buried_run = run
-                self._bury(time, run)
+                self._bury(time, run).outage = self._outage
 
     def on_pod(self, survey: PodSurvey) -> None:
         first, self.pod_watched = not self.pod_watched, True

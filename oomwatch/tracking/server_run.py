@@ -60,6 +60,13 @@ class Ending:
         return self.termination is not None or any(exit.member.role == "server" for exit in self.exits)
 
 
+@dataclass(slots=True)
+class Outage:
+    """The time between two starts that served, in the backlog. The runs that ended in it share it."""
+
+    recovery: Event | None = None
+
+
 @dataclass(slots=True, eq=False)
 class ServerRun:
     began: float
@@ -71,6 +78,7 @@ class ServerRun:
     headless_load: HeadlessLoad = field(default_factory=HeadlessLoad)
     # Over before anything watched it: known from a saved log, the backlog or Kubernetes alone.
     historical: bool = False
+    outage: Outage = field(default_factory=Outage)
     pid: int | None = None
     members: set[int] = field(default_factory=set)
     engine_seen: bool = False

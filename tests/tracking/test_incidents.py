@@ -276,3 +276,18 @@ def test_failures_in_the_backlog_are_reported_or_said_to_be_left_out(memos, fail
     left_out = [gap.what for each in incidents for gap in each.not_observed if "earlier" in gap.what]
     assert len(incidents) == reported
     assert left_out == [f"{failed - reported} earlier failures in the log"] * (failed > reported)
+
+
+@pytest.mark.parametrize("size", [1, 1000], ids=["line by line", "at once"])
+@pytest.mark.parametrize("served", [False, True])
+def test_an_old_failures_time_down_ends_where_the_backlog_shows_a_start_that_served(size, served):
+    """Otherwise the next start that is watched would end it, hours later."""
+    log = vllm_log.start_up() + vllm_log.ready() + vllm_log.prefill_oom() + vllm_log.start_up(12, "10:06:00")
+    if served:
+        log += vllm_log.ready(12, "10:07:00") + vllm_log.shutdown()
+        log += vllm_log.start_up(13, "15:00:00") + vllm_log.ready(13, "15:01:00")
+    server, lines = Scripted(), log.splitlines(keepends=True)
+    for first in range(0, len(lines), size):
+        server.log("".join(lines[first : first + size]), backlog=True)
+    (incident,) = server.second(5).incidents
+    assert incident.impact.down_seconds == (120 if served else None)
