@@ -24,8 +24,9 @@ def group_stories(stories: list[Story], name_of: NameOf) -> list[Group]:
 def _group(stories: list[Story], name_of: NameOf) -> Group:
     incidents, followers = [story[0] for story in stories], [each for story in stories for each in story[1:]]
     latest, times = incidents[0], [each.time for each in incidents if each.time is not None]
-    oldest = [min((each.repeat for each in own), key=lambda r: r.count) for own in _by(_server, incidents).values()]
-    earlier = [repeat for repeat in oldest if repeat.count > 1]
+    # A data folder on a volume outlives a pod or a container, and its count goes on under the next one's name.
+    by_folder = _by(lambda each: each.repeat.first_time or _server(each), _oldest(_by(_server, incidents).values()))
+    earlier = [each.repeat for each in _oldest(by_folder.values()) if each.repeat.count > 1]
     workloads = [_workload(*place, own, name_of) for place, own in _by(_workload_name, incidents).items()]
     return Group(
         fingerprint=latest.fingerprint,
@@ -44,6 +45,10 @@ def _group(stories: list[Story], name_of: NameOf) -> Group:
         follower_origins=list(dict.fromkeys(each.origin for each in followers)),
         follower_incidents=list(map(name_of, followers)),
     )
+
+
+def _oldest(lists: Iterable[list[Incident]]) -> list[Incident]:
+    return [min(incidents, key=lambda each: each.repeat.count) for incidents in lists]
 
 
 def _workload(namespace: str | None, name: str | None, incidents: list[Incident], name_of: NameOf) -> GroupWorkload:

@@ -19,9 +19,10 @@ _DECODER = json.JSONDecoder(parse_constant=lambda name: None)
 _NOT_SPACE = re.compile(r"\S")
 _OPENS_AS_JSON = re.compile(r'\s*(?:\{|\[\s*(?:[{\["]|$))')
 _LINE_START = re.compile(r'\{\s*"' + LINE_KEY + r'"\s*:')
-# The line as a string within JSON, and as a cell of a CSV file.
+# The line as a string within JSON.
 _QUOTED_LINE_START = re.compile(r'"\{\\"' + LINE_KEY)
-_CSV_LINE_START = f'"{{""{LINE_KEY}"":'
+# Any JSON object as a cell of a CSV file.
+_CSV_OBJECT = re.compile(r'"(\{""[^"]*(?:""[^"]*)*)')
 # containerd, CRI-O and the journal cut a long line at multiples of this.
 _PIECE_CHARACTERS = 8192
 # How many lines of the other stream may come between two pieces.
@@ -124,8 +125,8 @@ class _Begun:
 def _in_lines(lines: Iterable[str], around: Sighting, depth: int) -> Iterator[Sighting]:
     begun: dict[Origin, _Begun] = {}
     for line in lines:
-        if LINE_KEY in line and _OPENS_AS_JSON.match(line) and (record := _decode(line.lstrip())):
-            yield from _in_json(record, around, depth)
+        if LINE_KEY in line and (whole := _in_whole_json(line, around, depth)):
+            yield from whole
             continue
         if start := _LINE_START.search(line):
             here = around.behind(line[: start.start()])
@@ -136,14 +137,24 @@ def _in_lines(lines: Iterable[str], around: Sighting, depth: int) -> Iterator[Si
             here = around.behind(line[: start.start()])
             yield from list(_in_json(_decode(line, start.start()), here, depth)) or [here]
             continue
-        elif (cell := line.find(_CSV_LINE_START)) >= 0:
-            yield from _in_lines([line[cell + 1 :].replace('""', '"')], around.behind(line[:cell]), depth)
-            continue
         for origin, each in list(begun.items()):
             if around.behind(line[: each.prefix_length]).origin == origin and (found := each.add(line)):
                 del begun[origin]
                 yield found
     yield from (each.around for each in begun.values())
+
+
+def _in_whole_json(line: str, around: Sighting, depth: int) -> list[Sighting]:
+    """The reports in the JSON that opens the line, follows its prefix, or is one of its cells."""
+    if (start := 0 if _OPENS_AS_JSON.match(line) else line.find('{"')) < 0:
+        return []
+    if found := list(_in_json(_decode(line[start:].lstrip()), around.behind(line[:start]), depth)):
+        return found
+    if depth < _MAX_DEPTH and (
+        cell := next((each for each in _CSV_OBJECT.finditer(line) if LINE_KEY in each[1]), None)
+    ):
+        return list(_in_lines([cell[1].replace('""', '"')], around.behind(line[: cell.start()]), depth + 1))
+    return []
 
 
 def _whole_lines(lines: Iterable[str]) -> Iterator[str]:

@@ -66,9 +66,15 @@ def labels(pod):
     return {"container": "oomwatch", "namespace": "serving", "pod": pod}
 
 
+def collected(pod, text):
+    return json.dumps({"log": text, "stream": "stdout", "kubernetes": {"pod_name": pod}})
+
+
 def grafana_csv(entries):
     text = io.StringIO()
-    csv.writer(text).writerows([("Time", "Line"), *((stamp(at), each) for _, at, each in entries[::-1])])
+    csv.writer(text).writerows(
+        [("labels", "Time", "Line"), *(('{"app":"chat"}', stamp(at), each) for _, at, each in entries[::-1])]
+    )
     return text.getvalue()
 
 
@@ -93,7 +99,10 @@ EXPORTS = {
     "loki": lambda entries: loki_answer(entries, None),
     "loki through jq": lambda entries: loki_answer(entries, 2),
     "grafana json": lambda entries: json.dumps([{"line": text, "timestamp": f"{START + at}000000000", "fields": labels(pod)} for pod, at, text in entries[::-1]], indent=1),
-    "fluent bit": lambda entries: jsonl({"log": text, "stream": "stdout", "kubernetes": {"pod_name": pod}} for pod, _, text in entries),
+    "fluent bit": lambda entries: "\n".join(collected(pod, text) for pod, _, text in entries),
+    "aws logs tail": lambda entries: "\n".join(f"{stamp(at)} stream {collected(pod, text)}" for pod, at, text in entries),
+    "a collector that parses": lambda entries: "\n".join(f"{stamp(at)} {json.dumps({'kubernetes': labels(pod), **(json.loads(text) if text[0] == '{' else {})})}" for pod, at, text in entries),
+    "cloudwatch csv": lambda entries: grafana_csv([(pod, at, collected(pod, text)) for pod, at, text in entries]),
     "google cloud": lambda entries: json.dumps([{"jsonPayload": json.loads(text) if text[0] == "{" else {}, "resource": {"labels": {"pod_name": pod}}, "timestamp": stamp(at)} for pod, at, text in entries[::-1]], indent=2),
 }  # fmt: skip
 WITHOUT_PODS = {
@@ -239,3 +248,14 @@ def test_names_from_a_log_stay_text(run, format):
     ).out
     assert "evil.example" in text and "\x1b" not in text and "\u202e" not in text
     assert format != "html" or "<img src=x" not in text
+
+
+@pytest.mark.parametrize("lacking", [0, 2])
+def test_a_count_that_goes_on_in_a_new_pod_adds_no_earlier_failures(run, lacking):
+    """The data folder is on a volume."""
+    lines = [
+        line(f"a{number}", number, origin=origin(pod), repeat=Repeat(lacking + number + 1, START - lacking))
+        for number, pod in enumerate([A, A, B])
+    ]
+    (group,) = answer(run, save("log", *lines))["groups"]
+    assert (group["count"], group["earlier_count"]) == (3, lacking)
