@@ -33,6 +33,8 @@ services:
     build: {context: ../.., dockerfile: deploy/Dockerfile}
     # To see vLLM's processes under the PIDs that NVML reports. In vLLM's own PID namespace it would die with vLLM.
     pid: host
+    # So that incidents name the machine, not this container's id.
+    uts: host
     environment:
       OOMWATCH_VLLM_URL: http://vllm:8000
       OOMWATCH_LOG: /var/log/vllm/vllm.log

@@ -40,6 +40,7 @@ def test_compose_is_valid_and_wired_up():
     vllm, oomwatch = services["vllm"], services["oomwatch"]
     log = oomwatch["environment"]["OOMWATCH_LOG"]
     assert vllm["entrypoint"][2] == log
+    assert oomwatch["uts"] == "host" and "hostname" not in oomwatch
     assert mounts(vllm)[os.path.dirname(log)] == mounts(oomwatch)[os.path.dirname(log)]
     assert (Path(oomwatch["build"]["context"]) / oomwatch["build"]["dockerfile"]).is_file()
     for service in services.values():
