@@ -13,7 +13,7 @@ from itertools import islice
 from pathlib import Path
 
 from oomwatch.advice.replay import can_replay
-from oomwatch.cli.other_servers import store_for
+from oomwatch.cli.other_servers import LATEST, store_for
 from oomwatch.fleet.log_search import MAX_DOCUMENT_CHARACTERS
 from oomwatch.fleet.merging import name_of, places_of
 from oomwatch.records.errors import UserError
@@ -21,8 +21,6 @@ from oomwatch.records.incident import Incident
 from oomwatch.records.postmortem import PostMortem
 from oomwatch.report.record import read_reports
 from oomwatch.store.store import Store
-
-LATEST = "latest"
 
 
 class SavedReports:

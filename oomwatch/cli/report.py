@@ -12,9 +12,9 @@ import click
 from click.core import ParameterSource
 
 from oomwatch.advice.replay import add_replays, replay_command
-from oomwatch.cli.incident_input import LATEST, SavedReports, find_report, input_lines, input_name
+from oomwatch.cli.incident_input import SavedReports, find_report, input_lines, input_name
 from oomwatch.cli.options import data_dir_option, format_option, option
-from oomwatch.cli.other_servers import store_for
+from oomwatch.cli.other_servers import LATEST, store_for
 from oomwatch.cli.output import wants_color, write_result
 from oomwatch.fleet.groups import group_stories
 from oomwatch.fleet.merging import Revision, merge
@@ -79,6 +79,8 @@ def command(
     if from_:
         write_result(_saved_result(list(dict.fromkeys([*from_, *files])), id, format_))
         return
+    if id is None and format_ in ("markdown", "html"):
+        id = LATEST
     with store_for(id, data_dir) as store:
         write_result(_stored_result(store, id, format_))
 
@@ -88,8 +90,8 @@ def _is_file(word: str) -> bool:
 
 
 def _stored_result(store: Store, id: str | None, format_: str) -> str:
-    if id is not None or format_ in ("markdown", "html"):
-        report = find_report(store, str(store.data_dir), id or LATEST)
+    if id is not None:
+        report = find_report(store, str(store.data_dir), id)
         # The folder may have moved since the daemon wrote the command.
         report.incident.replay = replay_command(report.incident, report.incident.id, unless_default(store.data_dir))
         return render_report(report, format_, wants_color())

@@ -4,7 +4,6 @@ import json
 import os
 
 import click
-import psutil
 from urllib3.util import parse_url
 
 from oomwatch.cli.options import DEFAULT_LISTEN, format_option, option, read_token
@@ -56,7 +55,7 @@ def _local_daemons() -> dict[str, str]:
     running = {
         folder: (f"http://{_reachable(slot.address)}", slot.label)
         for folder, slot in known_slots().items()
-        if slot.address and slot.pid and psutil.pid_exists(slot.pid)
+        if slot.address and slot.is_running_here
     }
     return dict([running.pop(default_data_dir(), (f"http://{DEFAULT_LISTEN}", "")), *running.values()])
 

@@ -17,7 +17,8 @@ from oomwatch.sources.kubernetes.api import own_namespace
 class Place:
     """What the settings say wins. The pod's object gives the rest, once it has been read. Any thread may ask."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, port: int = 0) -> None:
+        """`port` is the one that the daemon really listens on, if any."""
         host, pod, namespace = socket.gethostname(), settings.pod, settings.namespace
         self.pod: WatchedPod | None = None
         if settings.kubernetes_container:
@@ -29,9 +30,7 @@ class Place:
             with suppress(UserError):
                 namespace = namespace or own_namespace()
         self._given = Origin(host, namespace, pod, settings.node, settings.workload)
-        self._template, self._address = settings.public_url or POD_URL, settings.pod_ip
-        # It is replaced by the real one when the page is served.
-        self.port = int(settings.listen.rpartition(":")[2] or 0)
+        self._template, self._address, self._port = settings.public_url or POD_URL, settings.pod_ip, port
 
     def origin(self) -> Origin:
         if self.pod and (view := self.pod.shared.view):
@@ -43,4 +42,4 @@ class Place:
     def public_url(self) -> str | None:
         """None while a value that it needs is unknown."""
         view = self.pod.shared.view if self.pod else None
-        return filled_url(self._template, self.origin(), self._address or (view.address if view else None), self.port)
+        return filled_url(self._template, self.origin(), self._address or (view.address if view else None), self._port)

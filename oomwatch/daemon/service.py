@@ -76,7 +76,6 @@ def notifying(
 
 @contextmanager
 def serving(monitor: Monitor, listener: socket.socket, token: str | None) -> Iterator[None]:
-    monitor.place.port = listener.getsockname()[1]
     server = HttpServer(create_app(monitor, token), listener)
     server.start()
     logger.info("the live page is at %s", address_of(listener))
@@ -126,16 +125,13 @@ def live_monitor(store: Store, announce: Announce, place: Place) -> Monitor:
 
 def watch(settings: Settings) -> None:
     prepare_process()
-    place = Place(settings)
-    with (
-        open_store(settings) as store,
-        listen(settings, store.data_dir) as listener,
-        notifying(settings, store, place) as notifier,
-    ):
-        monitor = live_monitor(store, notifier.publish, place)
-        stop_on_signals(monitor)
-        with reading(monitor, settings), serving(monitor, listener, settings.token):
-            monitor.run()
+    with open_store(settings) as store, listen(settings, store.data_dir) as listener:
+        place = Place(settings, listener.getsockname()[1])
+        with notifying(settings, store, place) as notifier:
+            monitor = live_monitor(store, notifier.publish, place)
+            stop_on_signals(monitor)
+            with reading(monitor, settings), serving(monitor, listener, settings.token):
+                monitor.run()
 
 
 def stop_on_signals(monitor: Monitor) -> None:

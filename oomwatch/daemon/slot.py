@@ -31,11 +31,11 @@ def open_store(settings: Settings) -> Store:
     if not settings.chooses_folder:
         return _open(Path(settings.data_dir), settings)
     server = identify(settings)
-    for folder in slots.folders_for(server.server, time.time()):
+    for folder, owner in slots.folders_for(server.server, time.time()):
         with suppress(FolderInUse):
             store = _open(folder, settings)
             before = slots.read_slot(folder)
-            slots.write_slot(folder, replace(server, port=before.port if before else None))
+            slots.write_slot(folder, replace(server, server=owner, port=_port_of(before)))
             if folder != Path(settings.data_dir):
                 logger.info("several servers run on this machine; the records of this one are in %s", folder)
             return store
@@ -46,11 +46,13 @@ def listen(settings: Settings, folder: Path) -> socket.socket:
     """Bind the port, and note it in the folder, whose lock we hold."""
     if not (settings.chooses_port or settings.chooses_folder):
         return bind(settings.listen)
-    remembered = (slots.read_slot(folder) or slots.Slot()).port
+    noted = slots.read_slot(folder)
+    remembered = _port_of(noted)
     listener = _bind_free(settings, folder, remembered) if settings.chooses_port else bind(settings.listen)
     port = listener.getsockname()[1]
-    slot = replace(identify(settings), address=f"{settings.listen.rpartition(':')[0]}:{port}", pid=os.getpid())
-    slots.write_slot(folder, replace(slot, port=port if settings.chooses_port else remembered))
+    slot = noted if noted and settings.chooses_folder else identify(settings)
+    address = f"{settings.listen.rpartition(':')[0]}:{port}"
+    slots.write_slot(folder, replace(slot, address=address, port=port if settings.chooses_port else remembered))
     return listener
 
 
@@ -72,7 +74,12 @@ def identify(settings: Settings) -> slots.Slot:
         # It may hold secrets.
         whole = [settings.command, os.path.realpath("/proc/self/cwd"), os.environ.get("CUDA_VISIBLE_DEVICES")]
         server = hashlib.sha256(json.dumps(whole).encode()).hexdigest()[:16]
-    return slots.Slot(server, label, retention_seconds=settings.retention_days * 86400)
+    retention = settings.retention_days * 86400
+    return slots.Slot(server, label, host=socket.gethostname(), pid=os.getpid(), retention_seconds=retention)
+
+
+def _port_of(slot: slots.Slot | None) -> int | None:
+    return slot.port if slot and slot.is_here else None
 
 
 def _open(folder: Path, settings: Settings) -> Store:
@@ -81,11 +88,13 @@ def _open(folder: Path, settings: Settings) -> Store:
 
 def _bind_free(settings: Settings, folder: Path, remembered: int | None) -> socket.socket:
     host, _, first = settings.listen.rpartition(":")
-    ports, folders = range(int(first), int(first) + slots.MOST_SLOTS), slots.slot_folders()
+    ports, known = range(int(first), int(first) + slots.MOST_SLOTS), slots.known_slots()
+    # The servers of another machine hold no port of this one.
+    folders = [each for each in slots.slot_folders() if each == folder or known.get(each, slots.Slot()).is_here]
     # A unit leaves the default port to the plain service.
     usual = ports[folders.index(folder)] if folder in folders else ports[1 if settings.unit else 0]
     wanted = usual if folder == folders[0] else remembered or usual
-    others = {slot.port for other, slot in slots.kept_slots(time.time()).items() if other != folder}
+    others = {_port_of(slot) for other, slot in slots.kept_slots(time.time()).items() if other != folder}
     for port in (wanted, *(port for port in ports[1:] if port not in others)):
         with suppress(UserError):
             listener = bind(f"{host}:{port}")

@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 import logging
+import socket
 import sys
 import tempfile
 import threading
@@ -69,7 +70,8 @@ def main() -> int:
 def _watch(settings: Settings, messages: Iterator[tuple[Kind, bytes]], summary: HeldSummary) -> bool:
     with contextlib.ExitStack() as stack:
         store = _open_store(settings, stack)
-        place = Place(settings)
+        listener = _bind(settings, store, stack)
+        place = Place(settings, listener.getsockname()[1] if listener else 0)
         notifier = stack.enter_context(service.notifying(settings, store, place, summary))
         fatal_ids: set[str] = set()
 
@@ -83,11 +85,8 @@ def _watch(settings: Settings, messages: Iterator[tuple[Kind, bytes]], summary: 
 
         monitor = service.live_monitor(store, announce, place)
         stack.enter_context(service.reading(monitor, settings, SourceState("log", "up", age_seconds=0)))
-        try:
-            if settings.listen:
-                stack.enter_context(service.serving(monitor, slot.listen(settings, store.data_dir), settings.token))
-        except UserError as error:
-            logger.warning("%s; watching goes on without the page, the API and /metrics", error)
+        if listener:
+            stack.enter_context(service.serving(monitor, listener, settings.token))
         threading.Thread(target=_listen, args=(messages, monitor, settings), name="parent", daemon=True).start()
         monitor.run()
         return monitor.server_failed
@@ -103,6 +102,14 @@ def _open_store(settings: Settings, stack: contextlib.ExitStack) -> Store:
     except OSError as error:
         raise UserError(f"cannot make a temporary folder for the records: {error.strerror}") from None
     return stack.enter_context(slot.open_store(replace(settings, data_dir=folder, chooses_folder=False)))
+
+
+def _bind(settings: Settings, store: Store, stack: contextlib.ExitStack) -> socket.socket | None:
+    try:
+        return stack.enter_context(slot.listen(settings, store.data_dir)) if settings.listen else None
+    except UserError as error:
+        logger.warning("%s; watching goes on without the page, the API and /metrics", error)
+    return None
 
 
 def _listen(messages: Iterator[tuple[Kind, bytes]], monitor: Monitor, settings: Settings) -> None:

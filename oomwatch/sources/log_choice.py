@@ -21,9 +21,11 @@ def is_standard_input(log: str) -> bool:
 
 def check_log(log: str) -> None:
     """UserError unless it is a file, a pipe that is meant for us, or nothing yet."""
-    mode, (pid, _) = _mode(log), _descriptor(log)
+    mode, (pid, number) = _mode(log), _descriptor(log)
     if not mode or stat.S_ISREG(mode):
         return
+    if pid == os.getpid() and number in (1, 2):
+        raise UserError(f"{log} leads to oomwatch's own output, not to vLLM's; pipe vLLM's log into --log -")
     if stat.S_ISDIR(mode):
         raise UserError(f"--log needs a file or a pipe, and {log} is a directory")
     if pid not in (None, os.getpid()):

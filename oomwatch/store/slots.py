@@ -5,10 +5,13 @@ The first server has the default folder. The others have `servers/2`, `servers/3
 
 import json
 import os
+import socket
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+
+import psutil
 
 from oomwatch.records.codec import from_json, to_json
 from oomwatch.store.folder import default_data_dir
@@ -24,11 +27,20 @@ class Slot:
     label: str = ""
     # The port that oomwatch chose, and will choose again.
     port: int | None = None
-    # Of the latest daemon.
+    # Of the latest daemon. Machines and containers may share a home folder.
+    host: str | None = None
     address: str | None = None
     pid: int | None = None
     # Another server may have the folder once it has been unused for so long: its records have expired by then.
     retention_seconds: float = 0
+
+    @property
+    def is_here(self) -> bool:
+        return self.host in (None, socket.gethostname())
+
+    @property
+    def is_running_here(self) -> bool:
+        return self.is_here and self.pid is not None and psutil.pid_exists(self.pid)
 
 
 def slot_folders() -> list[Path]:
@@ -59,14 +71,17 @@ def kept_slots(now: float) -> dict[Path, Slot]:
     return {folder: slot for folder, slot in known_slots().items() if now - _used(folder) < slot.retention_seconds}
 
 
-def folders_for(server: str, now: float) -> Iterator[Path]:
-    """The folders that a server may take, best first."""
+def folders_for(server: str, now: float) -> Iterator[tuple[Path, str]]:
+    """The folders that a server may take, best first, each with the server whose it will be afterwards."""
     (default, *numbered), kept = slot_folders(), kept_slots(now)
-    yield from (folder for folder, slot in known_slots().items() if slot.server == server)
+    yield from ((folder, server) for folder, slot in known_slots().items() if slot.server == server)
     # Servers that only follow each other share the default folder. Once two have run together, each keeps its own.
     if default not in kept or all(slot.server == kept[default].server for slot in kept.values()):
-        yield default
-    yield from (folder for folder in numbered if folder not in kept)
+        yield default, server
+    elif not any(slot.is_running_here for slot in kept.values()):
+        # A new server that is alone only borrows it.
+        yield default, kept[default].server
+    yield from ((folder, server) for folder in numbered if folder not in kept)
 
 
 def _used(folder: Path) -> float:

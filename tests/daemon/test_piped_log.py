@@ -54,3 +54,12 @@ def test_a_terminal_is_refused(rig):
     os.close(ours)
     os.close(theirs)
     assert (result.returncode, result.stderr.count("\n")) == (2, 1) and "is a terminal" in result.stderr
+
+
+def test_a_link_to_standard_output_is_refused(rig):
+    """Images link a log file to /dev/stdout. In oomwatch, that leads to its own."""
+    (rig.folder / "link").symlink_to("/dev/stdout")
+    command = [*OOMWATCH, "watch", "--log", rig.folder / "link", "--vllm-url", rig.endpoint.url]
+    command += ["--data-dir", rig.data_dir, "--listen", "127.0.0.1:0"]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE_SECONDS)
+    assert result.returncode == 2 and "oomwatch's own output" in result.stderr

@@ -31,7 +31,7 @@ def cluster(tmp_path, monkeypatch):
 
 
 def place(**settings):
-    return Place(Settings("0.0.0.0:9877", "", **settings))
+    return Place(Settings("0.0.0.0:9877", "", **settings), 9877)
 
 
 def read_pod(found):

@@ -309,10 +309,11 @@ def test_streams_that_are_closed_from_the_start_reach_the_command_open(tmp_path)
 def test_a_busy_port_and_an_unusable_folder_get_a_line_each_and_the_diagnosis_still_comes(run, tmp_path):
     (tmp_path / "file").touch()
     with socket.create_server(("127.0.0.1", 0)) as busy:
-        daemon = run("--listen", f"127.0.0.1:{busy.getsockname()[1]}", "--data-dir", tmp_path / "file/data")
+        listen = ["--listen", f"127.0.0.1:{busy.getsockname()[1]}", "--public-url", "http://box:{port}"]
+        daemon = run(*listen, "--data-dir", tmp_path / "file/data")
         daemon.tell("out", START + vllm_log.prefill_oom())
         assert daemon.finish() == 1
-    assert "without the page" in daemon.err
+    assert "without the page" in daemon.err and "http://box" not in daemon.err
     assert "records are kept only until" in daemon.err
     assert len(daemon.printed_incidents()) == 1
 

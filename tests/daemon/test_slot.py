@@ -12,6 +12,7 @@ from oomwatch.daemon import slot
 from oomwatch.daemon.settings import Settings
 from oomwatch.records.errors import UserError
 from oomwatch.store.folder import default_data_dir
+from oomwatch.store.slots import read_slot, write_slot
 
 
 class Running(contextlib.ExitStack):
@@ -20,6 +21,8 @@ class Running(contextlib.ExitStack):
         self.folder = self.enter_context(slot.open_store(settings)).data_dir
         self.port = self.enter_context(slot.listen(settings, self.folder)).getsockname()[1]
         self.has = self.folder, self.port
+        # A real daemon's process ends with it.
+        self.callback(lambda: write_slot(self.folder, replace(read_slot(self.folder), pid=None)))
 
 
 @pytest.fixture
@@ -56,12 +59,14 @@ def test_servers_that_follow_each_other_keep_the_default_folder_and_port(start, 
         [f"docker run -p {port}:8000 vllm/vllm-openai m" for port in (8000, 8001, 8002)],
     ],
 )
-def test_each_finds_its_own_again_in_any_order(start, commands):
+def test_each_finds_its_own_again_in_any_order(start, commands, first_port):
     daemons = {command: start(command) for command in commands}
     assert len({part for daemon in daemons.values() for part in daemon.has}) == 6
     for daemon in daemons.values():
         daemon.close()
-    with start("vllm serve newcomer --port 9000") as newcomer:
+    with start("vllm serve alone --port 9001") as alone:
+        assert alone.has == (default_data_dir(), first_port)
+    with start(commands[1]), start("vllm serve newcomer --port 9000") as newcomer:
         assert {*newcomer.has}.isdisjoint(part for daemon in daemons.values() for part in daemon.has)
     for command in reversed(commands):
         assert start(command).has == daemons[command].has
@@ -123,3 +128,13 @@ def test_units_leave_the_default_port_and_keep_their_own(start, tmp_path, first_
 def test_the_note_holds_no_secret(start):
     for command in ("./serve.sh hunter22", "vllm serve m --api-key hunter22"):
         assert "hunter22" not in (start(command).folder / "slot.json").read_text()
+
+
+def test_machines_that_share_a_home_folder_each_have_the_default_port(start, monkeypatch, first_port):
+    other = Settings(data_dir=str(default_data_dir()), listen="127.0.0.1:0", chooses_folder=True)
+    with monkeypatch.context() as there:
+        there.setattr(socket, "gethostname", lambda: "another machine")
+        store = slot.open_store(other)
+    with store:
+        first, second = start("vllm serve a"), start("vllm serve b --port 8001")
+    assert (first.port, second.port) == (first_port, first_port + 1) and first.folder != default_data_dir()
