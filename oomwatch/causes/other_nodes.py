@@ -1,5 +1,6 @@
 """A failure in a replica on several nodes: whether it began on this node, and if not, where it can have begun."""
 
+import signal
 from dataclasses import replace
 
 from oomwatch.causes.sentences import needed_and_free, quoted
@@ -108,8 +109,8 @@ def _error_of_loss(case: Case) -> str | None:
         # The rank that didn't answer is here.
         return None
     texts = [failure.message]
-    if failure.kind == "process_died" and failure.evidence:
-        # NCCL's watchdog ends its own process after its error.
+    if failure.kind == "process_died" and failure.evidence and failure.figures.exit_status != -signal.SIGKILL:
+        # NCCL's watchdog aborts its own process after its error. A kill comes first, even if it is logged later.
         death, *others = failure.evidence
         texts += [each.text for each in others if each.line and death.line and each.line < death.line]
     elif ":" not in failure.message:

@@ -13,6 +13,12 @@ WATCHDOG = (
     "  what():  [PG ID 2 Rank 0] Process group watchdog thread terminated with exception: [Rank 0] Watchdog caught "
     "collective operation timeout: WorkNCCL(OpType=ALLREDUCE)\n"
 )
+OF_NO_RANK = (
+    "torch.distributed.DistNetworkError: The server socket has failed to listen on any local network address.",
+    "RuntimeError: [enforce fail at gloo/transport/tcp/device.cc:83] ifa != nullptr. Unable to find address for: eth0",
+    "requests.exceptions.ConnectionError: ('Connection aborted.', ConnectionResetError(104, 'Connection reset by peer'))",
+    "redis.exceptions.ConnectionError: Error while reading: [Errno 104] Connection reset by peer",
+)
 RAN_OUT, WAITED = worker() + rank_crash(1), leader() + engine_crash(400, TIMED_OUT)
 
 
@@ -46,6 +52,8 @@ def test_a_leader_names_the_nodes_and_ranks_that_it_can_have_lost(flags, ending,
         (leader() + rank_crash(0) + engine_crash(400, TIMED_OUT), "prefill_activations"),
         (leader() + rank_crash(0) + engine_crash(error=PASSED_ON), "prefill_activations"),
         (leader() + died(code=-9) + rank_crash(0, error=CLOSED), "killed"),
+        (leader() + rank_crash(0, error=CLOSED) + died(code=-9), "killed"),
+        *((leader() + rank_crash(0, error=error), "not_memory") for error in OF_NO_RANK),
         (leader() + died() + store_lost() + rank_crash(0, error=CLOSED), "killed"),
         (leader() + rank_crash(0, error="ValueError: bad shape") + engine_crash(400, TIMED_OUT), "not_memory"),
         (logs.serving() + engine_crash(error=TIMED_OUT), "not_memory"),

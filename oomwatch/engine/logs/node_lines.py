@@ -30,10 +30,12 @@ NODE_MARKS |= {"from node_rank", "with head node address", _STORE_LOST, *FIRST_O
 could_be_of_node = finder("|".join(map(re.escape, sorted(NODE_MARKS))), within=300)
 
 # In the words of Gloo, NCCL and PyTorch's store.
-lost_peer = finder(
+_lost_connection = finder(
     r"Connection (?:closed|reset) by (?:remote )?peer|remote process exit|ncclRemoteError|DistNetworkError"
-    rf"|gloo/transport/|{re.escape(_STORE_LOST)}"
+    rf"|gloo/transport/.{{0,200}}(?:Read error|Broken pipe)|{re.escape(_STORE_LOST)}"
 )
+# A port that is taken here, and Python's own connections, as to a model hub or a cache server.
+_is_of_no_rank = finder(r"failed to listen|ConnectionResetError|\[Errno \d")
 waited_in_vain = finder(
     r"RPC call to \w+ timed out|collective operation timeout|DistStoreError|Timed out waiting|^TimeoutError\s*$"
     r"|Did not receive response from front-end"
@@ -60,6 +62,10 @@ def read_node(text: str) -> dict[str, str]:
 def read_version(text: str) -> str | None:
     match = _HEADLESS.search(text, 0, 600)
     return match["version"] if match else None
+
+
+def lost_peer(text: str) -> bool:
+    return _lost_connection(text) and not _is_of_no_rank(text)
 
 
 def lost_the_store(text: str) -> bool:
