@@ -209,7 +209,7 @@ class _Comparer:
             self._sentences.append(f"The pool now pays for the CUDA graphs ({format_bytes(graphs)}); it didn't before.")
             changes = changes | {"cuda_graph_bytes": 0}
         self._tell_growth(changes)
-        if new.extensible and not old.extensible:
+        if self._after.memory.pool_committed and new.extensible and not old.extensible:
             margin = format_bytes(extensible_margin(self._after.memory.activation_bytes or 0))
             self._sentences.append(f"vLLM now sizes the pool after the warm-up, and keeps at least {margin} free.")
 

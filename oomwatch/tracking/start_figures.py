@@ -100,7 +100,8 @@ def utilization(start: Start) -> float | None:
 def pool_bytes(start: Start) -> int | None:
     """Return the pool's size. Of a start that failed, it is what vLLM had left for one."""
     memory = start.memory
-    if budget_rules(start.launch).extensible and not memory.pool_committed:
+    # With some KV connectors, vLLM silently keeps the pool at its first size.
+    if budget_rules(start.launch).extensible and not (memory.pool_committed or start.served):
         return None
     return start.ledger.kv_pool_bytes if memory.kv_pool_bytes is None else memory.kv_pool_bytes
 

@@ -87,6 +87,11 @@ def test_a_lower_utilization_does_not_hide_a_loss_beyond_it():
     assert "takes about 1.2 GiB" in warning and in_gib(comparison.grown_bytes) == {"activation_bytes": 1.0}
 
 
+def test_a_pool_that_a_new_version_served_with_counts_even_if_it_was_never_extended():
+    warning = last({}, {"version": "0.35.0", "pool": 5})[1]
+    assert "5 GiB, down from 6 GiB" in warning and "after the warm-up" not in warning
+
+
 def test_a_part_that_one_log_lacks_has_not_grown():
     comparison, warning = last({}, {"version": "0.19.1", "pool": 5, "profile": (2.0, 0.35)})
     assert not comparison.grown_bytes and "1 GiB may have gone to the activations" in warning
