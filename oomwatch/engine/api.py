@@ -7,6 +7,7 @@ from typing import Any
 
 MODELS, METRICS = "/v1/models", "/metrics"
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
+OTHER_GENERATING = ("/v1/responses", "/v1/messages", "/v1/audio/transcriptions", "/invocations")
 PAUSE, RESUME = "/pause", "/resume"
 # A pooling model serves some of these, by its task.
 POOLING = ("/v1/embeddings", "/classify", "/pooling")

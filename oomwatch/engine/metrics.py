@@ -132,7 +132,7 @@ def _calls(data: bytes) -> ApiCalls:
         return sum(_number(value) or 0 for route, value in figures if route.decode(errors="replace") in routes)
 
     counts, seconds = _CALLS.findall(data), _CALL_SECONDS.findall(data)
-    inference = (api.COMPLETIONS, api.CHAT, *api.POOLING)
+    inference = (api.COMPLETIONS, api.CHAT, *api.OTHER_GENERATING, *api.POOLING)
     return ApiCalls(
         total(counts, *inference), total(counts, api.PAUSE), total(counts, api.RESUME), total(seconds, *inference)
     )

@@ -21,7 +21,8 @@ def may_show_no_step_for_minutes(launch: Launch) -> bool:
     """Whether a prompt may take that long without moving a metric."""
     tokens = effective_int(launch, "--max-num-batched-tokens") or 0
     hidden = (parse_version(launch.version) or NEWEST) in releases.HIDES_PREFILL_STEPS
-    return launch.platform == "cpu" or tokens > _SHORT_STEP_TOKENS or hidden
+    on_cpu = launch.platform == "cpu" or (launch.version or "").endswith(("+cpu", ".cpu"))
+    return on_cpu or tokens > _SHORT_STEP_TOKENS or hidden
 
 
 def gauges_may_outlive_aborts(launch: Launch) -> bool:

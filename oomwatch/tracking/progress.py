@@ -9,6 +9,8 @@ from oomwatch.records.observation import ApiCalls, EngineMetrics, Scrape
 ABORT_SECONDS = 5
 # A stream that vLLM refuses also ends with status 200, but at once. A client that gives up has waited.
 LEAST_WAIT_SECONDS = 0.9
+# Some releases count a block that no request holds.
+EMPTY_POOL = 0.01
 
 
 def engine_number(label: str, otherwise: int) -> int:
@@ -24,10 +26,13 @@ class EngineProgress:
 
     @property
     def has_work(self) -> bool:
-        """Requests that only wait are no work if they wait for a KV transfer, which holds blocks on both sides."""
+        return not self.metrics.asleep and bool(self.metrics.running or self.metrics.waiting)
+
+    @property
+    def may_await_transfer(self) -> bool:
+        """Whether its requests may all wait for a KV transfer, which holds blocks on both sides."""
         metrics = self.metrics
-        can_start = (metrics.waiting or 0) > (metrics.deferred or 0) and not metrics.kv_usage
-        return not metrics.asleep and bool(metrics.running or can_start)
+        return (metrics.deferred or 0) >= (metrics.waiting or 0) or (metrics.kv_usage or 0) > EMPTY_POOL
 
 
 class Progress:
@@ -45,7 +50,8 @@ class Progress:
         return max((engine.moved_at for engine in self.engines.values()), default=None)
 
     def add_scrape(self, scrape: Scrape, time: float) -> None:
-        is_first, moved, finished = not self.engines, False, 0.0
+        is_first, moved = not self.engines, False
+        finished = sum(metrics.finished_requests or 0 for metrics in scrape.engines) if is_first else 0.0
         for index, metrics in enumerate(scrape.engines):
             number = engine_number(metrics.engine, index)
             engine = self.engines.setdefault(number, EngineProgress(metrics, time))
@@ -60,9 +66,9 @@ class Progress:
             self.paused = calls.pauses - earlier.pauses > calls.resumes - earlier.resumes
         elif moved:
             self.paused = False
-        ended = 0 if is_first else calls.inference - earlier.inference
-        if moved:
-            self.abandoned, self.gauges_are_current = 0, calls.inference > 0 and ended <= finished
+        ended = calls.inference - earlier.inference
+        if moved or is_first:
+            self.abandoned, self.gauges_are_current = 0, ended <= finished
         elif ended > 0 and time - (self.moved_at or 0) <= ABORT_SECONDS:
             self.gauges_are_current = False
         elif ended > 0 and calls.inference_seconds - earlier.inference_seconds >= ended * LEAST_WAIT_SECONDS:

@@ -165,8 +165,11 @@ class StallWatch:
             return
         for number, engine in progress.engines.items():
             running, waiting = engine.metrics.running or 0, engine.metrics.waiting or 0
-            is_due = engine.has_work and self._clock - engine.moved_at >= SHORTEST_REPORTED_SECONDS
-            if is_due and (running or not steps.transfers_kv(server_run.launch())):
+            still_for = self._clock - engine.moved_at
+            if not engine.has_work or still_for < SHORTEST_REPORTED_SECONDS:
+                continue
+            in_transfer = not running and (engine.may_await_transfer or steps.transfers_kv(server_run.launch()))
+            if not in_transfer or still_for >= steps.LONGEST_STEP_SECONDS:
                 yield _Halt(engine.moved_at, number, running, waiting, doubtful=not progress.gauges_are_current)
         # Nothing else shows that an engine runs again once its clients have left, so this sign lapses.
         goes_on = progress.abandoned_at - progress.abandoned_from >= SHORTEST_REPORTED_SECONDS
@@ -197,11 +200,11 @@ class StallWatch:
             return True
         engines = [engine for halt in halts if (engine := self._progress.engines.get(halt.engine or 0))]
         is_first_request = any(engine.metrics.prompt_tokens == 0 for engine in engines)
-        may_be_on_cpu = launch.platform is None and not gpus_seen
+        may_be_on_cpu = launch.platform is None and not gpus_seen and signs.computing
         if not (is_first_request or may_be_on_cpu or steps.may_show_no_step_for_minutes(launch)):
             return False
         if gpu_busy or signs.computing is not None:
             return gpu_busy or bool(signs.computing)
         # Nothing shows whether it computes. A step that follows a prompt's chunk, or idleness, computes a prompt.
         in_prefill = any(engine.generated is False or not engine.metrics.running for engine in engines)
-        return self._silent_since is None and (in_prefill or (not engines and not may_be_on_cpu))
+        return self._silent_since is None and (in_prefill or not engines)

@@ -101,7 +101,13 @@ def test_deferred_requests_and_the_api_servers_own_counts():
         f'vllm:num_requests_waiting_by_reason{{engine="0",model_name="example/model",reason="{reason}"}} {count}.0\n'
         for reason, count in (("deferred", 2), ("capacity", 3))
     )
-    calls = [("/v1/completions", 2, 8), ("/v1/embeddings", 2, 1), ("/v1/completions", 4, 9), ("/tokenize", 2, 9)]
+    calls = [
+        ("/v1/completions", 2, 6),
+        ("/v1/responses", 2, 2),
+        ("/v1/embeddings", 2, 1),
+        ("/v1/completions", 4, 9),
+        ("/tokenize", 2, 9),
+    ]
     for route, status, count in [*calls, ("/pause", 2, 3), ("/resume", 2, 2), ("/pause", 5, 9)]:
         text += f'http_requests_total{{handler="{route}",method="POST",status="{status}xx"}} {count}.0\n'
     text += 'http_request_duration_seconds_sum{handler="/v1/completions",method="POST"} 7.5\n'

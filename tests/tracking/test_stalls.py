@@ -269,17 +269,31 @@ def test_an_old_releases_gauges_may_outlive_aborted_requests(version, aborted, s
 @pytest.mark.parametrize(
     ("flags", "gauges", "stalled"),
     [
-        ([], {"running": 3, "asleep": True}, False),
-        ([], {"kv_usage": 0.4}, False),
-        ([], {"deferred": 2}, False),
-        (["--kv-transfer-config", '{"kv_role": "kv_both"}'], {}, False),
-        ([], {"deferred": 1}, True),
+        ([], {"running": 3, "asleep": True}, [False, False]),
+        ([], {"kv_usage": 0.4}, [False, True]),
+        ([], {"deferred": 2}, [False, True]),
+        (["--kv-transfer-config", '{"kv_role": "kv_both"}'], {}, [False, True]),
+        ([], {"deferred": 1}, [True, True]),
+        ([], {"kv_usage": 1 / 2000}, [True, True]),
     ],
 )
-def test_requests_that_wait_for_a_wake_up_or_a_transfer_are_no_stall(flags, gauges, stalled):
+def test_requests_may_wait_for_a_wake_up_and_five_minutes_for_a_transfer(flags, gauges, stalled):
     server = Server(*flags).decoding().finish()
     server.metrics = replace(server.metrics, waiting=2, **gauges)
-    assert bool(server.second(90).stalled_at) == stalled
+    assert [bool(server.second(seconds).stalled_at) for seconds in (90, 215)] == stalled
+
+
+@pytest.mark.parametrize(("version", "stalled"), [("0.35.0", True), ("0.11.0", True), ("0.35.0+cpu", False)])
+def test_metrics_alone_show_a_prompt_that_stands_still(version, stalled):
+    server = Server(version=version, visible=False).decoding().finish().second(running=4, kv_usage=0.2)
+    assert bool(server.second(62).warning) == stalled
+
+
+@pytest.mark.parametrize(("calls", "stalled"), [(5, True), (8, False)])
+def test_an_old_release_that_was_frozen_at_first_sight_is_stalled_if_no_client_ever_left(calls, stalled):
+    server = Server(version="0.11.0").call(inference=calls)
+    server.metrics = replace(UNTOUCHED, running=3, kv_usage=0.3, prompt_tokens=90, finished_requests=5)
+    assert bool(server.second(63).warning) == stalled
 
 
 def test_a_paused_engine_is_not_stalled():
