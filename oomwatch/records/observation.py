@@ -92,9 +92,11 @@ class Scrape:
 @dataclass(frozen=True, slots=True)
 class ScrapeFailed:
     time: float
-    # Nothing listens, as during load and after exit, or its host is gone; rather than a slow or wrong answer.
+    # Nothing listens, as during load and after exit; rather than a slow or wrong answer.
     refused: bool
     timed_out: bool = False
+    # Its name isn't found, or no route leads there.
+    unreachable: bool = False
 
 
 @dataclass(frozen=True, slots=True)

@@ -195,7 +195,7 @@ def _outside_evidence(server_run: ServerRun, ending: Ending) -> list[Evidence]:
     if ending.unhealthy:
         evidence.append(Evidence("vllm_metrics", None, "The server answers, but /health says that its engine is dead"))
     closed = ending.gone and server_run.scrape
-    return evidence[:6] or ([Evidence("vllm_metrics", None, "The server's port closed")] if closed else [])
+    return evidence[:6] or ([Evidence("vllm_metrics", None, "The server's port is gone")] if closed else [])
 
 
 def describe_exit(exit: ProcessExit) -> str:

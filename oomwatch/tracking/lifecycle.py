@@ -20,6 +20,8 @@ from oomwatch.tracking.serving import Serving
 
 # How long a closed port may be a hiccup, where no process is in view.
 REFUSED_SECONDS = 10
+# A container that has stopped takes its name and its address with it. But DNS or the network may fail for a while too.
+UNREACHABLE_SECONDS = 60
 # How long the other sources may trail the first sign of an end.
 STRAGGLER_SECONDS = 5
 TERMINATION_LAG_SECONDS = 30
@@ -39,6 +41,7 @@ class Lifecycle:
         self._ended: list[ServerRun] = []
         # When the present run's process, container or port was first seen.
         self._alive_since: float | None = None
+        self._unreachable_since: float | None = None
         # When each living worker was last heard, and in which run. In a new container, a PID comes again.
         self._workers: dict[Worker, tuple[float, ProbedRun]] = {}
 
@@ -92,6 +95,7 @@ class Lifecycle:
     def on_scrape(self, scrape: Scrape) -> bool:
         """Return whether the scrape is of a server that works."""
         server_run, earlier = self.server_run, self.server_run.scrape
+        self._unreachable_since = None
         if earlier is None:
             if self._is_of_previous_run(scrape):
                 return False
@@ -117,10 +121,11 @@ class Lifecycle:
 
     def on_failed_scrape(self, failed: ScrapeFailed) -> None:
         server_run = self.server_run
-        if not failed.refused:
+        closed_at = self._closed_at(failed)
+        if closed_at is None:
             server_run.refused_since = None
             return
-        server_run.refused_since = server_run.refused_since or failed.time
+        server_run.refused_since = server_run.refused_since or closed_at
         if not server_run.scrape:
             if server_run.logged_stop and server_run.pid is None:
                 self._end(server_run, failed.time)
@@ -129,6 +134,22 @@ class Lifecycle:
         stays_closed = server_run.pid is None and failed.time - server_run.refused_since > REFUSED_SECONDS
         if server_run.ending or stopping or stays_closed:
             self._end(server_run, server_run.refused_since).gone = True
+
+    def _closed_at(self, failed: ScrapeFailed) -> float | None:
+        """Return since when this failure shows that nothing listens. None if the server may well be there."""
+        server_run = self.server_run
+        # A host that is gone gives time-outs in between.
+        if not (failed.unreachable or (failed.timed_out and self._unreachable_since is not None)):
+            self._unreachable_since = None
+            return failed.time if failed.refused else None
+        since = self._unreachable_since = self._unreachable_since or failed.time
+        if not server_run.scrape or server_run.ending or server_run.logged_stop or server_run.refused_since:
+            return failed.time
+        latest = server_run.serving.intervals[-1] if server_run.serving.intervals else None
+        is_alive = server_run.pid is not None or server_run.restart_count is not None
+        if is_alive or (latest and latest.work.moved and latest.end > since):
+            self._unreachable_since = failed.time
+        return since if failed.time - since > UNREACHABLE_SECONDS and not is_alive else None
 
     def on_probe(self, report: ProbeStart | ProbeSteps | ProbeOom) -> bool:
         """Return whether the report is of the present run. A worker may live on for a while after its server."""

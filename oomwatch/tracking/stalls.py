@@ -159,7 +159,9 @@ class StallWatch:
             return
         if notice and notice.time is not None:
             yield _Halt(self._clock - notice.seconds - (now - notice.time), notice.engine)
-        if serving.is_blind(now) and self._silent_since is None:
+        # The last gauges still hold only if scrapes have timed out ever since.
+        silent_from = now if self._silent_since is None else now - (self._clock - self._silent_since)
+        if serving.is_blind(silent_from):
             for number, (line, since) in self._frozen.items():
                 yield _Halt(since, number, line.workload.running or 0, line.workload.waiting or 0, doubtful=True)
             return

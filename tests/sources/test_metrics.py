@@ -113,13 +113,13 @@ def test_a_fault_is_down_with_its_reason_and_the_next_good_answer_is_up(endpoint
     assert scraper.poll().engines and scraper.trouble is None
 
 
-def test_a_host_whose_name_is_gone_has_no_server(endpoint, monkeypatch):
+def test_a_host_whose_name_is_gone_is_unreachable(endpoint, monkeypatch):
     def forgotten(*_):
         raise socket.gaierror(socket.EAI_NONAME, "Name or service not known")
 
     scraper = Scraper(endpoint.url)
     monkeypatch.setattr(socket, "getaddrinfo", forgotten)
-    assert scraper.poll() == ScrapeFailed(1, refused=True)
+    assert scraper.poll() == ScrapeFailed(1, refused=False, unreachable=True)
     assert "can't be reached" in scraper.trouble.reason
 
 

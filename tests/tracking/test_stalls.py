@@ -43,7 +43,7 @@ class Server(Scripted):
         self.members, self.version, self.visible = [SERVER, ENGINE, *WORKERS], version, visible
         self.blocked, self.busy, self.utilization, self.others, self.heard = {}, set(), 0.0, [], []
         self.calls, self.times_out, self.scraped = ApiCalls(), False, True
-        self._cpu = {}
+        self.unreachable, self._cpu = False, {}
 
     def decoding(self, usage=0.3):
         self.serve().second(running=3, waiting=2, kv_usage=usage, prompt_tokens=90, prefix_queries=90)
@@ -74,6 +74,8 @@ class Server(Scripted):
                 self._cpu = {m.pid: self._cpu.get(m.pid, 0) + (m.pid in self.busy) for m in each.members}
                 states = [ProcessState(pid, cpu, self.blocked.get(pid)) for pid, cpu in self._cpu.items()]
                 yield from [replace(each, states=states)] * self.visible
+            elif isinstance(each, Scrape) and self.unreachable:
+                yield ScrapeFailed(time, refused=False, timed_out=time % 5 == 0, unreachable=time % 5 > 0)
             elif isinstance(each, Scrape) and self.times_out:
                 yield ScrapeFailed(time, refused=False, timed_out=True)
             elif isinstance(each, Scrape) and self.scraped:
@@ -385,6 +387,27 @@ def test_without_a_log_a_server_that_vanishes_soon_after_its_work_is_noted(visib
 @pytest.mark.parametrize("how", [{"status": 0}, {"status": -15}, {"requested": True}])
 def test_a_stop_that_was_seen_as_one_is_no_incident(how):
     assert Server().decoding().finish().exit(**how).second(20).incidents == []
+
+
+@pytest.mark.parametrize(("seen", "seconds"), [(None, 50), ("process", 130), ("log", 130)])
+def test_a_failure_of_dns_or_the_network_is_no_end(seen, seconds):
+    server = Server(visible=seen == "process").decoding().log(started() * (seen == "log"))
+    server.unreachable = True
+    for second in range(60, 60 + seconds, 10):
+        server.second(10).log(stats(second, generation=80) * (seen == "log"))
+    server.unreachable = False
+    assert server.second(10, generation_tokens=150).incidents == [] and len(server.starts) == 1
+    assert "down" not in {span.phase for span in server.spans[1:]} and server.stalled_at is None
+
+
+@pytest.mark.parametrize("at_work", [True, False])
+def test_a_server_whose_name_stays_gone_has_ended_when_it_went(at_work):
+    server = Server(visible=False).decoding()
+    if not at_work:
+        server.finish()
+    server.unreachable, went_at = True, server.time
+    (incident,) = server.second(80).incidents
+    assert (incident.cause, server.snapshot().phase) == ("killed", "down") and incident.time - went_at < 3
 
 
 def test_a_process_that_lingers_behind_a_closed_port_is_down():

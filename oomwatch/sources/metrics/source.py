@@ -92,9 +92,8 @@ class MetricsSource:
         try:
             status, body = self._get("/metrics", SCRAPE_SECONDS)
         except NoAnswer as error:
-            # A container that has stopped takes its name and its address with it.
-            gone = error.kind in (*ABSENT, "unreachable")
-            emit(ScrapeFailed(self._clock(), refused=gone, timed_out=error.kind == "timed_out"))
+            kind = error.kind
+            emit(ScrapeFailed(self._clock(), kind in ABSENT, kind == "timed_out", kind == "unreachable"))
             return self._explain_silence(error, server)
         now = self._clock()
         self._answered = (now, server)
