@@ -74,6 +74,9 @@ def not_memory(ctx: FailureContext) -> Verdict | None:
 
 
 def _vanished(ctx: FailureContext, seconds: float) -> Verdict:
+    if not ctx.failure.fatal:
+        gap = "vLLM's port was gone for a while, perhaps because a proxy or the network failed."
+        return Verdict("killed", "low", [gap], [], [], "vLLM was out of reach", "unknown")
     summary = [
         f"vLLM ended {format_duration(seconds)} after its last work, and neither its log nor its exit status was seen.",
         "It may have been stopped on purpose, or have failed in a step that reached no metric.",

@@ -384,6 +384,14 @@ def test_without_a_log_a_server_that_vanishes_soon_after_its_work_is_noted(visib
         assert [gap.what for gap in incident.not_observed] == ["How it ended", "vLLM's log"]
 
 
+def test_a_server_that_was_only_out_of_reach_is_not_said_to_have_ended():
+    server = Server(visible=False).decoding().finish()
+    metrics, server.metrics = server.metrics, None
+    server.second(20).metrics = metrics
+    (incident,) = server.second(10).incidents
+    assert not incident.fatal and "out of reach" in incident.title and "vLLM ended" not in incident.summary
+
+
 @pytest.mark.parametrize("how", [{"status": 0}, {"status": -15}, {"requested": True}])
 def test_a_stop_that_was_seen_as_one_is_no_incident(how):
     assert Server().decoding().finish().exit(**how).second(20).incidents == []
