@@ -127,6 +127,11 @@ def _too_few_gpus(setup: Setup) -> Refusal | None:
     several_machines = any(flag in flags for flag in _CLUSTER_FLAGS) or flags.get(_EXECUTOR) == "ray"
     if setup.visible_gpus is None or needed <= setup.visible_gpus or several_machines:
         return None
+    if setup.unused_nodes:
+        summary = f"The command needs {needed} GPUs and sees {setup.visible_gpus}. To use those of its other pods, vLLM"
+        ray = [Change(_EXECUTOR, flags.get(_EXECUTOR), "ray", "set")] * (setup.unused_nodes == "ray")
+        how = f"{_EXECUTOR} ray" if ray else "--nnodes, --node-rank and --master-addr on each pod"
+        return Refusal(f"{summary} needs {how}.", Fix(ray, "vLLM then puts its workers on every node", ""))
     sizes = {flag: parse_int(flags.get(flag)) or 1 for flag in _COUNTS if flag.endswith("-parallel-size")}
     changes = [Change(flag, size, 1, "down") for flag, size in sizes.items() if size > 1]
     remedy = (

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from typing import Literal
 
 import click
 
@@ -74,15 +75,17 @@ def gather_manifest(
     if "$" in (launch.model or "") and not folder:
         raise UserError(f"the manifest doesn't tell which model {launch.model!s:.80} is. Give --model-dir")
     visible = parse_int(container.limits.get("nvidia.com/gpu"))
-    if _needs_other_pods(pod, launch, visible):
-        if (parse_version(version or launch.version) or NEWEST) in releases.FALLS_BACK_TO_RAY:
-            launch.resolved[_EXECUTOR], visible = "ray", None
-        else:
-            notes.append(f"To use the GPUs of its other pods, vLLM needs {_EXECUTOR} ray, or --nnodes.")
+    unused_nodes = _unused_nodes(pod, container, launch) if gpu_count(launch) > (visible or math.inf) else None
+    if unused_nodes and (parse_version(version or launch.version) or NEWEST) in releases.FALLS_BACK_TO_RAY:
+        launch.resolved[_EXECUTOR], visible = "ray", None
+    elif gpu_count(launch) == visible:
+        # A fix may ask for more GPUs than the pod has now.
+        visible = None
     if any(each.owner is pod.owner and each is not pod and each.containers for each in pods):
         notes.append("If its other pods have the same flags, make a fix's change there too.")
     inputs = estimated_inputs(launch, gpu or _card(pod, container), version, notes, True, folder, visible)
-    return replace(inputs, host=_host(pod, container))
+    model = inputs.model.estimator(replace(inputs.model.setup, unused_nodes=unused_nodes))
+    return Inputs(model, inputs.notes, _host(pod, container))
 
 
 def _choose(pods: list[Pod], workload: str | None) -> tuple[Pod, Container]:
@@ -163,10 +166,15 @@ def _lost_flags(container: Container, launch: Launch) -> list[str]:
     return sorted({canonical(flag) for flag in written} & LIFETIMES.keys() - {"--model", *launch.flags})
 
 
-def _needs_other_pods(pod: Pod, launch: Launch, visible: int | None) -> bool:
-    """Whether a replica of several pods has more ranks than this pod has GPUs, and no flag that spreads them."""
-    has_others = pod.template.is_ray_node or pod.template.variables.get("LWS_GROUP_SIZE", "1") != "1"
-    return has_others and not _SPREADING & launch.flags.keys() and gpu_count(launch) > (visible or math.inf)
+def _unused_nodes(pod: Pod, container: Container, launch: Launch) -> Literal["ray", "plain"] | None:
+    """Return what joins a replica's pods, where it has several and no flag spreads the ranks over them."""
+    template = pod.template
+    if _SPREADING & launch.flags.keys() or not (
+        template.is_ray_node or template.variables.get("LWS_GROUP_SIZE", "1") != "1"
+    ):
+        return None
+    # vLLM's own multi-node-serving.sh takes --ray_cluster_size.
+    return "ray" if template.is_ray_node or re.search(r"\bray(\b|_)", " ".join(container.argv)) else "plain"
 
 
 def _card(pod: Pod, container: Container) -> GpuState:

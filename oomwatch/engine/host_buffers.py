@@ -18,6 +18,7 @@ KV_OFFLOAD, CONNECTOR, WEIGHT_OFFLOAD, SWAP = (
     "--cpu-offload-gb",
     "--swap-space",
 )
+LMCACHE = "LMCACHE_MAX_LOCAL_CPU_SIZE"
 # Each worker answers through a ring of ten chunks of 24 MiB in /dev/shm (`MessageQueue` in shm_broadcast.py).
 QUEUE_BYTES = 240 * MIB
 _EXTRA, _SIZE = "kv_connector_extra_config", "cpu_bytes_to_use"
@@ -25,6 +26,7 @@ _EXTRA, _SIZE = "kv_connector_extra_config", "cpu_bytes_to_use"
 
 @dataclass(frozen=True, slots=True)
 class HostBuffer:
+    # The flag or the variable that sizes it.
     flag: str
     size_bytes: int
     # It is pinned through PyTorch, which rounds each tensor up to a power of two: vllm-project/vllm#53042, #56410.
@@ -37,7 +39,10 @@ class HostBuffer:
 
     @property
     def holds_kv(self) -> bool:
-        return self.flag in (KV_OFFLOAD, CONNECTOR)
+        return self.flag in (KV_OFFLOAD, CONNECTOR, LMCACHE)
+
+    def is_asked_for(self, launch: Launch) -> bool:
+        return self.flag in launch.flags or self.flag in launch.env
 
 
 def host_buffers(launch: Launch, gpus: int) -> list[HostBuffer]:
@@ -49,10 +54,16 @@ def host_buffers(launch: Launch, gpus: int) -> list[HostBuffer]:
 
 def resized(launch: Launch, buffer: HostBuffer, share: float) -> Change:
     """Return the change that leaves at most this share of a KV buffer, in whole GiB. Less than one is no buffer."""
-    if buffer.flag == KV_OFFLOAD:
-        present = effective_float(launch, KV_OFFLOAD) or 0.0
-        size, present = math.floor(present * share), int(present) if present.is_integer() else present
-        return Change(KV_OFFLOAD, present, size, "down") if size > 0 else Change(KV_OFFLOAD, present, None, "unset")
+    if buffer.flag != CONNECTOR:
+        present = float(launch.env.get(buffer.flag) or effective(launch, buffer.flag) or 0)
+        name, size = f"env:{LMCACHE}" if buffer.flag == LMCACHE else KV_OFFLOAD, math.floor(present * share)
+        shown = int(present) if present.is_integer() else present
+        if size > 0:
+            return Change(name, shown, size, "down")
+        if buffer.flag == KV_OFFLOAD:
+            return Change(name, shown, None, "unset")
+        # Without the variable, LMCache would take its default.
+        return Change(CONNECTOR, effective(launch, CONNECTOR), None, "unset")
     config, present_text = effective_mapping(launch, CONNECTOR), effective(launch, CONNECTOR)
     size = math.floor(_bytes(config[_EXTRA][_SIZE]) * share / GIB) * GIB
     text = json.dumps(config | {_EXTRA: config[_EXTRA] | {_SIZE: size}})
@@ -72,6 +83,9 @@ def _kv_buffer(launch: Launch, gpus: int) -> HostBuffer | None:
     elif config.get("kv_connector") in ("OffloadingConnector", "SimpleCPUOffloadConnector"):
         flag, size = CONNECTOR, _bytes(extra.get(_SIZE), engines)
         simple = config["kv_connector"] != "OffloadingConnector"
+    elif config.get("kv_connector") in ("LMCacheConnector", "LMCacheConnectorV1"):
+        # Each worker has a buffer of this many GiB.
+        return HostBuffer(LMCACHE, _bytes(launch.env.get(LMCACHE), GIB * gpus))
     else:
         return None
     if simple:

@@ -126,7 +126,7 @@ class FailureContext:
     @property
     def offloaded_bytes(self) -> dict[str, float]:
         """By flag, what vLLM keeps in host RAM on purpose."""
-        return {each.flag: each.size_bytes for each in buffers_of(self.launch) if each.flag in self.launch.flags}
+        return {each.flag: each.size_bytes for each in buffers_of(self.launch) if each.is_asked_for(self.launch)}
 
     @property
     def _size_for_defaults(self) -> int | None:

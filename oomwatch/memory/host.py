@@ -41,7 +41,7 @@ def host_needs(launch: Launch, host: Host) -> HostNeeds:
     ram = sum(buffer.most_bytes for buffer in buffers) + (gpus + 1) * _USUAL_PROCESS_BYTES + host.correction_bytes
     ram_limit, shm_limit = ram if host.ram_bytes is None else host.ram_bytes, host.shm_bytes
     # The processes' usual size is a rough figure, so alone it decides nothing.
-    decides = least_ram > ram_limit or any(buffer.flag in launch.flags for buffer in buffers)
+    decides = least_ram > ram_limit or any(buffer.is_asked_for(launch) for buffer in buffers)
     return HostNeeds(
         least_ram_bytes=least_ram,
         ram_bytes=ram,

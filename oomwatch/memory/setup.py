@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Literal
 
 from oomwatch.engine.budget import CPU_POOL, BudgetRules, budget_rules
 from oomwatch.engine.command import with_changes
@@ -48,6 +49,8 @@ class Setup:
     accepted_flags: tuple[str, ...] = ()
     # How many GPUs vLLM could use, where that is known.
     visible_gpus: int | None = None
+    # There are other nodes, whose GPUs the command doesn't ask for: in a Ray cluster, or only beside this one.
+    unused_nodes: Literal["ray", "plain"] | None = None
     # The other processes on the GPU were stopped.
     gpu_freed: bool = False
 

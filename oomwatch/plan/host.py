@@ -21,6 +21,7 @@ def judge_host(plan: Plan, host: Host) -> None:
         plan.notes.append(f"{_ram_sentence(launch, needs)} That may be too little.")
     plan.fixes = [with_host(fix, launch, host) for fix in plan.fixes]
     if not (shortages := _shortages(launch, needs)):
+        plan.summary = " ".join([plan.summary, *_unchecked(launch, needs)])
         return
     cause, margin, _ = min(shortages, key=lambda shortage: shortage[1])
     summary = " ".join(sentence for _, _, sentence in shortages)
@@ -37,6 +38,15 @@ def judge_host(plan: Plan, host: Host) -> None:
         plan.margin_bytes, plan.error_bytes = (margin - short) // 2, (margin + short) // 2
     elif plan.goal:
         plan.goal = replace(plan.goal, reached=False)
+
+
+def _unchecked(launch: Launch, needs: HostNeeds) -> list[str]:
+    """Return a sentence where a buffer needs something whose limit isn't known."""
+    buffers = [each for each in buffers_of(launch) if each.is_asked_for(launch)]
+    sizes = [f"{format_bytes(needs.ram_bytes)} of host RAM"] * (bool(buffers) and needs.ram_limit_bytes is None)
+    if any(each.in_shm for each in buffers) and needs.shm_limit_bytes is None:
+        sizes.append(f"a /dev/shm of {format_bytes(needs.shm_bytes)}")
+    return [f"It also needs up to {listing(sizes)}, which wasn't checked."] if sizes else []
 
 
 def _shortages(launch: Launch, needs: HostNeeds) -> list[tuple[Cause, int, str]]:

@@ -7,6 +7,7 @@ import yaml
 
 from oomwatch.records.units import GIB, MIB
 from tests.cli import test_plan
+from tests.support import model_configs as models
 from tests.support.manifests import SERVER, deployment, inference_service, leader_worker_set, made, runtime
 
 run, plan = test_plan.run, test_plan.plan
@@ -205,7 +206,20 @@ def test_an_old_release_spreads_over_a_replica_with_ray_unasked(plan):
 
     assert answer("0.10.2")["fits"] is not False
     new = answer("0.19.0")
-    assert new["fits"] is False and any("--distributed-executor-backend ray" in note for note in new["notes"])
+    changes = {change["name"]: change["to"] for change in new["fixes"][0]["changes"]}
+    assert new["fits"] is False and changes == {"--distributed-executor-backend": "ray", "action:raise_shm": "2GiB"}
+
+
+def test_a_replica_without_ray_is_not_told_to_shrink(plan):
+    node = server("qwen", "-pp", "2")
+    answer = plan(*ON_A10, "--shm-size", "8g", saved(leader_worker_set(node, node)))
+    assert (answer["fits"], answer["fixes"]) == (False, []) and "--nnodes" in answer["summary"]
+
+
+def test_a_pod_may_ask_for_more_gpus(plan):
+    models.write_model(Path("big"), models.QWEN25_32B)
+    fixes = plan(*ON_A10, saved(deployment(server("big"))))["fixes"]
+    assert any(fix["container"] and fix["container"]["gpus"] for fix in fixes)
 
 
 def test_a_part_of_a_card_is_not_planned_as_the_card(run):

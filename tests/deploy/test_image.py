@@ -44,7 +44,7 @@ def buildah(tmp_path_factory):
         shutil.copy(f"/{AUTHORITIES}", f"{root}/{AUTHORITIES}")
         if index := os.environ.get("PIP_INDEX_URL"):
             output([*command, "config", f"--env=PIP_INDEX_URL={index}", "base"])
-        output([*command, "commit", "--quiet", "--rm", "base", f"docker.io/library/{BASE}"])
+        output([*command, "commit", "--quiet", "--rm", "base", BASE])
         output([*command, "build", ISOLATION, "--quiet", "--pull-never", "-f", "deploy/Dockerfile", "-t", "oomwatch"])
         output([*command, "from", "--pull-never", "--name=sidecar", "oomwatch"])
         yield command

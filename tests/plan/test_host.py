@@ -6,6 +6,7 @@ import pytest
 from oomwatch.engine.command import parse_script, with_changes
 from oomwatch.engine.corrected_command import corrected_command
 from oomwatch.engine.docker_limits import MORE_RAM, MORE_SHM, docker_limits
+from oomwatch.engine.redaction import memory_env
 from oomwatch.memory.host import Host, buffers_of, host_needs
 from oomwatch.memory.model import estimate_model
 from oomwatch.plan.planner import is_too_close, make_plan
@@ -132,6 +133,20 @@ def test_a_fix_for_the_gpu_names_what_it_needs_of_the_host():
     needing = [fix for fix in plan.fixes if "--tensor-parallel-size" in new_values(fix)]
     assert plan.cause == "weights_too_large" and needing
     assert all("action:raise_shm" in new_values(fix) for fix in needing)
+
+
+def test_lmcaches_buffer_is_each_workers():
+    flags = """-tp 2 --kv-transfer-config '{"kv_connector": "LMCacheConnectorV1"}'"""
+    setup = setup_of(models.QWEN25_7B, "A10", flags)
+    setup.launch.env = memory_env({"LMCACHE_MAX_LOCAL_CPU_SIZE": "30.0"})
+    plan = make_plan(estimate_model(setup), host=Host(50 * GIB))
+    assert (plan.fits, plan.cause) == (False, "host_memory")
+    assert new_values(plan.fixes[1]) == {"env:LMCACHE_MAX_LOCAL_CPU_SIZE": 20}
+
+
+def test_a_buffer_on_an_unknown_host_is_named_beside_the_verdict():
+    assert "906 GiB of host RAM and a /dev/shm of 900 GiB, which wasn't checked" in planned(f"{OFFLOAD} 900").summary
+    assert "host RAM" not in planned("").summary
 
 
 def shm_failure(**host):
