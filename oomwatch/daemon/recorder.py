@@ -26,6 +26,8 @@ REPORT_SAMPLES = 600
 MOST_REMEMBERED = 100
 # A start later than this after a failure is new work, not the end of an outage.
 LONGEST_OUTAGE_SECONDS = 86400
+# The alerts read a rise of the count as a failure within this time, so an older one from the backlog is not counted.
+COUNTED_SECONDS = 15 * 60
 DROPPED_OUTPUT = Gap(
     "Some lines of vLLM's output, which came too fast and were dropped",
     "run `oomwatch explain` on the saved log, which has every line",
@@ -96,7 +98,7 @@ class Recorder:
         incident.replay = replay_command(incident, incident.id, unless_default(self._store.data_dir))
         report = PostMortem(incident, self._timeline(incident, now))
         self._store.write(Batch(reports=[report]))
-        if not stored:
+        if not stored and (incident.time is None or now - incident.time < COUNTED_SECONDS):
             self._counts[incident.cause, incident.fatal] += 1
         if not stored or self.last_incident is None or self.last_incident.id == incident.id:
             self.last_incident = mark_of(incident)

@@ -150,9 +150,8 @@ def _in_whole_json(line: str, around: Sighting, depth: int) -> list[Sighting]:
         return []
     if found := list(_in_json(_decode(line[start:].lstrip()), around.behind(line[:start]), depth)):
         return found
-    if depth < _MAX_DEPTH and (
-        cell := next((each for each in _CSV_OBJECT.finditer(line) if LINE_KEY in each[1]), None)
-    ):
+    cell = next((each for each in _CSV_OBJECT.finditer(line) if LINE_KEY in each[1]), None)
+    if cell and depth < _MAX_DEPTH:
         return list(_in_lines([cell[1].replace('""', '"')], around.behind(line[: cell.start()]), depth + 1))
     return []
 

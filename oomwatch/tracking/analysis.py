@@ -113,6 +113,7 @@ class LiveAnalysis:
                 readings, serving = self._log.read(observation), self._server_run.serving
                 if observation.backlog:
                     self._starts.note_backlog(self._server_run, time)
+                    self._reporting.crashes.note_backlog(time)
                 if readings and serving.is_blind(time):
                     lines, limit = [each.stats for each in readings if each.stats], self._server_run.pool().max_num_seqs
                     interval = serving.add_stats(time, lines, limit, STATS_LINE_SECONDS) if lines else None

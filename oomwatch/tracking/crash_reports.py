@@ -1,5 +1,6 @@
 """Reporting each failed run once, and revising the report as late evidence comes in."""
 
+import math
 from dataclasses import dataclass, replace
 
 from oomwatch.engine.logs.lifecycle_lines import ends_process
@@ -45,6 +46,7 @@ class CrashReports:
         self._crashes: list[Crash] = []
         # Failures in the backlog that get no report, until the next report says so.
         self._left_out = 0
+        self._backlog_settled_at = -math.inf
 
     @property
     def pending(self) -> bool:
@@ -72,6 +74,10 @@ class CrashReports:
         crash = next((crash for crash in self._crashes if crash.server_run is server_run), None)
         return crash.incident if crash and not job_finished(server_run, crash.ending) else None
 
+    def note_backlog(self, time: float) -> None:
+        """A pipe may replay old lines for minutes. Only their end shows which failure was the latest."""
+        self._backlog_settled_at = time + SILENT_SETTLE_SECONDS
+
     def note_recovery(self, served_at: float) -> None:
         for crash in self._crashes:
             if crash.recovery is None and not crash.server_run.historical and served_at > crash.ending.time:
@@ -85,7 +91,8 @@ class CrashReports:
             recent = now - ending.time < OPEN_SECONDS
             signs = (len(ending.exits), ending.termination, ending.unhealthy, ending.gone, ending.outlived)
             evidence = (signs, crash.server_run.probe.oom, crash.recovery, log_revision if recent else None)
-            if evidence == crash.judged_on or not (final or now >= _due(crash, pod_watched)):
+            in_replay = crash.server_run.historical and now < self._backlog_settled_at
+            if evidence == crash.judged_on or not (final or (now >= _due(crash, pod_watched) and not in_replay)):
                 continue
             if len(changed) == MOST_AT_ONCE and not final:
                 break

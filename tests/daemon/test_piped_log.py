@@ -38,6 +38,8 @@ def test_an_old_failure_keeps_its_time_and_none_is_reported_twice(rig):
     new = first.wait_incidents(2)[-1]
     assert (new["cause"], new["ledger"]["weights_bytes"]) == ("prefill_activations", 14.25 * 2**30)
     assert new["time"] > began - 1
+    # The old one must fire no alert.
+    assert 'oomwatch_incidents_total{cause="prefill_activations",fatal="true"} 1.0' in first.text("/metrics")
     assert "standard input has ended" in first.wait_source("log", "down")["reason"]
     assert first.stop() == 0
 

@@ -291,3 +291,12 @@ def test_an_old_failures_time_down_ends_where_the_backlog_shows_a_start_that_ser
         server.log("".join(lines[first : first + size]), backlog=True)
     (incident,) = server.second(5).incidents
     assert incident.impact.down_seconds == (120 if served else None)
+
+
+def test_a_backlog_that_takes_a_while_still_gives_only_its_last_failure():
+    server = Scripted()
+    for pid in (1, 2, 3):
+        server.log(vllm_log.start_up(pid, f"0{pid}:00:00") + vllm_log.prefill_oom(pid, f"0{pid}:05:00"), backlog=True)
+        for _ in range(4):
+            server.second().log("a line of no interest\n", backlog=True)
+    assert [incident.stamp for incident in server.second(3).incidents] == ["03-04 03:05:00"]
