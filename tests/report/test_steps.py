@@ -57,7 +57,7 @@ def as_read(report, format):
 
 def live_page(id):
     incident = reports.probed_report(id).incident
-    return render_fragment("live_now.html", snapshot=reports.probed_snapshot(id), incidents=[incident])
+    return render_fragment("live_now.html", snapshot=reports.probed_snapshot(id), incidents=[incident], starts=[])
 
 
 @formats
