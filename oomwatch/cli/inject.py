@@ -1,17 +1,16 @@
 """`oomwatch inject`."""
 
 import re
-import sys
 from typing import Any
 
 import click
 
+from oomwatch.cli.manifest_input import read_manifest_file
 from oomwatch.cli.options import option
 from oomwatch.cli.output import write_result
-from oomwatch.manifests.documents import MAX_BYTES, read_documents
+from oomwatch.manifests.documents import read_documents
 from oomwatch.manifests.injection import Options, inject
 from oomwatch.manifests.sidecar import DEFAULT_IMAGE
-from oomwatch.records.errors import UserError
 from oomwatch.supervisor.oomwatch import warn
 
 
@@ -37,14 +36,7 @@ def command(path: str, **options: Any) -> None:
     \b
     helm template my-release my-chart | oomwatch inject --image REGISTRY/oomwatch:TAG
     """
-    name = "standard input" if path == "-" else click.format_filename(path)
-    if path == "-" and sys.stdin.isatty():
-        raise UserError("give a file of manifests, or pipe them in")
-    try:
-        with click.open_file(path, "rb") as file:
-            data = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise UserError(f"cannot read {name}: {error.strerror}") from None
+    name, data = read_manifest_file(path)
     text, notes = inject(name, read_documents(name, data), Options(**options))
     write_result(text)
     for note in notes:

@@ -8,8 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Literal
 
-import click
-
+from oomwatch.cli.manifest_input import read_manifest_file
 from oomwatch.cli.plan_input import Inputs, checked, estimated_inputs
 from oomwatch.engine import releases
 from oomwatch.engine.cards import gpu_from_text
@@ -24,7 +23,7 @@ from oomwatch.engine.placement import gpu_count
 from oomwatch.engine.redaction import memory_env
 from oomwatch.engine.version import NEWEST, parse_version
 from oomwatch.manifests import kserve
-from oomwatch.manifests.documents import MAX_BYTES, Document, read_documents
+from oomwatch.manifests.documents import Document, read_documents
 from oomwatch.manifests.pods import Container, Pod, find_pods
 from oomwatch.manifests.values import at, is_true, mapping_at, text_at, words_at
 from oomwatch.memory.host import Host
@@ -55,13 +54,9 @@ def read_manifest(words: list[str]) -> list[Document] | None:
     name = words[0] if len(words) == 1 else ""
     if name != "-" and (not os.path.exists(name) or os.path.isdir(name)):
         return None
-    try:
-        with click.open_file(name, "rb") as file:
-            data = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise UserError(f"cannot read {name}: {error.strerror}") from None
+    shown, data = read_manifest_file(name)
     is_config = os.path.isfile(name) and not _MANIFEST.search(data.replace(b"\0", b""))
-    return None if is_config else read_documents("standard input" if name == "-" else name, data)
+    return None if is_config else read_documents(shown, data)
 
 
 def gather_manifest(
