@@ -10,8 +10,6 @@ from oomwatch.fleet.workload import workload_in_name
 from oomwatch.records.errors import UserError
 from oomwatch.records.origin import Origin
 from oomwatch.report.links import POD_URL, filled_url
-from oomwatch.sources.kubernetes import WatchedPod
-from oomwatch.sources.kubernetes.api import own_namespace
 
 
 class Place:
@@ -20,7 +18,11 @@ class Place:
     def __init__(self, settings: Settings, port: int = 0) -> None:
         """`port` is the one that the daemon really listens on, if any."""
         host, pod, namespace = socket.gethostname(), settings.pod, settings.namespace
-        self.pod: WatchedPod | None = None
+        self.pod = None
+        if settings.kubernetes_container or os.environ.get("KUBERNETES_SERVICE_HOST"):
+            # Outside a pod, these modules would only take memory.
+            from oomwatch.sources.kubernetes import WatchedPod
+            from oomwatch.sources.kubernetes.api import own_namespace
         if settings.kubernetes_container:
             pod, namespace = pod or host, namespace or own_namespace()
             self.pod = WatchedPod(namespace, pod, settings.kubernetes_container)

@@ -14,7 +14,6 @@ from oomwatch.daemon import heap
 from oomwatch.daemon.clock import SteadyClock
 from oomwatch.daemon.monitor import Monitor
 from oomwatch.daemon.place import Place
-from oomwatch.daemon.pod_events import pod_events
 from oomwatch.daemon.recorder import Announce
 from oomwatch.daemon.settings import Settings
 from oomwatch.daemon.slot import listen, open_store
@@ -62,7 +61,10 @@ def notifying(
     settings: Settings, store: Store, place: Place, err: TextIO | None = None, lines: bool = True
 ) -> closing[Notifier]:
     receivers = [webhook(settings.webhook_url, settings.webhook_format)] if settings.webhook_url else []
-    receivers += [pod_events(place.pod)] if place.pod and settings.kubernetes_events else []
+    if place.pod and settings.kubernetes_events:
+        from oomwatch.daemon.pod_events import pod_events
+
+        receivers.append(pod_events(place.pod))
     notifier = Notifier(
         store,
         public_url=place.public_url,

@@ -1,4 +1,6 @@
 import socket
+import subprocess
+import sys
 
 import pytest
 
@@ -84,3 +86,8 @@ def test_a_template_is_filled_or_gives_no_link(template, url):
     assert (
         place(public_url=template, pod=POD, namespace=NAMESPACE, workload="a/b?", pod_ip="fd00::7").public_url() == url
     )
+
+
+def test_the_daemon_loads_no_code_for_kubernetes_until_it_needs_it():
+    code = "import sys, oomwatch.daemon.supervised; sys.exit('oomwatch.sources.kubernetes' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
