@@ -8,7 +8,7 @@ from oomwatch.engine import signs
 from oomwatch.engine.command import with_changes
 from oomwatch.engine.docker_limits import MORE_RAM, MORE_SHM
 from oomwatch.engine.flags import effective_float
-from oomwatch.engine.host_buffers import WEIGHT_OFFLOAD, HostBuffer, resized
+from oomwatch.engine.host_buffers import WEIGHT_OFFLOAD, resized
 from oomwatch.engine.host_caches import MEDIA_CACHE
 from oomwatch.engine.host_files import removal_text
 from oomwatch.engine.placement import node_gpu_count
@@ -58,6 +58,8 @@ def more_ram(ctx: FailureContext) -> list[Fix]:
         why = (
             f"{format_bytes(limit)} weren't enough; try {format_bytes(new)}, then trim to the peak that oomwatch shows"
         )
+        if new > _whole(1.5 * limit) and any(buffer.rounded for buffer in buffers_of(launch)):
+            why += "; PyTorch rounds pinned memory up, to as much as twice its size"
         change, cost = _raised(MORE_RAM, new), f"{format_bytes(new - limit)} more host RAM"
     fewer = Change(WEIGHT_OFFLOAD, effective_float(launch, WEIGHT_OFFLOAD), None, "down")
     weights = [Fix([fewer], "keeps less in host RAM", "the GPU must hold those weights")] if fewer.from_ else []
@@ -74,10 +76,9 @@ def more_ram(ctx: FailureContext) -> list[Fix]:
 def more_shm(ctx: FailureContext) -> list[Fix]:
     host, figures, launch = ctx.case.host or HostState(), ctx.failure.figures, ctx.launch
     size, spare = host.shm_total_bytes or 0, GIB * max(4, node_gpu_count(launch))
-    buffer = _kv_buffer(launch)
-    in_shm, needed = bool(buffer and buffer.in_shm), figures.shm_needed_bytes or 0
+    in_shm, needed = sum(buffer.size_bytes for buffer in ctx.shm_buffers), figures.shm_needed_bytes or 0
     # A buffer's size is known. Any other need was cut off by the limit, so that is doubled.
-    new = max(size, needed, buffer.size_bytes) + 2 * spare if buffer else 2 * max(size, needed, spare)
+    new = max(size, needed, in_shm) + 2 * spare if in_shm else 2 * max(size, needed, spare)
     larger = _larger_shm(new)
     larger.why += "; containers get 64 MiB by default"
     free = size if figures.shm_free_bytes is None else figures.shm_free_bytes
@@ -120,7 +121,7 @@ def _smaller_media_cache(ctx: FailureContext) -> list[Fix]:
 
 def _smaller_kv_buffer(launch: Launch, host: Host, failed: bool = False) -> list[Fix]:
     """`failed`: the buffer was too much, whatever the model says."""
-    buffer, needs = _kv_buffer(launch), host_needs(launch, host)
+    buffer, needs = next((each for each in buffers_of(launch) if each.holds_kv), None), host_needs(launch, host)
     if buffer is None:
         return []
     cost = "fewer earlier prompts are found in host RAM, so more are computed again"
@@ -133,10 +134,6 @@ def _smaller_kv_buffer(launch: Launch, host: Host, failed: bool = False) -> list
     where = "/dev/shm" if needs.shm_short_bytes else "host RAM"
     why = f"the offloaded KV cache then fits {where}" if change.to else f"{where} has no room for offloaded KV cache"
     return [] if after.ram_short_bytes or after.shm_short_bytes else [Fix([change], why, cost)]
-
-
-def _kv_buffer(launch: Launch) -> HostBuffer | None:
-    return next((each for each in buffers_of(launch) if each.holds_kv), None)
 
 
 def _larger_limits(needs: HostNeeds) -> list[Fix]:

@@ -4,7 +4,6 @@ from oomwatch.causes.host_sentences import growth_before, stale_gap, stale_text
 from oomwatch.causes.verdict import Verdict
 from oomwatch.engine import signs
 from oomwatch.memory.failure_context import FailureContext
-from oomwatch.memory.host import buffers_of
 from oomwatch.memory.shortage import Shortage
 from oomwatch.records.incident import Gap
 from oomwatch.records.machine import HostState
@@ -33,7 +32,7 @@ def shared_memory(ctx: FailureContext) -> Verdict | None:
     else:
         return None
     measured = f"It held {format_bytes(used)} of {format_bytes(size)}." if size and used is not None else None
-    buffers = [each for each in buffers_of(ctx.launch) if each.in_shm]
+    buffers = ctx.shm_buffers
     offloaded = [f"{each.flag} keeps {format_bytes(each.size_bytes)} in it." for each in buffers]
     unseen = None if size else Gap("The size of /dev/shm", "run `df -h /dev/shm` in vLLM's container")
     return Verdict(

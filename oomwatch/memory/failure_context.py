@@ -7,6 +7,7 @@ from oomwatch.engine import signs
 from oomwatch.engine.budget import CPU_POOL, BudgetRules, budget_rules
 from oomwatch.engine.flags import effective, effective_bool, effective_float, effective_int, size_for_defaults
 from oomwatch.engine.frames import FrameHints, frame_hints, is_embedded
+from oomwatch.engine.host_buffers import HostBuffer
 from oomwatch.engine.version import engine_of
 from oomwatch.memory.checks import STEP_WASTE, WHILE_SERVING
 from oomwatch.memory.dumped import ordered_for
@@ -127,6 +128,12 @@ class FailureContext:
     def offloaded_bytes(self) -> dict[str, float]:
         """By flag, what vLLM keeps in host RAM on purpose."""
         return {each.flag: each.size_bytes for each in buffers_of(self.launch) if each.is_asked_for(self.launch)}
+
+    @property
+    def shm_buffers(self) -> list[HostBuffer]:
+        """Where /dev/shm ran out inside the offloading code, its buffer is there, whatever the version."""
+        seen = any(signs.OFFLOADING.search(frame.file) for frame in self.failure.frames)
+        return [each for each in buffers_of(self.launch) if each.in_shm or (seen and each.holds_kv)]
 
     @property
     def _size_for_defaults(self) -> int | None:

@@ -67,6 +67,8 @@ def test_dev_shm_must_hold_what_is_offloaded():
     log = logs.start(arguments="'kv_offloading_size': 200.0") + logs.logged(error, 30, level="ERROR")
     [report] = explained(log).reports
     assert report.incident.cause == "shared_memory" and "--shm-size 208g" in report.incident.fixes[0].why
+    assert "keeps 200 GiB in it" in report.incident.summary
+    assert report.incident.fixes[1].changes[0].name == "--kv-offloading-size"
 
 
 @pytest.mark.parametrize("log", [logs.start(), logs.serving()], ids=["loading", "serving"])
