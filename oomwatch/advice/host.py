@@ -8,12 +8,12 @@ from oomwatch.engine import signs
 from oomwatch.engine.command import with_changes
 from oomwatch.engine.docker_limits import MORE_RAM, MORE_SHM
 from oomwatch.engine.flags import effective_float
-from oomwatch.engine.host_buffers import WEIGHT_OFFLOAD, resized
+from oomwatch.engine.host_buffers import WEIGHT_OFFLOAD, host_buffers, resized
 from oomwatch.engine.host_caches import MEDIA_CACHE
 from oomwatch.engine.host_files import removal_text
 from oomwatch.engine.placement import node_gpu_count
 from oomwatch.memory.failure_context import FailureContext
-from oomwatch.memory.host import Host, buffers_of, host_needs
+from oomwatch.memory.host import Host, host_needs
 from oomwatch.records.incident import Change, Fix
 from oomwatch.records.launch import Launch
 from oomwatch.records.machine import HostState
@@ -54,11 +54,11 @@ def more_ram(ctx: FailureContext) -> list[Fix]:
         why += "; for huge pages, reserve them on the host and request them for the container"
     elif limit:
         # The true peak is unknown: the limit cut it off.
-        new = _whole(max(1.5 * limit, host_needs(launch, Host()).ram_bytes if buffers_of(launch) else 0))
+        new = _whole(max(1.5 * limit, host_needs(launch, Host()).ram_bytes if host_buffers(launch) else 0))
         why = (
             f"{format_bytes(limit)} weren't enough; try {format_bytes(new)}, then trim to the peak that oomwatch shows"
         )
-        if new > _whole(1.5 * limit) and any(buffer.rounded for buffer in buffers_of(launch)):
+        if new > _whole(1.5 * limit) and any(buffer.rounded for buffer in host_buffers(launch)):
             why += "; PyTorch rounds pinned memory up, to as much as twice its size"
         change, cost = _raised(MORE_RAM, new), f"{format_bytes(new - limit)} more host RAM"
     fewer = Change(WEIGHT_OFFLOAD, effective_float(launch, WEIGHT_OFFLOAD), None, "down")
@@ -121,7 +121,7 @@ def _smaller_media_cache(ctx: FailureContext) -> list[Fix]:
 
 def _smaller_kv_buffer(launch: Launch, host: Host, failed: bool = False) -> list[Fix]:
     """`failed`: the buffer was too much, whatever the model says."""
-    buffer, needs = next((each for each in buffers_of(launch) if each.holds_kv), None), host_needs(launch, host)
+    buffer, needs = next((each for each in host_buffers(launch) if each.holds_kv), None), host_needs(launch, host)
     if buffer is None:
         return []
     cost = "fewer earlier prompts are found in host RAM, so more are computed again"

@@ -13,6 +13,7 @@ from oomwatch.advice.solver import MOST_FIXES, solve
 from oomwatch.memory.calibration import model_of
 from oomwatch.memory.checks import FILLING_THE_POOL, check_of
 from oomwatch.memory.failure_context import FailureContext
+from oomwatch.memory.host import Host
 from oomwatch.memory.model import MemoryModel
 from oomwatch.memory.shortage import STEPS, Shortage
 from oomwatch.records.incident import Avoid, Change, Fix
@@ -46,7 +47,8 @@ def advise(ctx: FailureContext, shortages: Sequence[Shortage]) -> tuple[list[Fix
         if fix.changes[0].to is not None or fix.changes[0].direction == "unset" or not changed_names(fix) <= valued:
             distinct.setdefault(frozenset(changed_names(fix)), fix)
     fixes = list(distinct.values())[:MOST_FIXES]
-    fixes = [_finished(ctx, fix, shortages) for fix in fixes or [smaller_model()] * bool(models)]
+    host = host_at_failure(ctx)
+    fixes = [_finished(ctx, fix, shortages, host) for fix in fixes or [smaller_model()] * bool(models)]
     return fixes, _avoid(ctx, shortages, models, fixes)
 
 
@@ -77,14 +79,14 @@ def _has_figures(ctx: FailureContext, model: MemoryModel, shortage: Shortage) ->
     return bool(sized or (ctx.total and ctx.weights))
 
 
-def _finished(ctx: FailureContext, fix: Fix, shortages: Sequence[Shortage]) -> Fix:
+def _finished(ctx: FailureContext, fix: Fix, shortages: Sequence[Shortage], host: Host) -> Fix:
     fix = replace(fix, changes=[_as_known(ctx, change) for change in fix.changes])
     if any(change.name.startswith("--") for change in fix.changes) and FREE_GPU not in changed_names(fix):
         if any(trend.what == "neighbour" for trend in ctx.case.trends):
             fix.cost += "; it assumes that the other process stops growing"
         if any(shortage.step == "leak" for shortage in shortages):
             fix.cost, fix.checked = f"{fix.cost}; it only postpones the failure", None
-    return with_command(with_host(fix, ctx.launch, host_at_failure(ctx)), ctx.launch)
+    return with_command(with_host(fix, ctx.launch, host), ctx.launch)
 
 
 def _as_known(ctx: FailureContext, change: Change) -> Change:

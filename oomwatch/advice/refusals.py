@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from oomwatch.engine.flag_table import ALIASES, LIFETIMES, SWITCHES
 from oomwatch.engine.flags import effective_bool, flag_exists, parse_float, parse_int, parse_mapping
-from oomwatch.engine.placement import gpu_count, pipeline_parallel
+from oomwatch.engine.placement import CLUSTER_FLAGS, EXECUTOR, gpu_count, pipeline_parallel
 from oomwatch.engine.support import refuses_dtype
 from oomwatch.engine.version import NEWEST, format_version
 from oomwatch.engine.weights import NEEDS_CHECKPOINT
@@ -35,8 +35,6 @@ _CACHE_DTYPE = re.compile(r"auto|b?float16|fp8(_\w+)?|(nv|mx)fp4\w*|int[48]_\w+|
 _NO_METHOD = re.compile(r"int[48]|[48]-?bits?|nf4|bnb|w[0-9]+a[0-9]+|b?fp?(loat)?16|true", re.IGNORECASE)
 _FORMAT = re.compile(r"awq|gptq|compressed-tensors|fp8$")
 _MOST_REFUSALS = 8
-_CLUSTER_FLAGS = ("--nnodes", "--data-parallel-size-local", "--data-parallel-rank")
-_EXECUTOR = "--distributed-executor-backend"
 _MAPPINGS = ("--speculative-config", "--hf-overrides", "--rope-scaling")
 
 
@@ -124,13 +122,13 @@ def _refused_dtype(setup: Setup) -> Refusal | None:
 
 def _too_few_gpus(setup: Setup) -> Refusal | None:
     flags, needed = setup.launch.flags, gpu_count(setup.launch)
-    several_machines = any(flag in flags for flag in _CLUSTER_FLAGS) or flags.get(_EXECUTOR) == "ray"
+    several_machines = any(flag in flags for flag in CLUSTER_FLAGS) or flags.get(EXECUTOR) == "ray"
     if setup.visible_gpus is None or needed <= setup.visible_gpus or several_machines:
         return None
     if setup.unused_nodes:
         summary = f"The command needs {needed} GPUs and sees {setup.visible_gpus}. To use those of its other pods, vLLM"
-        ray = [Change(_EXECUTOR, flags.get(_EXECUTOR), "ray", "set")] * (setup.unused_nodes == "ray")
-        how = f"{_EXECUTOR} ray" if ray else "--nnodes, --node-rank and --master-addr on each pod"
+        ray = [Change(EXECUTOR, flags.get(EXECUTOR), "ray", "set")] * (setup.unused_nodes == "ray")
+        how = f"{EXECUTOR} ray" if ray else "--nnodes, --node-rank and --master-addr on each pod"
         return Refusal(f"{summary} needs {how}.", Fix(ray, "vLLM then puts its workers on every node", ""))
     sizes = {flag: parse_int(flags.get(flag)) or 1 for flag in _COUNTS if flag.endswith("-parallel-size")}
     changes = [Change(flag, size, 1, "down") for flag, size in sizes.items() if size > 1]

@@ -22,7 +22,7 @@ from oomwatch.engine.shell import split_commands
 from oomwatch.engine.version import NEWEST, format_version, parse_version
 from oomwatch.memory.host import Host
 from oomwatch.memory.model import MemoryModel, estimate_model
-from oomwatch.memory.setup import Setup
+from oomwatch.memory.setup import Setup, UnusedNodes
 from oomwatch.records.errors import UserError
 from oomwatch.records.launch import Launch
 from oomwatch.records.machine import GpuState
@@ -65,6 +65,7 @@ def estimated_inputs(
     remote: bool,
     folder: str | None,
     visible: int | None = None,
+    unused_nodes: UnusedNodes | None = None,
 ) -> Inputs:
     """`folder` holds a copy of the model, and `visible` is how many GPUs vLLM gets."""
     launch = with_version(launch, version, notes, remote)
@@ -77,7 +78,7 @@ def estimated_inputs(
             f"there is no model folder {model[:200]} here. Give --model-dir, with a copy of its config.json"
         )
     shape, model_notes = read_model(model, launch)
-    setup = Setup(launch, shape, gpu, read_draft(launch), visible_gpus=visible)
+    setup = Setup(launch, shape, gpu, read_draft(launch), visible_gpus=visible, unused_nodes=unused_nodes)
     return Inputs(estimate_model(setup), notes + model_notes)
 
 

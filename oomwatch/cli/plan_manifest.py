@@ -6,7 +6,6 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
-from typing import Literal
 
 from oomwatch.cli.manifest_input import read_manifest_file
 from oomwatch.cli.plan_input import Inputs, checked, estimated_inputs
@@ -19,7 +18,7 @@ from oomwatch.engine.docker_limits import DEFAULT_SHM_BYTES
 from oomwatch.engine.flag_table import LIFETIMES
 from oomwatch.engine.flags import canonical, parse_int
 from oomwatch.engine.logs.pod_description import parse_quantity
-from oomwatch.engine.placement import gpu_count
+from oomwatch.engine.placement import CLUSTER_FLAGS, EXECUTOR, gpu_count
 from oomwatch.engine.redaction import memory_env
 from oomwatch.engine.version import NEWEST, parse_version
 from oomwatch.manifests import kserve
@@ -27,6 +26,7 @@ from oomwatch.manifests.documents import Document, read_documents
 from oomwatch.manifests.pods import Container, Pod, find_pods
 from oomwatch.manifests.values import at, is_true, mapping_at, text_at, words_at
 from oomwatch.memory.host import Host
+from oomwatch.memory.setup import UnusedNodes
 from oomwatch.records.errors import UserError
 from oomwatch.records.launch import Launch
 from oomwatch.records.machine import GpuState
@@ -41,8 +41,6 @@ _GKE_CARDS = {"nvidia-tesla-a100": "A100-40GB", "nvidia-tesla-v100": "V100-16GB"
 _MANIFEST = re.compile(rb"""^["']?kind["']?\s*:|\bapiVersion["']?\s*:""", re.MULTILINE)
 # These flags don't change a plan, whatever their value.
 _NO_MEMORY = re.compile(r".*-(keys?|token|addr|address|host|port|rank|name)(?<!lora-rank)")
-_EXECUTOR = "--distributed-executor-backend"
-_SPREADING = {_EXECUTOR, "--nnodes", "--data-parallel-size-local", "--data-parallel-rank"}
 
 
 def read_manifest(words: list[str]) -> list[Document] | None:
@@ -72,15 +70,14 @@ def gather_manifest(
     visible = parse_int(container.limits.get("nvidia.com/gpu"))
     unused_nodes = _unused_nodes(pod, container, launch) if gpu_count(launch) > (visible or math.inf) else None
     if unused_nodes and (parse_version(version or launch.version) or NEWEST) in releases.FALLS_BACK_TO_RAY:
-        launch.resolved[_EXECUTOR], visible = "ray", None
+        launch.resolved[EXECUTOR], visible = "ray", None
     elif gpu_count(launch) == visible:
         # A fix may ask for more GPUs than the pod has now.
         visible = None
     if any(each.owner is pod.owner and each is not pod and each.containers for each in pods):
         notes.append("If its other pods have the same flags, make a fix's change there too.")
-    inputs = estimated_inputs(launch, gpu or _card(pod, container), version, notes, True, folder, visible)
-    model = inputs.model.estimator(replace(inputs.model.setup, unused_nodes=unused_nodes))
-    return Inputs(model, inputs.notes, _host(pod, container))
+    inputs = estimated_inputs(launch, gpu or _card(pod, container), version, notes, True, folder, visible, unused_nodes)
+    return replace(inputs, host=_host(pod, container))
 
 
 def _choose(pods: list[Pod], workload: str | None) -> tuple[Pod, Container]:
@@ -161,12 +158,11 @@ def _lost_flags(container: Container, launch: Launch) -> list[str]:
     return sorted({canonical(flag) for flag in written} & LIFETIMES.keys() - {"--model", *launch.flags})
 
 
-def _unused_nodes(pod: Pod, container: Container, launch: Launch) -> Literal["ray", "plain"] | None:
+def _unused_nodes(pod: Pod, container: Container, launch: Launch) -> UnusedNodes | None:
     """Return what joins a replica's pods, where it has several and no flag spreads the ranks over them."""
     template = pod.template
-    if _SPREADING & launch.flags.keys() or not (
-        template.is_ray_node or template.variables.get("LWS_GROUP_SIZE", "1") != "1"
-    ):
+    has_others = template.is_ray_node or template.variables.get("LWS_GROUP_SIZE", "1") != "1"
+    if not has_others or {EXECUTOR, *CLUSTER_FLAGS} & launch.flags.keys():
         return None
     # vLLM's own multi-node-serving.sh takes --ray_cluster_size.
     return "ray" if template.is_ray_node or re.search(r"\bray(\b|_)", " ".join(container.argv)) else "plain"

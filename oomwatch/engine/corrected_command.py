@@ -56,10 +56,12 @@ def corrected_container(launch: Launch, changes: list[Change]) -> ContainerComma
     variables = [change for change in changes if change.name.startswith("env:") and change.name not in set_in_command]
     edited = _edit(script, found, launch, [change for change in changes if change not in variables])
     words = [word.text for word in split_commands(edited)[0]]
-    # An edit of `command` leaves the arguments at the end as they were.
-    split = len(command) if words[: len(command)] == command else len(words) - len(args)
-    new_command, new_args = (words[:split], args) if words[split:] == args else (command, words[len(command) :])
-    if [*new_command, *new_args] != words:
+    split = len(words) - len(args)
+    if words[: len(command)] == command:
+        new_command, new_args = command, words[len(command) :]
+    elif words[split:] == args:
+        new_command, new_args = words[:split], args
+    else:
         new_command, new_args = words, []
     return ContainerCommand(
         new_command if new_command != command else None,

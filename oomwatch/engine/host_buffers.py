@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from oomwatch.engine import releases
 from oomwatch.engine.flags import effective, effective_float, effective_mapping
-from oomwatch.engine.placement import pipeline_parallel, tensor_parallel
+from oomwatch.engine.placement import node_gpu_count, pipeline_parallel, tensor_parallel
 from oomwatch.engine.version import NEWEST, engine_of, parse_version
 from oomwatch.records.incident import Change
 from oomwatch.records.launch import Launch
@@ -45,8 +45,9 @@ class HostBuffer:
         return self.flag in launch.flags or self.flag in launch.env
 
 
-def host_buffers(launch: Launch, gpus: int) -> list[HostBuffer]:
-    """Return the buffers of a node with this many of the launch's GPUs."""
+def host_buffers(launch: Launch) -> list[HostBuffer]:
+    """Return the buffers of one node."""
+    gpus = node_gpu_count(launch)
     flags = [WEIGHT_OFFLOAD, SWAP] if engine_of(launch) == "V0" and launch.platform != "cpu" else [WEIGHT_OFFLOAD]
     buffers = [HostBuffer(flag, _bytes(effective_float(launch, flag), GIB * gpus), rounded=True) for flag in flags]
     return [buffer for buffer in (_kv_buffer(launch, gpus), *buffers) if buffer and buffer.size_bytes]

@@ -2,7 +2,6 @@
 
 from oomwatch.engine.flags import effective, effective_bool, effective_float
 from oomwatch.engine.host_buffers import host_buffers
-from oomwatch.engine.placement import node_gpu_count
 from oomwatch.records.case import HostCache
 from oomwatch.records.launch import Launch
 from oomwatch.records.observation import Scrape
@@ -16,7 +15,7 @@ _DEFAULT_MEDIA_CACHE_GIB = 4
 
 def host_caches(launch: Launch, scrape: Scrape | None, shape: ModelShape | None) -> list[HostCache]:
     # A buffer outside /dev/shm is filled with zeros at the start, so it never grows.
-    buffers = [each for each in host_buffers(launch, node_gpu_count(launch)) if each.in_shm]
+    buffers = [each for each in host_buffers(launch) if each.in_shm]
     caches = [HostCache("the KV offload buffer", each.flag, each.size_bytes, "shared") for each in buffers]
     given = effective_float(launch, MEDIA_CACHE)
     size = int((_DEFAULT_MEDIA_CACHE_GIB if given is None else given) * GIB)

@@ -6,6 +6,9 @@ from oomwatch.engine.flags import effective, effective_int
 from oomwatch.records.launch import Launch
 from oomwatch.records.shape import ModelShape
 
+EXECUTOR = "--distributed-executor-backend"
+# With one of these, a launch may have GPUs on other nodes.
+CLUSTER_FLAGS = ("--nnodes", "--data-parallel-size-local", "--data-parallel-rank")
 # As on an HGX board.
 _MOST_GPUS_OF_A_NODE = 8
 
@@ -28,7 +31,7 @@ def gpu_count(launch: Launch) -> int:
 
 def node_gpu_count(launch: Launch) -> int:
     """Return how many of the GPUs are on one node. Ray decides that itself, and usually gives a node one stage."""
-    if effective(launch, "--distributed-executor-backend") == "ray":
+    if effective(launch, EXECUTOR) == "ray":
         return min(tensor_parallel(launch), _MOST_GPUS_OF_A_NODE)
     if (nodes := effective_int(launch, "--nnodes") or 1) > 1:
         return max(1, gpu_count(launch) // nodes)

@@ -7,13 +7,12 @@ from oomwatch.engine import signs
 from oomwatch.engine.budget import CPU_POOL, BudgetRules, budget_rules
 from oomwatch.engine.flags import effective, effective_bool, effective_float, effective_int, size_for_defaults
 from oomwatch.engine.frames import FrameHints, frame_hints, is_embedded
-from oomwatch.engine.host_buffers import HostBuffer
+from oomwatch.engine.host_buffers import HostBuffer, host_buffers
 from oomwatch.engine.version import engine_of
 from oomwatch.memory.checks import STEP_WASTE, WHILE_SERVING
 from oomwatch.memory.dumped import ordered_for
 from oomwatch.memory.facts import Facts, likely_weights
 from oomwatch.memory.failure_point import FailurePoint, failure_point
-from oomwatch.memory.host import buffers_of
 from oomwatch.memory.ledger import build_ledger, explain_unreached
 from oomwatch.memory.probed import failed_step, failed_work
 from oomwatch.memory.shortage import Shortage
@@ -127,13 +126,13 @@ class FailureContext:
     @property
     def offloaded_bytes(self) -> dict[str, float]:
         """By flag, what vLLM keeps in host RAM on purpose."""
-        return {each.flag: each.size_bytes for each in buffers_of(self.launch) if each.is_asked_for(self.launch)}
+        return {each.flag: each.size_bytes for each in host_buffers(self.launch) if each.is_asked_for(self.launch)}
 
     @property
     def shm_buffers(self) -> list[HostBuffer]:
         """Where /dev/shm ran out inside the offloading code, its buffer is there, whatever the version."""
         seen = any(signs.OFFLOADING.search(frame.file) for frame in self.failure.frames)
-        return [each for each in buffers_of(self.launch) if each.in_shm or (seen and each.holds_kv)]
+        return [each for each in host_buffers(self.launch) if each.in_shm or (seen and each.holds_kv)]
 
     @property
     def _size_for_defaults(self) -> int | None:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from oomwatch.engine import releases
-from oomwatch.engine.host_buffers import QUEUE_BYTES, HostBuffer, host_buffers
+from oomwatch.engine.host_buffers import QUEUE_BYTES, host_buffers
 from oomwatch.engine.placement import node_gpu_count, pipeline_parallel, tensor_parallel
 from oomwatch.engine.version import NEWEST, parse_version
 from oomwatch.records.launch import Launch
@@ -25,12 +25,8 @@ class Host:
     correction_bytes: int = 0
 
 
-def buffers_of(launch: Launch) -> list[HostBuffer]:
-    return host_buffers(launch, node_gpu_count(launch))
-
-
 def host_needs(launch: Launch, host: Host) -> HostNeeds:
-    gpus, buffers = node_gpu_count(launch), buffers_of(launch)
+    gpus, buffers = node_gpu_count(launch), host_buffers(launch)
     in_shm = sum(buffer.size_bytes for buffer in buffers if buffer.in_shm)
     # One worker runs inside its engine. Several have a queue each, and the engine has one more.
     queues = gpus + 1 if tensor_parallel(launch) * pipeline_parallel(launch) > 1 else 0

@@ -26,6 +26,7 @@ from oomwatch.records.machine import GpuState
 from oomwatch.records.shape import ModelShape
 from oomwatch.records.units import GIB
 
+UnusedNodes = Literal["ray", "plain"]
 # vLLM's own fallback for a config that names no length.
 _UNSTATED_LENGTH = 2048
 
@@ -50,7 +51,7 @@ class Setup:
     # How many GPUs vLLM could use, where that is known.
     visible_gpus: int | None = None
     # There are other nodes, whose GPUs the command doesn't ask for: in a Ray cluster, or only beside this one.
-    unused_nodes: Literal["ray", "plain"] | None = None
+    unused_nodes: UnusedNodes | None = None
     # The other processes on the GPU were stopped.
     gpu_freed: bool = False
 

@@ -4,7 +4,8 @@ import math
 from dataclasses import replace
 
 from oomwatch.advice.host import planned_host_fixes, with_host
-from oomwatch.memory.host import Host, buffers_of, host_needs
+from oomwatch.engine.host_buffers import host_buffers
+from oomwatch.memory.host import Host, host_needs
 from oomwatch.records.launch import Launch
 from oomwatch.records.plan import HostNeeds, Plan
 from oomwatch.records.units import format_bytes, listing
@@ -42,7 +43,7 @@ def judge_host(plan: Plan, host: Host) -> None:
 
 def _unchecked(launch: Launch, needs: HostNeeds) -> list[str]:
     """Return a sentence where a buffer needs something whose limit isn't known."""
-    buffers = [each for each in buffers_of(launch) if each.is_asked_for(launch)]
+    buffers = [each for each in host_buffers(launch) if each.is_asked_for(launch)]
     sizes = [f"{format_bytes(needs.ram_bytes)} of host RAM"] * (bool(buffers) and needs.ram_limit_bytes is None)
     if any(each.in_shm for each in buffers) and needs.shm_limit_bytes is None:
         sizes.append(f"a /dev/shm of {format_bytes(needs.shm_bytes)}")
@@ -63,14 +64,14 @@ def _shortages(launch: Launch, needs: HostNeeds) -> list[tuple[Cause, int, str]]
 
 
 def _shm_sentence(launch: Launch, needs: HostNeeds) -> str:
-    users = [f"{each.flag} ({format_bytes(each.size_bytes)})" for each in buffers_of(launch) if each.in_shm]
-    queues = needs.shm_bytes - sum(each.size_bytes for each in buffers_of(launch) if each.in_shm)
+    users = [f"{each.flag} ({format_bytes(each.size_bytes)})" for each in host_buffers(launch) if each.in_shm]
+    queues = needs.shm_bytes - sum(each.size_bytes for each in host_buffers(launch) if each.in_shm)
     users += [f"the workers' message queues (up to {format_bytes(queues)})"] * (queues > 0)
     return f"/dev/shm has {format_bytes(needs.shm_limit_bytes or 0)}, and must hold {listing(users)}."
 
 
 def _ram_sentence(launch: Launch, needs: HostNeeds) -> str:
-    buffers = buffers_of(launch)
+    buffers = host_buffers(launch)
     own = format_bytes(needs.ram_bytes - sum(buffer.most_bytes for buffer in buffers))
     users = [f"{each.flag} ({format_bytes(each.size_bytes)})" for each in buffers]
     users.append(f"vLLM's processes (about {own})")

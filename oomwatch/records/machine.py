@@ -80,6 +80,11 @@ class HostState:
     # All stale files, also those that the list has no room for.
     stale_bytes: int | None = None
 
+    @property
+    def cgroup_held_bytes(self) -> int | None:
+        """The cgroup's use, without any page cache where that is known."""
+        return self.cgroup_unreclaimable_bytes or self.cgroup_used_bytes
+
 
 @dataclass(slots=True)
 class Workload:

@@ -171,7 +171,7 @@ def _host_rows(host: HostState) -> list[Row]:
     rows = []
     if host.tree_bytes is not None:
         rows.append(("vLLM's RAM", size(host.tree_bytes)))
-    if (used := host.cgroup_unreclaimable_bytes or host.cgroup_used_bytes) is not None:
+    if (used := host.cgroup_held_bytes) is not None:
         rows.append(("Container RAM", size_of(used, host.cgroup_limit_bytes)))
     elif host.cgroup_limit_bytes is not None:
         rows.append(("Container RAM", f"limit {size(host.cgroup_limit_bytes)}"))

@@ -196,7 +196,7 @@ def _host(snapshot: Snapshot) -> Figure:
     alarming = any(warning.kind == "host_creep" for warning in snapshot.warnings)
     if host.cgroup_used_bytes is not None and host.cgroup_limit_bytes:
         detail = f"of the container's {size(host.cgroup_limit_bytes)}"
-        return Figure("Host memory", size(host.cgroup_unreclaimable_bytes or host.cgroup_used_bytes), detail, alarming)
+        return Figure("Host memory", size(host.cgroup_held_bytes), detail, alarming)
     if host.tree_bytes is None:
         return Figure("Host memory", UNKNOWN, _why_unknown(snapshot, "process", "no process is being read"))
     detail = "" if host.available_bytes is None else f"{size_of(host.available_bytes, host.total_bytes)} available"

@@ -34,7 +34,7 @@ _OUTSIDE: _Part = ("outside", None)
 def host_use(host: HostState) -> tuple[int | None, int | None]:
     """vLLM's host memory without the page cache, and the limit on it."""
     if host.cgroup_used_bytes is not None and host.cgroup_limit_bytes is not None:
-        return host.cgroup_unreclaimable_bytes or host.cgroup_used_bytes, host.cgroup_limit_bytes
+        return host.cgroup_held_bytes, host.cgroup_limit_bytes
     # Without a limit, the cgroup may be a whole login session's.
     return host.tree_bytes, host.cgroup_limit_bytes or host.total_bytes
 

@@ -6,8 +6,9 @@ import pytest
 from oomwatch.engine.command import parse_script, with_changes
 from oomwatch.engine.corrected_command import corrected_command
 from oomwatch.engine.docker_limits import MORE_RAM, MORE_SHM, docker_limits
+from oomwatch.engine.host_buffers import host_buffers
 from oomwatch.engine.redaction import memory_env
-from oomwatch.memory.host import Host, buffers_of, host_needs
+from oomwatch.memory.host import Host, host_needs
 from oomwatch.memory.model import estimate_model
 from oomwatch.plan.planner import is_too_close, make_plan
 from oomwatch.records.failure import Failure
@@ -48,7 +49,7 @@ def planned(flags, version="0.35.0", ram=None, shm=None, model=models.QWEN25_7B)
     ],
 )
 def test_where_a_buffer_lives_and_what_it_takes(flags, version, size, most, in_shm):
-    (buffer,) = buffers_of(launch(flags, version))
+    (buffer,) = host_buffers(launch(flags, version))
     assert (buffer.size_bytes, buffer.most_bytes, buffer.in_shm) == (size * GIB, most * GIB, in_shm)
 
 
@@ -56,7 +57,7 @@ def test_where_a_buffer_lives_and_what_it_takes(flags, version, size, most, in_s
     "flags", ["--swap-space 8", f"{OFFLOAD} 9 --kv-offloading-backend lmcache", f"{OFFLOAD} nan", connector([1])]
 )
 def test_what_sets_nothing_aside(flags):
-    assert buffers_of(launch(flags, "0.23.0")) == []
+    assert host_buffers(launch(flags, "0.23.0")) == []
 
 
 @pytest.mark.parametrize(
